@@ -1,0 +1,1 @@
+"""Rows in shared memory: schema, rings, samplers, checkpoints and devices. No Ray, no Gymnasium."""

@@ -1,0 +1,616 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call"
+"""The loops that numpy can't vectorise, compiled by numba. They work on raw addresses.
+
+They share one file because numba's cache misses a change to a helper in another. Counters that
+another process moves are read with atomic loads: numba drops a plain second read.
+
+A *table* has one row of addresses for each shard, all zero for a shard on another machine. A row's
+*key* is `serial << shift | shard`, and -1 stands for no row. A row's *link* is the distance to its
+env's next row, or 0, shifted left by two, with the bits ENDS and TERMINATES.
+
+The priority tree has eight children a node, one cache line. A node is always recomputed from its
+children, never adjusted, so sums can't drift. In the tree of minima, 0 stands for none.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+# Columns of a table. SUMS and MINIMA start the addresses of the tree's levels, leaves first.
+META, CAPACITY, LINKS, DATA, DEPTH, SUMS = range(6)
+MAX_DEPTH = 14
+MINIMA = SUMS + MAX_DEPTH
+COLUMNS = MINIMA + MAX_DEPTH
+# Byte offsets of the two counters from META.
+TAIL, HEAD = 0, 8
+# Bits of a link.
+ENDS, TERMINATES = 1, 2
+# Columns of a gather plan: one row for each run of bytes that a sampled row needs.
+SOURCE, SOURCE_STRIDE, NBYTES, OUTPUT, TARGET, TARGET_STRIDE, FROM_LAST, REFS, REFS_STRIDE = range(
+    9
+)
+# Columns of a scatter plan: one row for each leaf. The first five are the leaf's `place`.
+BASE, OUTER_PIECE, INNER_PIECE, OUTER, INNER, TO, TO_STRIDE, LENGTH = range(8)
+# The mass of priority zero: drawn only when all rows have it, and left out of the minimum.
+TINY = 1e-200
+LIGHTEST, HEAVIEST = 1e-150, 1e150  # Of other masses, so that no sum or ratio overflows.
+
+_ABOVE_TINY = int(np.float64(TINY).view(np.int64)) + 1
+_BLOCK = 64  # Rows that are gathered at a time.
+_LONG = 2048  # Bytes from which a run gets a copy that is made for long ones.
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+
+def _pointer(builder, address, kind=_I8):
+    return builder.inttoptr(address, kind.as_pointer())
+
+
+def _accessors(kind):
+    """Plain load and store of one numba type at an address."""
+
+    @intrinsic
+    def load(typing, address):
+        def generate(context, builder, signature, args):
+            return builder.load(_pointer(builder, args[0], context.get_value_type(kind)))
+
+        return kind(types.int64), generate
+
+    @intrinsic
+    def store(typing, address, value):
+        def generate(context, builder, signature, args):
+            builder.store(args[1], _pointer(builder, args[0], args[1].type))
+
+        return types.void(types.int64, kind), generate
+
+    return load, store
+
+
+_load_int, _store_int = _accessors(types.int64)
+_load_float, _store_float = _accessors(types.float64)
+_load_ref, _ = _accessors(types.int32)
+_load_byte, _ = _accessors(types.uint8)
+
+
+@intrinsic
+def _load_counter(typing, address):
+    """An atomic load that no earlier or later read can cross."""
+
+    def generate(context, builder, signature, args):
+        builder.fence("acquire")
+        return builder.load_atomic(_pointer(builder, args[0], _I64), "acquire", 8)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def _add_counter(typing, address, amount):
+    """An atomic add that no read or write can cross. Returns the value before."""
+
+    def generate(context, builder, signature, args):
+        before = builder.atomic_rmw("add", _pointer(builder, args[0], _I64), args[1], "seq_cst")
+        builder.fence("seq_cst")
+        return before
+
+    return types.int64(types.int64, types.int64), generate
+
+
+@intrinsic
+def _prefetch(typing, address):
+    def generate(context, builder, signature, args):
+        kind = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [_pointer(builder, args[0]), _I32(0), _I32(3), _I32(1)])
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def _copy(typing, target, source, nbytes):
+    """memcpy, with the sizes of flags, rewards, ids and cache lines as single moves."""
+
+    def generate(context, builder, signature, args):
+        to, origin = _pointer(builder, args[0]), _pointer(builder, args[1])
+        general, end = builder.append_basic_block(), builder.append_basic_block()
+        switch = builder.switch(args[2], general)
+        for nbytes in (1, 4, 8, 16, 64, None):
+            block = general if nbytes is None else builder.append_basic_block()
+            if nbytes is not None:
+                switch.add_case(_I64(nbytes), block)
+            builder.position_at_end(block)
+            cgutils.raw_memcpy(builder, to, origin, args[2] if nbytes is None else _I64(nbytes), 1)
+            builder.branch(end)
+        builder.position_at_end(end)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def _stream_line(typing, target, source):
+    """Copy 64 bytes to the start of a cache line, past the caches. `_add_counter` fences it."""
+
+    def generate(context, builder, signature, args):
+        line = ir.VectorType(_I64, 8)
+        value = builder.load(_pointer(builder, args[1], line), align=1)
+        store = builder.store(value, _pointer(builder, args[0], line), align=64)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def _same(typing, first, second, nbytes):
+    def generate(context, builder, signature, args):
+        kind = ir.FunctionType(_I32, [_I8.as_pointer(), _I8.as_pointer(), _I64])
+        function = cgutils.get_or_insert_function(builder.module, kind, "memcmp")
+        pointers = [_pointer(builder, address) for address in args[:2]]
+        return builder.icmp_signed("==", builder.call(function, [*pointers, args[2]]), _I32(0))
+
+    return types.boolean(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def _random(typing, counter):
+    """SplitMix64 of a counter, as a float in [0, 1)."""
+
+    def generate(context, builder, signature, args):
+        value = builder.mul(args[0], _I64(0x9E3779B97F4A7C15))
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            value = builder.xor(value, builder.lshr(value, _I64(shift)))
+            value = builder.mul(value, _I64(factor))
+        top = builder.sitofp(builder.lshr(value, _I64(11)), ir.DoubleType())
+        return builder.fmul(top, ir.DoubleType()(2.0**-53))
+
+    return types.float64(types.int64), generate
+
+
+_GROUPS: dict[str, list[tuple[Any, str]]] = {}
+_compiling = threading.Lock()
+
+
+def _kernel(group: str, signature: str, *, nogil: bool = False) -> Callable[[Any], Any]:
+    """Declare a kernel. Only long ones give up the GIL: winning it back can take 5 ms."""
+
+    def declare(function: Any) -> Any:
+        options = {"nogil": nogil, "error_model": "numpy", "no_cfunc_wrapper": True}
+        try:
+            kernel = numba.njit(cache=True, **options)(function)
+        except RuntimeError:  # There is no folder to keep the cache in.
+            kernel = numba.njit(**options)(function)
+        _GROUPS.setdefault(group, []).append((kernel, signature))
+        return kernel
+
+    return declare
+
+
+def prepare(*groups: str) -> None:
+    """Compile or load kernels now, so that it never happens on a loop or under a lock."""
+    with _compiling:
+        for group in groups:
+            for kernel, signature in _GROUPS[group]:
+                if not kernel.signatures:
+                    kernel.compile(signature.replace("[]", "[::1]").replace("[,]", "[:, ::1]"))
+                    kernel.disable_compile()
+
+
+@_kernel("write", "(i8, i8)")
+def add(address, amount):
+    """Add to a shared counter, with a full fence. Returns the value before."""
+    return _add_counter(address, amount)
+
+
+@numba.njit(inline="always")
+def _row_address(plan, leaf, i, j):
+    base = plan[leaf, BASE]
+    if plan[leaf, OUTER_PIECE] or plan[leaf, INNER_PIECE]:
+        base = _load_int(base + i * plan[leaf, OUTER_PIECE] + j * plan[leaf, INNER_PIECE])
+    return base + i * plan[leaf, OUTER] + j * plan[leaf, INNER]
+
+
+@_kernel("frames", "(i8[,], i8, i8[], i8[])")
+def locate(plan, inner, select, addresses):
+    """Find the selected rows of a plan's first leaf."""
+    for k in range(len(select)):
+        addresses[k] = _row_address(plan, 0, select[k] // inner, select[k] % inner)
+
+
+@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+def _copy_long(pairs, count, nbytes):
+    """Copy to `pairs[k, 0]` from `pairs[k, 1]`. Four streams at once keep memory a fifth busier."""
+    lines = nbytes & -64
+    for k in range(0, count - 3, 4):
+        a, b, c, d = pairs[k, 0], pairs[k + 1, 0], pairs[k + 2, 0], pairs[k + 3, 0]
+        w, x, y, z = pairs[k, 1], pairs[k + 1, 1], pairs[k + 2, 1], pairs[k + 3, 1]
+        for line in range(0, lines, 64):
+            _copy(a + line, w + line, 64)
+            _copy(b + line, x + line, 64)
+            _copy(c + line, y + line, 64)
+            _copy(d + line, z + line, 64)
+    for k in range(count):
+        done = lines if k < count & -4 else 0
+        _copy(pairs[k, 0] + done, pairs[k, 1] + done, nbytes - done)
+
+
+@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+def _copied_as_blocks(plan, inner, select, slots, start):
+    """Make one copy a leaf, if short rows lie side by side both where they are and will be."""
+    count = len(select)
+    for leaf in range(len(plan)):
+        nbytes, pieces = plan[leaf, LENGTH], plan[leaf, OUTER_PIECE] or plan[leaf, INNER_PIECE]
+        if pieces or nbytes >= _LONG or not plan[leaf, INNER] == plan[leaf, TO_STRIDE] == nbytes:
+            return False
+    apart = count > inner
+    for k in range(count):
+        apart |= (select[k] != k) | (slots[k] != slots[0] + k)
+    if apart or not count:
+        return False
+    for leaf in range(len(plan)):
+        nbytes = plan[leaf, LENGTH]
+        _copy(start + plan[leaf, TO] + slots[0] * nbytes, plan[leaf, BASE], count * nbytes)
+    return True
+
+
+@_kernel("write", "(i8[,], i8, i8[], i8[], u1[], b1)", nogil=True)
+def scatter_rows(plan, inner, select, slots, out, lasting):
+    """Copy the selected rows of all leaves into their slots of columns in `out`.
+
+    Long `lasting` rows bypass the caches: nobody reads them soon, and the old bytes aren't fetched.
+    """
+    start = np.int64(out.ctypes.data)
+    if _copied_as_blocks(plan, inner, select, slots, start):
+        return
+    i = j = expected = 0
+    for k in range(len(select)):
+        if select[k] != expected:
+            i, j = select[k] // inner, select[k] % inner
+        for leaf in range(len(plan)):
+            target, nbytes = (
+                start + plan[leaf, TO] + slots[k] * plan[leaf, TO_STRIDE],
+                plan[leaf, LENGTH],
+            )
+            source, done = _row_address(plan, leaf, i, j), 0
+            if lasting and nbytes >= _LONG:
+                done = -target & 63
+                _copy(target, source, done)
+                while done + 64 <= nbytes:
+                    _stream_line(target + done, source + done)
+                    done += 64
+            _copy(target + done, source + done, nbytes - done)
+        expected = select[k] + 1
+        i, j = (i + 1, 0) if j + 1 == inner else (i, j + 1)
+
+
+@_kernel("frames", "(i8[], i8, i8, i8, i8[])", nogil=True)
+def scatter(sources, target, stride, nbytes, slots):
+    """Copy each source address's bytes into its slot of a column."""
+    for k in range(len(sources)):
+        _copy(target + slots[k] * stride, sources[k], nbytes)
+
+
+@_kernel("write", "(i8[,], i8, u1[])")
+def read_flags(plan, inner, flags):
+    """Each row's ENDS and TERMINATES bits, from boolean leaves: done, terminated and truncated.
+
+    An absent leaf has LENGTH 0. As in TorchRL, `done` alone means terminated.
+    """
+    i = j = 0
+    for k in range(len(flags)):
+        found = 0
+        for leaf in range(3):
+            for byte in range(plan[leaf, LENGTH]):
+                found |= (_load_byte(_row_address(plan, leaf, i, j) + byte) != 0) << leaf
+        terminated = found & 2 if plan[1, LENGTH] else found == 1
+        flags[k] = (found != 0) * ENDS | (terminated != 0) * TERMINATES
+        i, j = (i + 1, 0) if j + 1 == inner else (i, j + 1)
+
+
+@_kernel("write", "(i8[], i8[], u1[], i8[], i8[,])")
+def split_episodes(names, order, flags, labels, episodes):
+    """Label rows by episode, visiting them in `order` of name and time. Returns the count.
+
+    An episode's line of `episodes` gets its first row, final row, size, name and final flags.
+    """
+    count = 0
+    for k in range(len(order)):
+        row = order[k]
+        if k == 0 or names[row] != episodes[count - 1, 3] or episodes[count - 1, 4]:
+            episodes[count, 0], episodes[count, 2], episodes[count, 3] = row, 0, names[row]
+            count += 1
+        episodes[count - 1, 1], episodes[count - 1, 4], labels[row] = row, flags[row], count - 1
+        episodes[count - 1, 2] += 1
+    return count
+
+
+@_kernel("write", "(i8[], i8[], i8[], u1[], i8, i8)")
+def link(links, chains, last, flags, head, tail):
+    """Give new rows their flags, and link each to the row before it in its chain."""
+    capacity = len(links)
+    slot = head % capacity
+    for k in range(len(flags)):
+        links[slot] = flags[k]
+        if len(chains):
+            before = last[chains[k]]
+            if tail <= before < head + k:
+                distance = head + k - before
+                earlier = slot - distance if slot >= distance else slot - distance + capacity
+                links[earlier] = distance << 2 | links[earlier] & 3
+            last[chains[k]] = head + k
+        slot = 0 if slot + 1 == capacity else slot + 1
+
+
+@_kernel("read", "(i8[,], i8, i8, i8[])")
+def draw_uniform(table, shift, seed, keys):
+    """Draw keys, each valid row of each shard as likely. Returns whether there was any."""
+    tails = np.empty(len(table), np.int64)
+    firsts = np.empty(len(table), np.int64)
+    total = 0
+    for shard in range(len(table)):
+        firsts[shard] = total
+        if table[shard, META]:
+            head = _load_counter(table[shard, META] + HEAD)
+            tails[shard] = _load_counter(table[shard, META] + TAIL)
+            total += max(0, head - tails[shard])
+    if total == 0:
+        return False
+    for k in range(len(keys)):
+        place = int(_random(seed + k) * total)
+        shard = 0
+        for other in range(1, len(table)):
+            shard += place >= firsts[other]
+        keys[k] = tails[shard] + place - firsts[shard] << shift | shard
+    return True
+
+
+@_kernel("read", "(i8[,], i8, i8[], b1, i8[,], u1[])", nogil=True)
+def follow(table, shift, starts, cross, windows, flags):
+    """Follow each start's links as far as they go. `flags` gets those of the last row reached."""
+    for step in range(windows.shape[1]):  # Step by step, so that cache misses overlap.
+        for k in range(len(starts)):
+            key = starts[k] if step == 0 else windows[k, step]
+            following = -1
+            if key >= 0:
+                shard, serial = key & ((1 << shift) - 1), key >> shift
+                head = _load_counter(table[shard, META] + HEAD)
+                word = _load_int(table[shard, LINKS] + serial % table[shard, CAPACITY] * 8)
+                flags[k] = word & 3
+                distance = word >> 2
+                if distance and serial + distance < head and (cross or not word & ENDS):
+                    following = key + (distance << shift)
+            windows[k, step] = key
+            if step + 1 < windows.shape[1]:
+                windows[k, step + 1] = following
+
+
+@_kernel("read", "(i8[,], i8, i8[], b1[])")
+def mark_valid(table, shift, keys, valid):
+    """Mark the keys that are still in their rings. Returns how many are not."""
+    stale = 0
+    for k in range(len(keys)):
+        meta = table[keys[k] & ((1 << shift) - 1), META]
+        serial = keys[k] >> shift
+        valid[k] = serial < _load_counter(meta + HEAD) and serial >= _load_counter(meta + TAIL)
+        stale += not valid[k]
+    return stale
+
+
+@_kernel("read", "(i8[,], i8, i8[], i8[], i8[,], i8, i8[])", nogil=True)
+def gather(table, shift, keys, lasts, plan, record_bytes, outputs):
+    """Copy rows to the addresses `outputs`, as `plan` says. A key of -1 leaves its row alone."""
+    places = np.empty((2, _BLOCK, 3), np.int64)
+    pairs = np.empty((_BLOCK, 2), np.int64)
+    for first in range(0, len(keys), _BLOCK):
+        count = min(_BLOCK, len(keys) - first)
+        for source in range(2 if len(lasts) else 1):
+            for k in range(count):
+                key = lasts[first + k] if source else keys[first + k]
+                places[source, k, 0] = 0
+                if key >= 0:
+                    shard = key & ((1 << shift) - 1)
+                    slot = np.int64(np.uint64(key >> shift) % np.uint64(table[shard, CAPACITY]))
+                    places[source, k, 0] = table[shard, DATA]
+                    places[source, k, 1] = slot
+                    places[source, k, 2] = table[shard, META]
+                    record = table[shard, DATA] + slot * record_bytes
+                    for line in range(record & -64, record + record_bytes, 64):
+                        _prefetch(line)
+        for run in range(len(plan)):
+            source = plan[run, FROM_LAST] if len(lasts) else 0
+            offset, stride, nbytes = plan[run, SOURCE], plan[run, SOURCE_STRIDE], plan[run, NBYTES]
+            refs, refs_stride, step = (
+                plan[run, REFS],
+                plan[run, REFS_STRIDE],
+                plan[run, TARGET_STRIDE],
+            )
+            target = outputs[plan[run, OUTPUT]] + plan[run, TARGET] + first * step
+            long = 0
+            for k in range(count):
+                data, slot = places[source, k, 0], places[source, k, 1]
+                if not data:
+                    continue
+                if refs:
+                    slot = _load_ref(places[source, k, 2] + refs + slot * refs_stride)
+                if nbytes < _LONG:
+                    _copy(target + k * step, data + offset + slot * stride, nbytes)
+                else:
+                    pairs[long, 0], pairs[long, 1] = (
+                        target + k * step,
+                        data + offset + slot * stride,
+                    )
+                    long += 1
+            if long:
+                _copy_long(pairs, long, nbytes)
+
+
+@_kernel("tree", "(f8[], f8)")
+def raise_to(priorities, alpha):
+    """Turn priorities into masses, in place. Returns the place of the first bad one, or -1."""
+    for k in range(len(priorities)):
+        if not 0 <= priorities[k] < np.inf:
+            return k
+        mass = min(max(priorities[k] ** alpha, LIGHTEST), HEAVIEST)
+        priorities[k] = mass if priorities[k] or not alpha else TINY
+    return -1
+
+
+@_kernel("tree", "(f8[], f8, f8, f4[])")
+def weigh(masses, least, beta, weights):
+    """Importance weights. Priority zero, or an update since the draw, would give one above 1."""
+    for k in range(len(masses)):
+        weights[k] = (
+            np.exp(np.float32(beta * np.log(least / masses[k]))) if 0 < least < masses[k] else 1
+        )
+
+
+@_kernel("tree", "(i8[,], i8, i8, i8[], f8[])")
+def draw_prioritized(table, shift, seed, keys, masses):
+    """Draw keys by mass, without the tree's lock. Returns how many were not thrown off by a write.
+
+    Those come first in `keys` and `masses`.
+    """
+    totals = np.empty(len(table), np.float64)
+    heads = np.empty(len(table), np.int64)
+    shards = np.empty(len(keys), np.int64)
+    before = np.empty(8, np.float64)
+    before[0] = 0.0
+    total, depth, fallback = 0.0, 0, 0
+    for shard in range(len(table)):
+        totals[shard] = 0.0
+        if table[shard, META]:
+            depth = table[shard, DEPTH]
+            heads[shard] = _load_counter(table[shard, META] + HEAD)
+            totals[shard] = _load_float(table[shard, SUMS + depth - 1])
+            total += totals[shard]
+            fallback = shard if totals[shard] > 0 else fallback
+    if total == 0:
+        return 0
+    for k in range(len(keys)):
+        rest, passed, skipped, shard = _random(seed + k) * total, 0.0, 0.0, 0
+        for other in range(fallback):  # Without branches, which would be guessed wrong.
+            passed += totals[other]
+            shard += passed <= rest
+            skipped += totals[other] * (passed <= rest)
+        keys[k], masses[k], shards[k] = 0, rest - skipped, shard
+    for level in range(depth - 2, -1, -1):  # Level by level, so that cache misses overlap.
+        for k in range(len(keys)):
+            children = table[shards[k], SUMS + level] + keys[k] * 64
+            rest, passed, child = masses[k], 0.0, 0
+            for sibling in range(7):
+                passed += _load_float(children + sibling * 8)
+                before[sibling + 1] = passed
+                child += passed <= rest
+            while _load_float(children + child * 8) == 0 and child:  # Rounding ran off the end.
+                child -= 1
+            keys[k], masses[k] = keys[k] * 8 + child, rest - before[child]
+            if level:
+                _prefetch(table[shards[k], SUMS + level - 1] + keys[k] * 64)
+    drawn = 0
+    for k in range(len(keys)):
+        shard, capacity = shards[k], table[shards[k], CAPACITY]
+        mass = _load_float(table[shard, SUMS] + keys[k] * 8)
+        serial = heads[shard] - 1 - (heads[shard] - 1 + capacity - keys[k]) % capacity
+        if mass > 0 and serial >= 0:
+            keys[drawn], masses[drawn] = serial << shift | shard, mass
+            drawn += 1
+    return drawn
+
+
+@_kernel("tree", "(i8[], i8[], i8)")
+def refresh_tree(row, nodes, count):
+    """Recompute all that lies above the first `count` leaves in `nodes`, which it overwrites."""
+    for level in range(1, row[DEPTH]):
+        parents = 0
+        for k in range(count):
+            node = nodes[k] >> 3
+            if parents == 0 or node != nodes[parents - 1]:
+                nodes[parents] = node
+                parents += 1
+                _prefetch(row[SUMS + level - 1] + node * 64)
+                _prefetch(row[MINIMA + level - 1] + node * 64)
+        count = parents
+        width = (row[CAPACITY] - 1 >> 3 * level) + 1
+        if width < count:  # Near the root, the whole level is less work.
+            count = width
+            for k in range(count):
+                nodes[k] = k
+        for k in range(count):
+            sums, minima = row[SUMS + level - 1], row[MINIMA + level - 1]
+            total, least = 0.0, np.uint64(-1)
+            for child in range(8):
+                total += _load_float(sums + nodes[k] * 64 + child * 8)
+                # Positive floats order as their bits do. TINY and 0 wrap round to the top.
+                bits = _load_int(minima + nodes[k] * 64 + child * 8)
+                least = min(least, np.uint64(bits - _ABOVE_TINY))
+            _store_float(row[SUMS + level] + nodes[k] * 8, total)
+            bits = np.int64(least)
+            _store_int(row[MINIMA + level] + nodes[k] * 8, bits + _ABOVE_TINY if bits >= 0 else 0)
+
+
+@_kernel("tree", "(i8[], i8, i8, i8[], f8[], i8[])")
+def set_leaves(row, shift, shard, keys, masses, nodes):
+    """Set the masses of this shard's valid keys. Returns their count, and the largest mass."""
+    head, tail = _load_counter(row[META] + HEAD), _load_counter(row[META] + TAIL)
+    count, largest = 0, 0.0
+    for k in range(len(keys)):
+        serial, nodes[count] = keys[k] >> shift, k
+        count += (keys[k] & ((1 << shift) - 1) == shard) & (tail <= serial) & (serial < head)
+    for n in range(count):
+        mass, nodes[n] = masses[nodes[n]], (keys[nodes[n]] >> shift) % row[CAPACITY]
+        _store_float(row[SUMS] + nodes[n] * 8, mass)
+        largest = max(largest, mass)
+    return count, largest
+
+
+@_kernel("frames", "(i8[], i8[], i8[], i8[,], i8[,], i8, i8[,], i8[])", nogil=True)
+def match_frames(current, following, chains, last_frames, last_codes, nbytes, codes, fresh):
+    """Find the frames that rows share, by comparing bytes. Returns how many are new.
+
+    A row has the frames of its observation, then of its next one. Each gets a code: the number of
+    a stored frame, or `-1 - n` for the new frame at the address `fresh[n]`. `last_frames` and
+    `last_codes` describe each chain's latest next observation, with address 0 for none.
+    """
+    stack = last_codes.shape[1]
+    frames = np.empty(2 * stack, np.int64)
+    count = 0
+    for k in range(len(current)):
+        chain = chains[k]
+        for p in range(2 * stack):
+            frames[p] = (
+                current[k] + p * nbytes if p < stack else following[k] + (p - stack) * nbytes
+            )
+            shifted = p - stack + 1
+            if (
+                p < stack
+                and last_frames[chain, p]
+                and _same(frames[p], last_frames[chain, p], nbytes)
+            ):
+                codes[k, p] = last_codes[chain, p]
+            elif 0 < shifted < stack and _same(frames[p], frames[shifted], nbytes):
+                codes[k, p] = codes[k, shifted]
+            elif p and _same(frames[p], frames[p - 1], nbytes):  # A fresh stack's padding.
+                codes[k, p] = codes[k, p - 1]
+            else:
+                fresh[count] = frames[p]
+                codes[k, p] = -1 - count
+                count += 1
+        for p in range(stack):
+            last_frames[chain, p], last_codes[chain, p] = frames[stack + p], codes[k, stack + p]
+    return count
+
+
+@_kernel("restore", "(i8[], i8[])")
+def label_chains(links, chains):
+    """Number the chains of rows that `links` joins, in order of first row. Returns their count."""
+    count = 0
+    for k in range(len(links)):
+        if chains[k] < 0:
+            chains[k] = count
+            count += 1
+        if 0 < links[k] >> 2 < len(links) - k:
+            chains[k + (links[k] >> 2)] = chains[k]
+    return count

@@ -1,0 +1,169 @@
+"""Where each part of a ring lies.
+
+A ring has two segments. *Meta* is always host memory: counters, locks, links, the priority tree
+and the references to frames. *Data* is host memory, a file or GPU memory: first one record a row
+with the small fields side by side, so that a random row costs one cache and TLB miss rather than
+one a field; then a column for each large field; then the pools of frames.
+"""
+
+from dataclasses import dataclass
+
+from headrace.storage.errors import SchemaError, key_name, missing_key
+from headrace.storage.schema import OBSERVATION, Field, Key, Schema, aligned, under
+
+HEADER_BYTES = 512
+TICKETS = 1024  # Writers whose latest write a ring remembers, to drop a repeat.
+_SMALL = 256  # Bytes up to which a field joins the record.
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The options that shape a buffer's rings. `alpha` is None without priorities."""
+
+    capacity: int
+    shards: int = 1
+    alpha: float | None = None
+    compact: bool = False
+    frame_stack: int = 1
+    directory: str | None = None
+    devices: tuple[str, ...] = ()
+    pin_memory: bool | None = None
+
+    @property
+    def shift(self) -> int:
+        """The low bits of a key, which hold the shard."""
+        return (self.shards - 1).bit_length()
+
+    def shard_capacity(self, shard: int) -> int:
+        return self.capacity // self.shards + (shard < self.capacity % self.shards)
+
+
+@dataclass(frozen=True)
+class Column:
+    """A field's place in the data segment."""
+
+    offset: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The frames of one observation key and of its twin under `"next"`.
+
+    Attributes:
+        frame: One frame. An observation has `stack` of them.
+        limit: The frames that there are addresses for: enough if rows share none.
+        initial: The frames reserved at the start.
+        data: The offset of the frames in the data segment.
+        refs: The offset in meta of each row's `2 * stack` frame numbers, as int32.
+        state: The offset in meta of the pool's counters, use counts and free list.
+    """
+
+    key: Key
+    frame: Field
+    stack: int
+    limit: int
+    initial: int
+    data: int
+    refs: int
+    state: int
+
+
+class Layout:
+    """The offsets that all shards of a buffer share."""
+
+    def __init__(self, spec: Spec, schema: Schema) -> None:
+        self.spec = spec
+        self.schema = schema
+        self.row_bytes = sum(field.nbytes for field in schema.values())  # As written or sampled.
+        self.rows = spec.shard_capacity(0)
+        self.meta_bytes = HEADER_BYTES
+        self.tickets = self._meta(TICKETS * 4 * 8)
+        self.links = self._meta(self.rows * 8)
+        self._lay_tree()
+        stacks = _stacks(spec, schema) if spec.compact else {}
+        self._lay_columns({k: f for k, f in schema.items() if _twin(k) not in stacks})
+        self.column_bytes = self.data_bytes
+        self.pools = [self._lay_pool(key, stack) for key, stack in stacks.items()]
+
+    @property
+    def reserved_data_bytes(self) -> int:
+        return self.column_bytes + sum(pool.initial * pool.frame.nbytes for pool in self.pools)
+
+    def _meta(self, nbytes: int) -> int:
+        offset = self.meta_bytes
+        self.meta_bytes = aligned(offset + nbytes)
+        return offset
+
+    def _lay_tree(self) -> None:
+        self.sums: list[int] = []
+        self.minima: list[int] = []
+        width = self.rows
+        while self.spec.alpha is not None and (len(self.sums) < 2 or width):
+            self.sums.append(self._meta(max(width, 1) * 8))
+            self.minima.append(self._meta(max(width, 1) * 8) if self.minima else self.sums[0])
+            width = -(-width // 8) if width > 1 else 0
+
+    def _lay_columns(self, schema: Schema) -> None:
+        # A GPU gathers with one kernel a field, so records would gain nothing there.
+        small = [k for k, f in schema.items() if f.nbytes <= _SMALL and not self.spec.devices]
+        small.sort(key=lambda key: -schema[key].numpy.itemsize)
+        widest = max((schema[key].numpy.itemsize for key in small), default=1)
+        self.record_bytes = aligned(sum(schema[key].nbytes for key in small), widest)
+        self.columns: dict[Key, Column] = {}
+        offset = 0
+        for key in small:
+            self.columns[key] = Column(offset, self.record_bytes)
+            offset += schema[key].nbytes
+        self.data_bytes = aligned(self.rows * self.record_bytes, _PAGE)
+        for key, field in schema.items():
+            if key not in self.columns:
+                self.columns[key] = Column(self.data_bytes, field.nbytes)
+                self.data_bytes = aligned(self.data_bytes + self.rows * field.nbytes, _PAGE)
+
+    def _lay_pool(self, key: Key, stack: int) -> Pool:
+        field = self.schema[key]
+        frame = Field(field.shape[1:], field.dtype) if stack > 1 else field
+        limit = self.rows * 2 * stack
+        # Each episode needs a few frames more than it has rows. Host pools grow on demand;
+        # GPU memory that other processes have mapped can't, so it starts with more.
+        spare = self.rows // (8 if self.spec.devices else 128) + 128 * stack
+        initial = min(limit, self.rows + spare)
+        if any(device != "cpu" for device in self.spec.devices):
+            limit = initial
+        if limit >= 2**31:
+            raise SchemaError("compact=True holds under 2**31 frames a shard. Use more shards.")
+        refs, state = self._meta(self.rows * 2 * stack * 4), self._meta(64 + limit * 8)
+        pool = Pool(key, frame, stack, limit, initial, self.data_bytes, refs, state)
+        self.data_bytes = aligned(self.data_bytes + limit * frame.nbytes, _PAGE)
+        return pool
+
+
+def _twin(key: Key) -> Key:
+    return key[1:] if key[0] == "next" else key
+
+
+def _stacks(spec: Spec, schema: Schema) -> dict[Key, int]:
+    """The observation keys to store compactly, and how many frames each has."""
+    keys = [key for key in schema if under(key, OBSERVATION)]
+    if not keys:
+        raise missing_key(OBSERVATION, "compact=True", schema)
+    stacks = {}
+    for key in keys:
+        twin = ("next", *key)
+        if twin not in schema:
+            raise missing_key(twin, "compact=True", schema)
+        if schema[twin] != schema[key]:
+            raise SchemaError(
+                f"compact=True needs {key_name(key)} and {key_name(twin)} alike, but they are "
+                f"{schema[key]} and {schema[twin]}."
+            )
+        stacks[key] = spec.frame_stack if schema[key].shape[:1] == (spec.frame_stack,) else 1
+    if spec.frame_stack not in stacks.values():
+        shapes = ", ".join(f"{key_name(key)} is {schema[key]}" for key in keys)
+        raise SchemaError(
+            f"frame_stack={spec.frame_stack} needs an observation with that many frames along "
+            f"its first axis, but {shapes}."
+        )
+    return stacks

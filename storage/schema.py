@@ -1,0 +1,139 @@
+"""The keys of a row, and the shape and type of each."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from headrace.storage.errors import OptionError, SchemaError, key_name, missing_key
+
+Key = tuple[str, ...]
+Array = np.ndarray[Any, Any]
+Arrays = dict[Key, Array]
+
+OBSERVATION: Key = ("observation",)
+ACTION: Key = ("action",)
+REWARD: Key = ("next", "reward")
+TERMINATED: Key = ("next", "terminated")
+TRUNCATED: Key = ("next", "truncated")
+DONE: Key = ("next", "done")
+IS_INIT: Key = ("is_init",)
+TRAJ_IDS: Key = ("collector", "traj_ids")
+POLICY_VERSION: Key = ("policy_version",)
+PRIORITY: Key = ("priority",)
+# Sampling adds these.
+INDEX: Key = ("index",)
+PRIORITY_WEIGHT: Key = ("priority_weight",)
+# Windows add these.
+MASK: Key = ("collector", "mask")
+STEPS: Key = ("steps_to_next_obs",)
+DISCOUNT: Key = ("discount",)
+
+# PyTorch types that numpy lacks travel as unsigned integers of the same width.
+CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+
+
+@dataclass(frozen=True)
+class Field:
+    """The shape and type of one key in one row. The type's name is PyTorch's and numpy's."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def of(cls, array: Array, batch_dims: int = 1) -> "Field":
+        return cls(array.shape[batch_dims:], array.dtype.name)
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(CARRIERS.get(self.dtype, self.dtype))
+
+    @cached_property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.numpy.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+Schema = dict[Key, Field]
+
+
+def schema_of(arrays: Mapping[Key, Array], batch_dims: int = 1) -> Schema:
+    return {key: Field.of(array, batch_dims) for key, array in arrays.items()}
+
+
+def as_key(name: str, key: object) -> Key:
+    """Turn a user's `"action"` or `("next", "reward")` into a key. `name` is the option's."""
+    parts = (key,) if isinstance(key, str) else key
+    if not (isinstance(parts, tuple) and parts and all(isinstance(p, str) for p in parts)):
+        raise OptionError(f"{name} takes strings or tuples of strings, not {key!r}.")
+    return parts
+
+
+def under(key: Key, prefix: Key) -> bool:
+    """Whether `key` is `prefix` or nested in it."""
+    return key[: len(prefix)] == prefix
+
+
+def narrow(schema: Schema, wanted: Collection[Key] | None) -> Schema:
+    """Keep the keys that are in `wanted` or nested in one of them."""
+    if wanted is None:
+        return schema
+    for prefix in wanted:
+        if not any(under(key, prefix) for key in schema):
+            raise missing_key(prefix, "store_keys", schema)
+    return {k: field for k, field in schema.items() if any(under(k, p) for p in wanted)}
+
+
+def check_fits(given: Schema, schema: Schema) -> None:
+    """Refuse rows that `schema` can't hold without loss."""
+    for key, field in schema.items():
+        if key not in given:
+            raise missing_key(key, "The buffer's schema", given)
+        if given[key] != field and not _widens(given[key], field):
+            raise SchemaError(
+                f"{key_name(key)} is {given[key]} in these rows, but the buffer stores {field}. "
+                "The first write fixed the schema; convert the data to it."
+            )
+    for key in given:
+        if key not in schema:
+            raise SchemaError(
+                f"{key_name(key)} is not in the buffer's schema, which the first write fixed: "
+                f"{', '.join(map(key_name, schema))}. Remove the key, or pass store_keys=."
+            )
+
+
+def _widens(given: Field, field: Field) -> bool:
+    if given.shape != field.shape or given.dtype in CARRIERS or field.dtype in CARRIERS:
+        return False
+    # numpy calls int64 to float64 safe, though it rounds above 2**53.
+    rounds = given.numpy.kind in "iu" and given.numpy.itemsize == 8
+    return bool(np.can_cast(given.numpy, field.numpy)) and not rounds
+
+
+def aligned(offset: int, alignment: int = 64) -> int:
+    """Round up, by default to a cache line."""
+    return -(-offset // alignment) * alignment
+
+
+class Block:
+    """`rows` rows of a schema in one run of bytes, one field after another."""
+
+    def __init__(self, schema: Schema, rows: int) -> None:
+        self.schema = schema
+        self.offsets: dict[Key, int] = {}
+        self.nbytes = 0
+        for key, field in schema.items():
+            self.offsets[key] = self.nbytes
+            self.nbytes = aligned(self.nbytes + rows * field.nbytes)
+
+    def views(self, memory: Array, shape: tuple[int, ...]) -> Arrays:
+        """One array a field over `memory`, with `shape` as the leading axes."""
+        return {
+            key: np.ndarray(shape + field.shape, field.numpy, memory, self.offsets[key])
+            for key, field in self.schema.items()
+        }

@@ -1,0 +1,137 @@
+"""Rings with no actor around them, and a writer that kills itself at a chosen line.
+
+It imports no PyTorch, so the process starts quickly.
+"""
+
+import contextlib
+import itertools
+import os
+import pickle
+import random
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from headrace.storage import allocation
+from headrace.storage.archive import ArchiveWriter
+from headrace.storage.layout import Layout, Spec
+from headrace.storage.reader import Reader
+from headrace.storage.ring import Ticket, Write
+from headrace.storage.rows import Rows
+from headrace.storage.samplers import Request
+from headrace.storage.schema import Field
+
+SEEN, NEXT, WIDE = ("observation",), ("next", "observation"), ("wide",)
+SCHEMA = {SEEN: Field((), "int64"), NEXT: Field((), "int64"), WIDE: Field((100,), "int64")}
+
+
+def new_ring(capacity, **options):
+    spec = Spec(capacity, **options)
+    allocation.prepare_kernels(spec, "write", "read")
+    return allocation.create_ring(Layout(spec, SCHEMA), 0)
+
+
+def counting(first, end, after=-1, position=None):
+    """A write of one chain's steps, which follow the row with the serial `after`."""
+    count = np.arange(first, end)
+    arrays = {SEEN: count, NEXT: count + 1, WIDE: count[:, None].repeat(100, 1)}
+    zeros, ticket = np.zeros(len(count), np.int64), position and Ticket(7, position)
+    rows, last = Rows.of(arrays, SCHEMA), np.array([after])
+    return Write(rows, count - first, zeros.astype(np.uint8), zeros, last, None, ticket)
+
+
+def reader_of(ring):
+    return Reader(ring.layout, {0: ring}, random.Random(0))
+
+
+def steps_in(ring):
+    """The steps that sampling finds. Each must be whole, and lead only to the step after it."""
+    part = reader_of(ring).draw(Request(2, "pad"), 50 * ring.capacity, patient=True)
+    if part is None:
+        return []
+    leaves = part.on_host().leaves
+    seen, real = leaves[SEEN], leaves["collector", "mask"]
+    assert (leaves[NEXT] == seen + 1)[real].all()
+    assert (leaves[WIDE] == seen[..., None]).all()
+    assert (seen[:, 1] == seen[:, 0] + 1)[real[:, 1]].all()
+    return np.unique(seen[:, 0]).tolist()
+
+
+def read_and_write(layout, handle, pipe):
+    allocation.prepare_kernels(layout.spec, "write", "read")
+    ring = allocation.open_ring(layout, 0, handle)
+    pipe.send((str(ring.columns.memory.device), steps_in(ring)))
+    ring.write(counting(8, 11, after=7), wait=True)
+
+
+def write_on(layout, handle):
+    ring = allocation.open_ring(layout, 0, handle)
+    return lambda: ring.write(counting(8, 11, after=7, position=2), wait=True)
+
+
+def update_on(layout, handle):
+    ring = allocation.open_ring(layout, 0, handle)
+    return lambda: ring.tree.update(np.arange(0, 80, 9), np.full(9, 3.0), wait=True)
+
+
+def save_to(path):
+    def save():
+        archive = ArchiveWriter(path)
+        archive.commit({"rows": archive.add(np.arange(5, 9))})
+
+    return save
+
+
+def _run_until(line, files, work):
+    lines = itertools.count(1)
+
+    def trace(frame, event, argument):
+        if event == "line" and next(lines) == line:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return trace if Path(frame.f_code.co_filename).name in files else None
+
+    sys.settrace(trace)
+    work()
+
+
+def _serve():
+    """Fork a victim for each job. This process has one thread, which the tests' has not."""
+    allocation.prepare_kernels(Spec(1, alpha=1.0, compact=True), "write")
+    while job := pickle.load(sys.stdin.buffer):
+        line, files, name, arguments = job
+        if not (pid := os.fork()):
+            try:
+                _run_until(line, files, globals()[name](*arguments))
+                os._exit(0)
+            finally:
+                os._exit(1)
+        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+
+
+@contextlib.contextmanager
+def victims():
+    """Yields `killed(line, files, job, *arguments)`, which is False if the job got to its end."""
+    command, root = [sys.executable, "-m", __name__], Path(__file__).parents[2]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=root) as host:
+
+        def send(job):
+            pickle.dump(job, host.stdin)
+            host.stdin.flush()
+
+        def killed(line, files, job, *arguments):
+            send((line, files, job.__name__, arguments))
+            status = int(host.stdout.readline())
+            assert status in (0, -signal.SIGKILL)
+            return status != 0
+
+        try:
+            yield killed
+        finally:
+            send(None)
+
+
+if __name__ == "__main__":
+    _serve()
