@@ -1,0 +1,136 @@
+"""Starting a private Ray cluster, and finding those that this user's other programs started.
+
+Such a cluster listens on loopback, asks for a token, and contacts nothing outside. Its folder,
+which only its user can read, holds its address, its token and the names that it serves.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import pickle
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from headrace.storage.errors import WorkerError
+
+# Without the first, Ray replaces 127.0.0.1 with the address of its route to a public server.
+# Despite its name it works on Linux.
+LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_START_TIMEOUT = 120.0
+
+
+def quiet_home(folder: Path) -> Path:
+    """Make a home folder for Ray. Without this file in it, Ray asks cloud metadata addresses."""
+    folder.mkdir(exist_ok=True)
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return folder
+
+
+def _root() -> Path:
+    """Ray puts sockets under the cluster's folder, and a socket's path has 107 bytes at most."""
+    root = tempfile.gettempdir()
+    return Path(root if len(os.fsencode(root)) <= 20 else "/tmp")
+
+
+def listening(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=3).close()
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class Access:
+    """How to join a private cluster."""
+
+    folder: Path
+    address: str
+    token: str
+
+    @classmethod
+    def read(cls, folder: Path) -> "Access":
+        return cls(folder, **json.loads((folder / "access.json").read_text()))
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {**LOOPBACK, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.token}
+
+    def marker(self, name: str) -> Path:
+        """The file that says that `name` is served here. A name may hold any text."""
+        return self.folder / f"name-{hashlib.sha256(name.encode(errors='replace')).hexdigest()}"
+
+
+def running() -> Iterator[Access]:
+    """This user's private clusters on this machine."""
+    for folder in sorted(_root().glob("headrace-*")):
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            status = folder.lstat()
+            if status.st_uid == os.getuid() and not status.st_mode & 0o077:
+                access = Access.read(folder)
+                if listening(access.address):
+                    yield access
+
+
+class Cluster:
+    """A private cluster. It starts now, and ends with `stop` or with this process."""
+
+    def __init__(self, options: Mapping[str, Any], *, forwards_logs: bool) -> None:
+        options = {"include_dashboard": False, **options}
+        message = pickle.dumps((options, forwards_logs, str(Path.home())))
+        self._folder = Path(tempfile.mkdtemp(prefix="headrace-", dir=_root()))
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by stop())
+        environment = {
+            **os.environ,
+            **Access(self._folder, "", secrets.token_hex(32)).environment,
+            "HOME": str(quiet_home(self._folder / "home")),
+            # The user's own site-packages would move with HOME.
+            "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
+            # Ray counts shared rings once for each actor that maps them, and would kill those.
+            "RAY_memory_monitor_refresh_ms": "0",
+            # At Ray's 15, any busy program starves the actors, also while one holds a lock.
+            "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
+            # It keeps dead actors' log files open until it has this many, by default 200.
+            "RAY_LOG_MONITOR_MAX_OPEN_FILES": "16",
+        }
+        script = Path(__file__).with_name("cluster_host.py")
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", script, self._folder, str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=environment,
+            start_new_session=True,  # Ctrl-C must reach the driver only, which closes the envs.
+        )
+        assert self._process.stdin is not None
+        self._process.stdin.write(message)
+        self._process.stdin.flush()
+
+    def wait(self) -> Access:
+        deadline = time.monotonic() + _START_TIMEOUT
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(FileNotFoundError):
+                return Access.read(self._folder)
+            time.sleep(0.02)
+        self._log.seek(0)
+        raise WorkerError(
+            f"Ray did not start.\n\n{self._log.read().decode(errors='replace')[-4000:]}"
+        )
+
+    def stop(self) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
+            pipe.write(b"\n")
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(30)
+        self._log.close()

@@ -1,0 +1,126 @@
+"""Options of collecting that belong together, and what user code is told about its place."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from headrace.storage import checks
+from headrace.storage.errors import OptionError
+from headrace.storage.schema import as_key
+
+
+@dataclass(frozen=True)
+class Central:
+    """Run the policy in inference actors, on batches of several collectors' observations.
+
+    A batch is run when it has `max_batch` envs, when every busy collector is in it, or when its
+    oldest request has waited `max_wait` seconds. A slow collector doesn't count as busy.
+
+    Attributes:
+        actors: How many inference actors share the collectors.
+        max_batch: Envs in a batch, or None for no limit. A request is never split.
+        max_wait: 0 runs whatever has arrived. None is 0 on a CPU, and 0.001 on a GPU, which gains
+            from waiting for more.
+        overlap: Whether a collector steps half its envs while the other half waits for actions.
+            None does so unless the policy would have to take a core from the collectors.
+    """
+
+    actors: int = 1
+    max_batch: int | None = None
+    max_wait: float | None = None
+    overlap: bool | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "actors", checks.whole("actors", self.actors))
+        if self.max_wait is not None:
+            checks.number("max_wait", self.max_wait)
+        checks.instance("overlap", self.overlap, (bool, type(None)), "True, False or None")
+        if self.max_batch is not None:
+            object.__setattr__(self, "max_batch", checks.whole("max_batch", self.max_batch))
+
+
+@dataclass(frozen=True)
+class Acting:
+    """How the policy is run.
+
+    Attributes:
+        device: Where the policy runs: `"cpu"`, `"cuda"` or `"cuda:N"`.
+        exploration: tensordict's interaction type, which its probabilistic modules follow.
+        compile: True, or a dict of its options, to run the policy through `torch.compile`.
+        initial_state: One env's recurrent state at a reset, by key. Without it the state is
+            zeros, and the policy must accept its absence once, so that its shape can be seen.
+    """
+
+    device: str = "cpu"
+    exploration: Literal["random", "deterministic"] = "random"
+    compile: bool | Mapping[str, Any] = False
+    initial_state: Mapping[Any, Any] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "device", str(self.device))
+        checks.one_of("exploration", self.exploration, ("random", "deterministic"))
+        checks.instance("compile", self.compile, (bool, Mapping), "True, False or a dict")
+        checks.instance("initial_state", self.initial_state, (Mapping, type(None)), "a dict")
+        for key in self.initial_state or ():
+            as_key("initial_state", key)
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What is stored of each step.
+
+    Attributes:
+        info_keys: Keys of a step's `info`, stored as `("next", "info", key)`. Every step must
+            have them.
+        float64: Keep float64 observations, actions and infos, rather than make them float32.
+    """
+
+    info_keys: Sequence[str] = ()
+    float64: bool = False
+
+    def __post_init__(self) -> None:
+        keys = self.info_keys
+        if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
+            raise OptionError(f"info_keys must be a list of strings, not {keys!r}.")
+        checks.instance("float64", self.float64, bool, "True or False")
+
+
+@dataclass(frozen=True)
+class Context:
+    """Given to a factory or `postprocess` that takes an argument named `context`.
+
+    Attributes:
+        index: The collector's number, or the inference actor's for a central policy.
+        count: How many of those there are.
+        seed: A seed of its own, which is new after a restart. Each env gets another.
+        policy: For `postprocess`: the policy, with the newest weights.
+    """
+
+    index: int
+    count: int
+    seed: int
+    policy: Any = None
+
+
+def wants_context(function: Callable[..., Any]) -> bool:
+    try:
+        return "context" in inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def call(function: Callable[..., Any], context: Context, *args: Any) -> Any:
+    """Call user code, with `context` if it takes one."""
+    return function(*args, context=context) if wants_context(function) else function(*args)
+
+
+@dataclass(frozen=True)
+class PolicyRecipe:
+    """How an actor gets its policy. `parcel` gives the policy, or its factory."""
+
+    parcel: Callable[[], Any]
+    is_factory: bool
+    acting: Acting
+    seed: int
+    shares_process: bool

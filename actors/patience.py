@@ -1,0 +1,58 @@
+"""Making a long wait say why it waits."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from headrace.storage.errors import StallError
+
+FIRST_REPORT = 10.0  # Seconds until a wait is logged. The gap then doubles.
+_RECHECK = 0.5  # Seconds after which a waiter looks again, as a dead process rings no bell.
+
+T = TypeVar("T")
+
+_log = logging.getLogger("headrace")
+
+
+class Patience:
+    """The clock of one wait by `who`. A `quiet` one never logs, and a `slow` one logs later."""
+
+    def __init__(
+        self, who: str, timeout: float | None = None, *, quiet: bool = False, slow: bool = False
+    ) -> None:
+        self._who = who
+        self._timeout = timeout
+        self._began = time.monotonic()
+        self._report_at = math.inf if quiet else FIRST_REPORT * (3 if slow else 1)
+
+    def allow(self, reason: str) -> float:
+        """How long to sleep before looking again. Logs or raises StallError when it is time."""
+        waited = time.monotonic() - self._began
+        if self._timeout is not None and waited >= self._timeout:
+            raise StallError(f"{self._who} waited {waited:.1f} s for {reason}")
+        if waited >= self._report_at:
+            self._report_at *= 2
+            _log.warning("%s has waited %.0f s for %s", self._who, waited, reason)
+        return _RECHECK if self._timeout is None else min(_RECHECK, self._timeout - waited)
+
+
+async def answered(call: Awaitable[T], who: str, what: str, limit: float | None) -> T:
+    """Await an actor's answer, or raise StallError after `limit` seconds.
+
+    Time is counted in this loop's own ticks, so that an actor isn't blamed when it was this
+    process that stood still.
+    """
+    task, waited = asyncio.ensure_future(call), 0.0
+    patience = Patience("The supervisor", slow=True)
+    try:
+        while not (await asyncio.wait([task], timeout=_RECHECK))[0]:
+            waited += _RECHECK
+            if limit is not None and waited > limit + _RECHECK:
+                raise StallError(f"It hung: it took more than {limit:g} s to {what}.")
+            patience.allow(f"{who} to {what}.")
+        return task.result()
+    finally:
+        task.cancel()

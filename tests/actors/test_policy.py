@@ -1,0 +1,365 @@
+"""What a policy is given, what is stored of it, and which weights it acts with."""
+
+import threading
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torchrl.modules import LSTMModule, ProbabilisticActor, set_recurrent_mode
+
+import headrace as hr
+from tests.collecting import both_inferences, collect, parity, small, stamping, stamps
+from tests.envs import Counter, assert_transitions
+
+
+class Parity(torch.nn.Module):
+    def forward(self, observation):
+        assert not self.training
+        assert not torch.is_grad_enabled()
+        return parity(observation)
+
+
+@both_inferences
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"policy": Parity()},
+        {"policy": lambda seen: parity(seen).numpy()},
+        {"policy": lambda seen: parity(seen).tolist()},
+        {"policy": TensorDictModule(Parity(), ["observation"], ["action"])},
+        {"policy_factory": Parity},
+        {"policy_factory": lambda context: parity},
+    ],
+    ids=["module", "arrays", "lists", "tensordict", "class", "factory"],
+)
+async def test_every_way_to_give_a_policy_chooses_the_actions(options, inference):
+    rollout = await collect(inference=inference, max_restarts=0, **options)
+    assert torch.equal(rollout["action"], rollout["observation"][..., 2] % 2)
+    assert (rollout["policy_version"] == 0).all()
+    assert getattr(options.get("policy"), "training", True)
+
+
+@both_inferences
+async def test_a_policy_that_changes_its_input_spoils_no_row(inference):
+    assert_transitions(await collect(policy=lambda x: x.zero_()[:, 0], inference=inference), 3)
+
+
+@both_inferences
+@pytest.mark.parametrize(
+    ("env", "policy", "message"),
+    [
+        (Counter, lambda x: x[:, :2], r"'action' the shape \[\d, 2\]"),
+        (Counter, lambda x: 0, r"'action' the shape \[\]"),
+        (Counter, lambda x: None, "'action'"),
+        (Counter, lambda x: x[:, 2] + 0.5, "0.5 for 'action'"),
+        ("Pendulum-v1", lambda x: x[:, :1] * torch.nan, "NaN"),
+        (Counter, TensorDictModule(parity, ["pixels"], ["action"]), "'pixels'.*'observation'"),
+        (Counter, TensorDictModule(parity, ["observation"], ["move"]), "'action'.*'move'"),
+        (
+            Counter,
+            TensorDictModule(lambda x: (x, x), ["observation"], ["action", ("next", "reward")]),
+            r"writes \('next', 'reward'\)",
+        ),
+    ],
+    ids=["shape", "scalar", "none", "fraction", "nan", "reads", "no action", "reward"],
+)
+async def test_a_wrong_policy_is_refused_at_start(env, policy, message, inference):
+    with pytest.raises(hr.SchemaError, match=message):
+        await small(env, policy=policy, inference=inference).start()
+
+
+@both_inferences
+async def test_weights_that_give_nan_fail_the_pipeline_with_no_restart(inference):
+    policy, buffer = torch.nn.Linear(3, 1), hr.ReplayBuffer(1000)
+    async with small("Pendulum-v1", policy=policy, inference=inference, buffer=buffer) as pipe:
+        await pipe.update_policy({"bias": torch.tensor([torch.nan])})
+        with pytest.raises(hr.WorkerError, match=r"NaN.*version 1"):
+            await pipe.join()
+        stats = await pipe.stats()
+        assert (stats.state, stats.restarts) == ("failed", 0)
+
+
+def recurrent():
+    torch.manual_seed(0)
+    lstm = LSTMModule(input_size=4, hidden_size=6, in_key="observation", out_key="features")
+    head = TensorDictModule(lambda x: (x[:, 0] > x[:, 1]).long(), ["features"], ["action"])
+    return TensorDictSequential(lstm, head)
+
+
+async def test_the_learner_s_recurrent_mode_does_not_reach_the_actors():
+    expected = await collect("CartPole-v1", policy=recurrent())
+    with set_recurrent_mode(True):
+        assert (await collect("CartPole-v1", policy=recurrent()) == expected).all()
+
+
+@both_inferences
+async def test_stored_lstm_outputs_equal_a_replay(inference):
+    policy = recurrent()
+    rollout = await collect("CartPole-v1", rounds=6, policy=policy, inference=inference)
+    assert rollout["is_init"].sum() > 8
+    assert not rollout["recurrent_state_h"][rollout["is_init"][..., 0]].any()
+    for steps in rollout:
+        for step in steps:
+            if step["is_init"]:
+                state = torch.zeros(1, 6), torch.zeros(1, 6)
+            torch.testing.assert_close(step["recurrent_state_c"], state[1])
+            features, state = policy[0].lstm(step["observation"][None], state)
+            torch.testing.assert_close(step["features"], features[0])
+            torch.testing.assert_close(step["next", "recurrent_state_h"], state[0])
+
+
+def counting():
+    return TensorDictModule(
+        lambda seen, count: (parity(seen), count + 1),
+        ["observation", "count"],
+        ["action", ("next", "count")],
+    )
+
+
+def skipping_vector():
+    return gym.vector.VectorWrapper(gym.vector.SyncVectorEnv([Counter] * 2))
+
+
+@both_inferences
+@pytest.mark.parametrize("env", [Counter, skipping_vector])
+async def test_state_starts_each_episode_at_its_initial_value(env, inference):
+    acting = hr.Acting(initial_state={"count": torch.tensor([10.0])})
+    rollout = await collect(env, rounds=2, policy=counting(), acting=acting, inference=inference)
+    assert torch.equal(rollout["count"][..., 0], 10.0 + rollout["observation"][..., 2])
+    assert torch.equal(rollout["next", "count"], rollout["count"] + 1)
+
+
+@pytest.mark.parametrize(
+    ("policy", "state", "message"),
+    [
+        (counting(), None, "initial_state={'count'"),
+        (counting(), {"other": torch.zeros(1)}, r"\('next', 'other'\)"),
+        (parity, {"count": torch.zeros(1)}, "TensorDictModule"),
+    ],
+)
+async def test_a_state_that_cannot_be_set_up_is_explained(policy, state, message):
+    with pytest.raises(ValueError, match=message):
+        await small(policy=policy, acting=hr.Acting(initial_state=state)).start()
+
+
+@both_inferences
+async def test_a_policy_can_read_its_env_and_the_previous_step(inference):
+    reads = ["observation", "env_index", "previous_action", "previous_reward", "is_init"]
+    policy = TensorDictModule(
+        lambda seen, *rest: (1 - parity(seen), torch.stack([x.reshape(-1) for x in rest], 1)),
+        reads,
+        ["action", "read"],
+    )
+    rollout = await collect(rounds=2, policy=policy, inference=inference, envs_per_collector=3)
+    time = rollout["observation"][..., 2]
+    expected = [torch.arange(6)[:, None].expand(6, 16), time % 2, time.float(), time == 0]
+    assert torch.equal(rollout["read"], torch.stack(expected, -1))
+    for key, values in zip(reads[1:], expected, strict=True):
+        assert torch.equal(rollout[key].reshape(6, 16), values)
+
+
+@both_inferences
+@pytest.mark.parametrize(("exploration", "actions"), [("random", [0, 1]), ("deterministic", [1])])
+async def test_exploration_reaches_probabilistic_actors(exploration, actions, inference):
+    logits = TensorDictModule(
+        lambda seen: torch.tensor([0.0, 0.1]).expand(len(seen), 2), ["observation"], ["logits"]
+    )
+    policy = ProbabilisticActor(
+        logits, in_keys=["logits"], distribution_class=torch.distributions.Categorical
+    )
+    acting = hr.Acting(exploration=exploration)
+    rollout = await collect(policy=policy, acting=acting, inference=inference)
+    assert rollout["action"].unique().tolist() == actions
+
+
+@both_inferences
+async def test_the_first_steps_are_random_and_marked(inference):
+    rollout = await collect(rounds=2, policy=stamping(), random_steps=40, inference=inference)
+    assert rollout["policy_version"].tolist() == [[-1] * 10 + [1] * 6] * 4
+    assert rollout["action"][:, :10].any()
+    assert not rollout["action"][:, 10:].any()
+
+
+@both_inferences
+async def test_a_version_names_whole_weights_while_updates_race_with_steps(inference):
+    size, seen = 50_000, set()
+    async with small(policy=stamping(size), inference=inference) as pipe:
+        async for rollout in pipe.rollouts():
+            versions = rollout["policy_version"]
+            assert torch.equal(rollout["stamp"], versions[..., None].float().expand(-1, -1, 4))
+            assert (versions.diff() >= 0).all()
+            seen.update(versions.unique().tolist())
+            if len(seen) > 20:
+                break
+            for _ in range(5):
+                version = (await pipe.stats()).policy_version + 1
+                assert await pipe.update_policy(stamps(version, size)) == version
+
+
+@both_inferences
+@pytest.mark.parametrize("given", ["policy", "policy_factory"])
+async def test_a_partial_update_changes_only_its_keys(given, inference):
+    options = {given: stamping() if given == "policy" else stamping}
+    async with small(max_policy_lag=0, inference=inference, **options) as pipe:
+        stream = pipe.rollouts()
+        await anext(stream)
+        for name, value, expected in (("first", 1, [1, 1, 0, 0]), ("second", 2, [1, 1, 2, 2])):
+            await pipe.update_policy({f"module.{name}": np.full(4, value)})
+            assert ((await anext(stream))["stamp"] == torch.tensor(expected)).all()
+        assert (await pipe.weights())["module.first"].tolist() == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("wrong", "error", "message"),
+    [
+        ({"third": torch.ones(4)}, hr.MissingKeyError, r"'third'.*'module\.first'"),
+        ({"module.second": torch.ones(1)}, hr.SchemaError, r"\[1\].*\[4\]"),
+        ({"module.second": "ones"}, hr.SchemaError, "must be a tensor"),
+        ({"module.second": torch.ones(4) * 1j}, hr.SchemaError, "complex64"),
+    ],
+)
+async def test_a_refused_update_changes_nothing(wrong, error, message):
+    async with small(policy=stamping()) as pipe:
+        with pytest.raises(error, match=message):
+            await pipe.update_policy(stamps(7) | wrong)
+        with pytest.raises(hr.OptionError, match="a module or a state dict"):
+            await pipe.update_policy([torch.ones(4)])
+        assert (await pipe.stats()).policy_version == 0
+        assert not (await pipe.weights())["module.first"].any()
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda module: module,
+        torch.nn.Module.state_dict,
+        TensorDict.from_module,
+        lambda module: torch.compile(module, backend="eager"),
+        lambda module: module.double(),
+    ],
+    ids=["module", "state dict", "tensordict", "compiled", "float64"],
+)
+async def test_weights_reach_actors_only_through_an_update(form):
+    policy = stamping()
+    async with small(policy=policy, max_policy_lag=0) as pipe:
+        stream = pipe.rollouts()
+        policy.load_state_dict(stamps(3))
+        await anext(stream)
+        await pipe.update_policy({})
+        assert not (await anext(stream))["stamp"].any()
+        await pipe.update_policy(form(policy))
+        assert ((await anext(stream))["stamp"] == 3).all()
+
+
+@both_inferences
+async def test_a_factory_builds_one_first_policy_in_every_actor(inference):
+    central = inference if inference == "local" else hr.Central(actors=2)
+
+    def build():
+        policy = stamping()
+        torch.nn.init.normal_(policy.module.first)
+        return policy
+
+    stamp = (await collect(policy_factory=build, inference=central))["stamp"]
+    assert stamp.any()
+    assert (stamp == stamp[0, 0]).all()
+
+
+async def test_an_update_of_a_policy_with_no_weights_says_how_to_give_it_some():
+    async with small(policy=parity) as pipe:
+        with pytest.raises(hr.MissingKeyError, match="Pass the module itself"):
+            await pipe.update_policy(stamping())
+
+
+async def test_a_lazy_module_takes_updates():
+    async with small("Pendulum-v1", policy=torch.nn.LazyLinear(1), max_policy_lag=0) as pipe:
+        stream = pipe.rollouts()
+        await anext(stream)
+        await pipe.update_policy({"weight": torch.zeros(1, 3), "bias": torch.ones(1)})
+        assert ((await anext(stream))["action"] == 1).all()
+
+
+async def test_a_bfloat16_policy_acts_and_takes_updates():
+    class Half(torch.nn.Linear):
+        def forward(self, seen):
+            return super().forward(seen.bfloat16())
+
+    policy = Half(3, 1, dtype=torch.bfloat16)
+    async with small("Pendulum-v1", policy=policy, max_policy_lag=0) as pipe:
+        stream = pipe.rollouts()
+        await anext(stream)
+        await pipe.update_policy({"weight": torch.zeros(1, 3), "bias": torch.tensor([0.5])})
+        assert ((await anext(stream))["action"] == 0.5).all()
+
+
+@both_inferences
+async def test_a_compiled_policy_follows_updates(inference):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    async with small(
+        "Pendulum-v1",
+        policy=torch.nn.Sequential(torch.nn.Linear(3, 1), torch.nn.ReLU()),
+        acting=hr.Acting(compile={"backend": backend}),
+        inference=inference,
+        max_policy_lag=0,
+        max_restarts=0,
+    ) as pipe:
+        stream = pipe.rollouts()
+        await anext(stream)
+        await pipe.update_policy({"0.weight": torch.zeros(1, 3), "0.bias": torch.ones(1)})
+        assert ((await anext(stream))["action"] == 1).all()
+    assert graphs
+
+
+def batch_sizes():
+    """A policy that reports the size of its batch and the thread that ran it."""
+
+    def act(seen):
+        facts = torch.tensor([len(seen), threading.get_native_id()])
+        return parity(seen), facts.expand(len(seen), 2)
+
+    return TensorDictModule(act, ["observation"], ["action", "batch"])
+
+
+async def test_central_batches_join_collectors_up_to_max_batch():
+    central = hr.Central(max_batch=4, max_wait=0.05)
+    rollout = await collect(
+        policy=batch_sizes(), inference=central, num_collectors=4, envs_per_collector=1, rounds=3
+    )
+    assert 1 < rollout["batch"][..., 0].max() <= 4
+    central = hr.Central(max_batch=1, max_wait=0, overlap=True)
+    rollout = await collect(policy=batch_sizes(), inference=central, envs_per_collector=4)
+    assert (rollout["batch"][..., 0] == 2).all()  # Half of a collector's envs, never split.
+    central = hr.Central(max_batch=1, overlap=False)
+    rollout = await collect(policy=batch_sizes(), inference=central, envs_per_collector=4)
+    assert (rollout["batch"][..., 0] == 4).all()
+
+
+async def test_inference_actors_share_the_collectors():
+    rollout = await collect(policy=batch_sizes(), inference=hr.Central(actors=2), num_collectors=4)
+    assert rollout["batch"][..., 1].unique(return_counts=True)[1].tolist() == [32, 32]
+    assert torch.equal(rollout["action"], rollout["observation"][..., 2] % 2)
+
+
+async def test_a_stuck_env_holds_up_no_other_collector():
+    released = threading.Event()
+
+    class Stuck(Counter):
+        def step(self, action):
+            released.wait()
+            return super().step(action)
+
+    async with small([Stuck, Counter], policy=parity, inference="central") as pipe:
+        try:
+            stream = pipe.rollouts()
+            for _ in range(10):
+                assert_transitions(await anext(stream), 3)
+        finally:
+            released.set()
