@@ -1,0 +1,95 @@
+"""Headrace carries experience from Gymnasium environments to PyTorch learners.
+
+Names load on first use. Actors and the command line import this package too, and PyTorch would
+cost each of them seconds.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from headrace.storage.errors import (
+    CapacityError,
+    CheckpointError,
+    ClosedError,
+    DeviceError,
+    DiskError,
+    FinishedError,
+    HeadraceError,
+    MissingKeyError,
+    OptionError,
+    SchemaError,
+    StallError,
+    WorkerError,
+)
+
+if TYPE_CHECKING:
+    from headrace import sync
+    from headrace.actors.inline import Inline
+    from headrace.actors.options import Acting, Central, Context, Recording
+    from headrace.actors.ray_runtime import Ray
+    from headrace.attached import AttachedPipeline, connect
+    from headrace.buffer import ReplayBuffer
+    from headrace.pipeline import Pipeline
+    from headrace.stats import ActorInfo, BufferStats, Episode, PipelineStats, Times
+    from headrace.storage.samplers import Prioritized, Uniform, WithoutReplacement
+
+__version__ = "0.1.0"
+__all__ = [
+    "Acting",
+    "ActorInfo",
+    "AttachedPipeline",
+    "BufferStats",
+    "CapacityError",
+    "Central",
+    "CheckpointError",
+    "ClosedError",
+    "Context",
+    "DeviceError",
+    "DiskError",
+    "Episode",
+    "FinishedError",
+    "HeadraceError",
+    "Inline",
+    "MissingKeyError",
+    "OptionError",
+    "Pipeline",
+    "PipelineStats",
+    "Prioritized",
+    "Ray",
+    "Recording",
+    "ReplayBuffer",
+    "SchemaError",
+    "StallError",
+    "Times",
+    "Uniform",
+    "WithoutReplacement",
+    "WorkerError",
+    "connect",
+    "sync",
+]
+
+_HOMES = {
+    "actors.inline": ("Inline",),
+    "actors.options": ("Acting", "Central", "Context", "Recording"),
+    "actors.ray_runtime": ("Ray",),
+    "attached": ("AttachedPipeline", "connect"),
+    "buffer": ("ReplayBuffer",),
+    "pipeline": ("Pipeline",),
+    "stats": ("ActorInfo", "BufferStats", "Episode", "PipelineStats", "Times"),
+    "storage.samplers": ("Prioritized", "Uniform", "WithoutReplacement"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "sync":
+            return importlib.import_module("headrace.sync")
+        for module, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"headrace.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,100 @@
+"""What `stats()` and `episodes()` return."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class BufferStats:
+    """A buffer's counters, over all shards and learners.
+
+    Attributes:
+        size: Rows held now.
+        capacity: Rows that it can hold.
+        inserted: Rows ever written.
+        sampled: Rows ever delivered. A sequence counts as its length.
+        nbytes: Memory or disk reserved, 0 until the first write.
+        shard_sizes: Rows held by each shard.
+    """
+
+    size: int
+    capacity: int
+    inserted: int
+    sampled: int
+    nbytes: int
+    shard_sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ActorInfo:
+    """One running actor. `node` is Ray's id of its machine."""
+
+    role: Literal["collector", "inference", "shard"]
+    index: int
+    pid: int
+    node: str
+    restarts: int
+
+
+@dataclass(frozen=True)
+class Times:
+    """Where the collectors' time went, in seconds summed over collectors.
+
+    Attributes:
+        envs: Stepping envs, recording their steps and running `postprocess`.
+        inference: Running the policy, or waiting for an inference actor.
+        shards: Waiting for a shard to write a rollout.
+        learner: Waiting for the learner: the rate limit, `max_policy_lag` or `rollouts()`.
+        paused: Paused.
+    """
+
+    envs: float = 0.0
+    inference: float = 0.0
+    shards: float = 0.0
+    learner: float = 0.0
+    paused: float = 0.0
+
+
+@dataclass(frozen=True)
+class PipelineStats:
+    """A pipeline's counters. Those of a restored pipeline go on from the checkpoint.
+
+    Attributes:
+        state: Whether collection is running, and if not, why.
+        steps: Env steps stored, or handed to `rollouts()`.
+        total_steps: The budget, if there is one.
+        episodes: Episodes finished in those steps.
+        recent_returns: The returns of the last 100 episodes, oldest first.
+        restarts: Restarts of all actors together.
+        policy_version: The newest version published.
+        policy_lag: Versions between that and the oldest weights in the latest rollouts.
+        elapsed: Seconds since collection started in this run.
+        times: Where the collectors' time went in this run.
+        bottleneck: The largest of the first four `times` over the last few seconds.
+        actors: The collectors, inference actors and shards.
+        buffer: The buffer's counters, if there is a buffer.
+    """
+
+    state: Literal["running", "paused", "finished", "failed", "closed"]
+    steps: int
+    total_steps: int | None
+    episodes: int
+    recent_returns: tuple[float, ...]
+    restarts: int
+    policy_version: int
+    policy_lag: int
+    elapsed: float
+    times: Times
+    bottleneck: Literal["envs", "inference", "shards", "learner"] | None
+    actors: tuple[ActorInfo, ...]
+    buffer: BufferStats | None
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A finished episode. `policy_version` chose its last action, and is -1 for a random one."""
+
+    episode_return: float
+    length: int
+    policy_version: int
+    env_index: int

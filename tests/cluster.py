@@ -1,0 +1,41 @@
+"""A Ray cluster of two nodes on this machine, which contacts nothing outside it."""
+
+import contextlib
+import secrets
+import tempfile
+from pathlib import Path
+
+from headrace.actors import cluster, ray_connection
+
+
+@contextlib.contextmanager
+def two_nodes():
+    """Yields a `ray.cluster_utils.Cluster`, with this process connected to its head.
+
+    The nodes have the resources "first" and "second".
+    """
+    with tempfile.TemporaryDirectory(
+        prefix="hr-", dir="/tmp", ignore_cleanup_errors=True
+    ) as folder:
+        environment = {
+            **cluster.Access(Path(folder), "", secrets.token_hex(32)).environment,
+            "HOME": str(cluster.quiet_home(Path(folder, "home"))),
+            "RAY_TMPDIR": folder,  # Or Ray replaces the address that `ray start` left for the user.
+        }
+        with ray_connection.settings(environment):
+            import ray
+            from ray.cluster_utils import Cluster
+
+            node = {"num_cpus": 1, "object_store_memory": 200 << 20}
+            head = {"include_dashboard": False, "resources": {"first": 100}}
+            # By default a lost node is noticed after some 20 s.
+            head["_system_config"] = {"health_check_period_ms": 500}
+            head["temp_dir"] = f"{folder}/ray"
+            nodes = Cluster(initialize_head=True, head_node_args=node | head)
+            try:
+                nodes.add_node(**node, resources={"second": 100})
+                ray.init(address=nodes.address, log_to_driver=False, logging_level="ERROR")
+                yield nodes
+            finally:
+                ray.shutdown()
+                nodes.shutdown()

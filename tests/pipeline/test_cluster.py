@@ -1,0 +1,163 @@
+"""Two Ray nodes, between which all data goes through Ray. The last test removes one."""
+
+import asyncio
+
+import psutil
+import pytest
+import torch
+from scipy import stats
+
+import headrace as hr
+from tests.cluster import two_nodes
+from tests.envs import assert_consecutive, assert_transitions
+from tests.faults import (
+    EPISODE,
+    actor,
+    assert_nothing_lost_or_repeated,
+    counter,
+    every_row,
+    until,
+)
+
+SMALL = {"envs_per_collector": 4, "rollout_length": 8}
+THERE = {"resources": {"second": 1}}
+
+pytestmark = pytest.mark.timeout(400)
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    with two_nodes() as cluster:
+        yield cluster
+
+
+def _nodes_of(snapshot, role):
+    return [actor.node for actor in snapshot.actors if actor.role == role]
+
+
+async def _assert_drawn_in_proportion(buffer, weights):
+    drawn = torch.cat([(await buffer.sample(2000))["x"] for _ in range(10)])
+    expected = weights.double() / weights.sum() * len(drawn)
+    assert stats.chisquare(drawn.bincount(minlength=len(weights)), expected).pvalue > 1e-6
+
+
+async def test_priorities_extend_and_checkpoints_cross_nodes(nodes, tmp_path):
+    import ray
+
+    sampler, priorities = hr.Prioritized(alpha=1, beta=1), torch.ones(40)
+    async with hr.ReplayBuffer(64, shards=2, sampler=sampler, seed=0) as buffer:
+        await buffer.extend({"x": torch.arange(40)})
+        assert (await buffer.stats()).shard_sizes == (20, 20)
+        assert buffer._link.remote == [1]
+        await _assert_drawn_in_proportion(buffer, priorities)
+
+        priorities[1::2] = 9  # Rows were dealt in turn, so the other node gets most of the mass.
+        batch = await buffer.sample(2000)
+        await buffer.update_priority(batch["index"], priorities[batch["x"]])
+        await _assert_drawn_in_proportion(buffer, priorities)
+        batch = await buffer.sample(256)
+        assert torch.allclose(batch["priority_weight"], 1 / priorities[batch["x"]])
+
+        await buffer.save(tmp_path / "saved")
+        await buffer.clear()
+        assert (await buffer.stats()).size == 0
+        await buffer.restore(tmp_path / "saved")
+        await _assert_drawn_in_proportion(buffer, priorities)
+
+        @ray.remote(num_cpus=0, **THERE)
+        def learn(buffer):
+            async def work():
+                seen = (await buffer.sample(2000))["x"].unique().tolist()
+                await buffer.extend({"x": torch.arange(40, 50)})
+                return seen
+
+            return asyncio.run(work())
+
+        assert await learn.remote(buffer) == list(range(40))
+        assert (await every_row(buffer, tmp_path))["x"].sort()[0].tolist() == list(range(50))
+
+
+async def test_a_pass_without_replacement_covers_both_nodes(nodes):
+    async with hr.ReplayBuffer(64, shards=2, sampler=hr.WithoutReplacement()) as buffer:
+        await buffer.extend({"x": torch.arange(64)})
+        for _ in range(2):
+            rows = torch.cat([(await buffer.sample(16))["x"] for _ in range(4)])
+            assert rows.sort()[0].tolist() == list(range(64))
+
+
+async def test_queues_weights_windows_and_the_rate_limit_cross_nodes(nodes, tmp_path):
+    class Constant(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("action", torch.zeros((), dtype=torch.int64))
+
+        def forward(self, observation):
+            return self.action.expand(len(observation))
+
+    buffer = hr.ReplayBuffer(4096, shards=2, samples_per_insert=2)
+    options = {"policy": Constant(), "inference": "central", "total_steps": 4096, **SMALL}
+    runtime = hr.Ray(nodes.address, inference_options=THERE)
+    async with hr.Pipeline(counter, buffer=buffer, runtime=runtime, **options) as pipe:
+        here, there = runtime.nodes()
+        snapshot = await pipe.stats()
+        assert _nodes_of(snapshot, "collector") == _nodes_of(snapshot, "shard") == [here, there]
+        assert _nodes_of(snapshot, "inference") == [there]
+        for _ in range(16):
+            assert_consecutive(await pipe.sample(16, sequence_length=4))
+            counts = await buffer.stats()
+            assert abs(counts.inserted - counts.sampled / 2) < 1024
+        windows = await pipe.sample(64, n_step=3, gamma=0.5)
+        spans = windows["next", "observation"][:, 2] - windows["observation"][:, 2]
+        assert torch.equal(spans, windows["steps_to_next_obs"][:, 0])
+
+        await pipe.update_policy({"action": torch.tensor(1)})
+        psutil.Process((await actor(pipe, "shard", 1)).pid).kill()
+        async for batch in pipe.batches(64):
+            assert_transitions(batch, EPISODE)
+        await pipe.join()
+        rows = await every_row(buffer, tmp_path)
+        assert (await buffer.stats()).shard_sizes == (2048, 2048)
+    assert_nothing_lost_or_repeated(rows)
+    assert torch.equal(rows["action"], rows["policy_version"])
+    assert rows["observation"][rows["action"] == 1, 0].unique().numel() == 8
+
+
+async def test_rollouts_come_from_another_node_and_the_users_cluster_stays(nodes):
+    import ray
+
+    runtime = hr.Ray(collector_options=THERE)
+    async with hr.Pipeline([counter], total_steps=256, runtime=runtime, **SMALL) as pipe:
+        rollouts = [rollout async for rollout in pipe.rollouts()]
+        assert _nodes_of(await pipe.stats(), "collector") == runtime.nodes()[1:]
+    assert_nothing_lost_or_repeated(torch.cat(rollouts, 1).reshape(256))
+    assert [node["Alive"] for node in ray.nodes()] == [True, True]
+    assert await ray.remote(lambda: 1).remote() == 1
+
+
+async def test_a_lost_node_costs_only_its_own_rows(nodes, caplog):
+    buffer = hr.ReplayBuffer(100_000, shards=2, samples_per_insert=1)
+    async with hr.Pipeline(counter, buffer=buffer, **SMALL) as pipe:
+        here = hr.Ray().here()
+
+        async def sizes():
+            assert_consecutive(await pipe.sample(16, sequence_length=4))
+            return (await buffer.stats()).shard_sizes
+
+        async def filled():
+            return min(await sizes()) > 1000
+
+        async def placed_again():
+            await sizes()
+            return [actor.node for actor in (await pipe.stats()).actors] == [here] * 4
+
+        await until(filled)
+        before = await pipe.stats()
+        await asyncio.to_thread(nodes.remove_node, *nodes.worker_nodes, allow_graceful=False)
+        await until(placed_again)
+        await until(filled)
+        after = await pipe.stats()
+    assert after.state == "running"
+    assert after.buffer.shard_sizes[0] >= before.buffer.shard_sizes[0]
+    assert after.buffer.inserted >= after.buffer.size + before.buffer.shard_sizes[1]
+    assert "Shard 1 lost its machine" in caplog.text
+    assert "Restarting collector 1" in caplog.text
