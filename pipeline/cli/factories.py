@@ -1,0 +1,132 @@
+"""The user's env and policy, from the names given as options.
+
+A factory holds only a name and a folder, and imports for itself, so it works in any actor that
+can see that folder or has the module installed.
+"""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
+
+import headrace as hr
+
+ATARI_FRAMES = 4
+
+_ATARI_ID = re.compile(r"ALE/.*|\w+NoFrameskip-v\d+")
+_EXTRAS = {"ale_py": "atari", "cv2": "atari", "opencv": "atari", "mujoco": "mujoco"}
+
+
+@dataclass(frozen=True)
+class EnvFactory:
+    """Makes an env from a Gymnasium id, `module:Id-v0` or `module:function`."""
+
+    name: str
+    folder: str = field(default_factory=os.getcwd)
+
+    @property
+    def is_atari(self) -> bool:
+        return _ATARI_ID.fullmatch(self.name) is not None
+
+    def __call__(self, context: "hr.Context") -> Any:
+        _make_importable(self.folder)
+        with _blamed_on(f"env {self.name!r}"):
+            if self.is_atari:
+                return self._atari()
+            _, colon, last = self.name.partition(":")
+            if colon and all(part.isidentifier() for part in last.split(".")):
+                env = _call(_load(self.name), context=context)
+            else:
+                env = gym.make(self.name)
+            if not isinstance(env, gym.Env | gym.vector.VectorEnv):
+                raise TypeError(f"it gave a {type(env).__name__}, not a Gymnasium env")
+            return env
+
+    def _atari(self) -> gym.Env[Any, Any]:
+        """The usual preprocessing: every fourth frame, grey, 84 by 84, in stacks of four."""
+        ale_py = importlib.import_module("ale_py")
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        env = AtariPreprocessing(gym.make(self.name, frameskip=1))
+        return FrameStackObservation(env, ATARI_FRAMES)
+
+
+@dataclass(frozen=True)
+class PolicyFactory:
+    """Calls `module:function`, with the env's spaces if it has arguments named for them."""
+
+    name: str
+    observation_space: gym.Space[Any]
+    action_space: gym.Space[Any]
+    folder: str = field(default_factory=os.getcwd)
+
+    def __call__(self, context: "hr.Context") -> Any:
+        _make_importable(self.folder)
+        with _blamed_on(f"policy {self.name!r}"):
+            policy = _call(
+                _load(self.name),
+                context=context,
+                observation_space=self.observation_space,
+                action_space=self.action_space,
+            )
+            if not callable(policy):
+                raise TypeError(f"it gave a {type(policy).__name__}, not a module")
+            return policy
+
+
+def driver_context(seed: int) -> "hr.Context":
+    """The context of the envs and the network that the command makes for itself."""
+    return hr.Context(index=0, count=1, seed=seed, policy=None)
+
+
+def spaces_of(env: Any) -> tuple[gym.Space[Any], gym.Space[Any]]:
+    """One env's observation and action spaces."""
+    if isinstance(env, gym.vector.VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
+
+
+def _make_importable(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+
+
+def _load(name: str) -> Callable[..., Any]:
+    module, _, attribute = name.partition(":")
+    if not attribute or "/" in module:
+        raise ValueError("expected module:function, as in my_package.my_module:make")
+    imported = importlib.import_module(module.removesuffix(".py"))
+    function: Any = functools.reduce(getattr, attribute.split("."), imported)
+    if not callable(function):
+        raise TypeError(f"{attribute} is a {type(function).__name__}, not a function or class")
+    return function  # type: ignore[no-any-return]
+
+
+def _call(function: Callable[..., Any], **offered: Any) -> Any:
+    wanted = inspect.signature(function).parameters
+    return function(**{name: value for name, value in offered.items() if name in wanted})
+
+
+@contextlib.contextmanager
+def _blamed_on(what: str) -> Iterator[None]:
+    """Turn whatever the user's code raises into one line that says what to do."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*is out of date")  # Or once for each env.
+            yield
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        if isinstance(error, ImportError | gym.error.DependencyNotInstalled):
+            for package, extra in _EXTRAS.items():
+                if re.search(rf"\b{package}\b", str(error), re.IGNORECASE):
+                    cause = f"it needs the {extra} extra: pip install 'headrace[{extra}]'"
+        raise hr.OptionError(f"Can't make the {what}: {cause}") from error

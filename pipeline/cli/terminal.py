@@ -1,0 +1,154 @@
+"""A command's contract with the shell: streams, signals, error messages and exit status."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import math
+import os
+import re
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from typing import Any, TypeVar
+
+import typer
+
+from headrace import HeadraceError, OptionError
+from headrace.cli.config import AnyOptions
+
+Result = Mapping[str, Any]
+T = TypeVar("T")
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_FRAMES = re.compile(r"^ *Traceback \(most recent call last\):\n(?: .*\n|\n)*", re.MULTILINE)
+
+
+class Interruption:
+    """Turns Ctrl-C and SIGTERM into a cancelled task, so that a command can save and close.
+
+    Attributes:
+        signal: The first signal that came, if one did.
+    """
+
+    def __init__(self) -> None:
+        self.signal: signal.Signals | None = None
+
+    async def guard(self, work: Coroutine[Any, Any, T]) -> T | None:
+        """Run `work` until it ends or a signal comes. After a signal, return `None`."""
+        loop = asyncio.get_running_loop()
+        task = loop.create_task(work)
+
+        def stop(number: int, _: object) -> None:
+            self.signal = self.signal or signal.Signals(number)
+            loop.call_soon_threadsafe(task.cancel)
+
+        # Set for each piece of work, because starting Ray replaces the SIGTERM handler.
+        before = {number: signal.signal(number, stop) for number in _SIGNALS}
+        try:
+            return await task
+        except asyncio.CancelledError:
+            if self.signal is None:
+                raise
+            return None
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def execute(
+    command: Callable[[AnyOptions, Interruption], Awaitable[Result | None]], options: AnyOptions
+) -> None:
+    """Run a command, and print its result. A signal gives the shell's status for that signal."""
+    interruption = Interruption()
+
+    async def work() -> Result | None:
+        return await command(options, interruption)
+
+    with _log_to_stderr(options.verbose), stdout_to_stderr(options.json):
+        result = asyncio.run(work())
+    if result is not None:
+        print_result(result, as_json=options.json)
+    if interruption.signal is not None:
+        raise typer.Exit(128 + interruption.signal)
+
+
+def print_result(result: Result, *, as_json: bool) -> None:
+    """Print one JSON object, or a line for each entry."""
+    if as_json:
+        print(json.dumps(_finite(result)), flush=True)
+        return
+    width = max(map(len, result))
+    for name, value in result.items():
+        if value is not None:
+            text = f"{value:,.1f}" if isinstance(value, float) else value
+            print(f"{name:{width}}  {text}", flush=True)
+
+
+def note(message: str) -> None:
+    """Tell the user something, as plain text on standard error."""
+    print(message, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def plain_errors(*, verbose: bool | None) -> Iterator[None]:
+    """End an expected failure with its message alone: status 2 for bad input, otherwise 1."""
+    try:
+        yield
+    except (HeadraceError, OSError) as error:
+        if verbose:
+            raise
+        message, removed = _FRAMES.subn("", str(error))
+        note(f"Error: {message.strip()}" + ("\n--verbose shows the traceback." if removed else ""))
+        raise typer.Exit(2 if isinstance(error, OptionError) else 1) from None
+
+
+@contextlib.contextmanager
+def stdout_to_stderr(active: bool) -> Iterator[None]:
+    """Keep what envs, C libraries and child processes print out of the JSON."""
+    if not active:
+        yield
+        return
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+class _Notes(logging.Handler):
+    """Looks standard error up for each record, because the live view replaces it."""
+
+    def __init__(self, verbose: bool) -> None:
+        super().__init__()
+        self._verbose = verbose
+
+    def emit(self, record: logging.LogRecord) -> None:
+        note(self.format(record) if self._verbose else _FRAMES.sub("", record.getMessage()))
+
+
+@contextlib.contextmanager
+def _log_to_stderr(verbose: bool) -> Iterator[None]:
+    logger, handler = logging.getLogger("headrace"), _Notes(verbose)
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO if verbose else logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.removeHandler(handler)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

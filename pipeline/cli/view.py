@@ -1,0 +1,185 @@
+"""Draws a run's progress: a live panel on a terminal, plain lines anywhere else.
+
+Strings reach Rich only inside `Text`, which it never reads as markup.
+"""
+
+import contextlib
+import datetime
+import math
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.live import Live
+from rich.panel import Panel
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from headrace.cli.progress import Progress
+from headrace.cli.terminal import note
+
+REFRESH_INTERVAL = 0.5
+
+_LINE_INTERVAL = 5.0
+_WIDEST = 100
+_CURVE_HEIGHT = 6
+_MOST_SHARD_BARS = 4
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+_WAITS = {
+    "envs": "stepping envs",
+    "inference": "on the policy",
+    "shards": "waiting for shards",
+    "learner": "waiting for the learner",
+}
+
+
+@contextlib.contextmanager
+def display(title: str, progress: Progress) -> Iterator[Callable[[], None]]:
+    """Show `progress` on standard error. Yields a function to call whenever it has changed."""
+    console = Console(stderr=True)
+    if console.is_terminal and not console.is_dumb_terminal:
+        live = Live(console=console, auto_refresh=False, redirect_stdout=sys.stdout.isatty())
+
+        def redraw() -> None:
+            # Room for the echo of Ctrl-C, which would otherwise wrap and shift the panel.
+            live.update(panel(title, progress, console.width - len(" ^C")), refresh=True)
+
+        with live:
+            redraw()
+            yield redraw
+        return
+
+    last = progress.stats
+
+    def print_when_due() -> None:
+        nonlocal last
+        if progress.stats.elapsed - last.elapsed >= _LINE_INTERVAL:
+            last = progress.stats
+            note(line(progress))
+
+    note(title)
+    yield print_when_due
+    if last is not progress.stats:
+        note(line(progress))
+
+
+def line(progress: Progress) -> str:
+    """The panel's main figures in one line."""
+    stats = progress.stats
+    figures = {
+        "steps": f"{stats.steps:,}",
+        "steps/s": f"{progress.steps_per_second:,.0f}",
+        "samples/s": f"{progress.samples_per_second:,.0f}",
+        "return": _number(progress.mean_return),
+        "eval": _number(progress.eval_return),
+        "rows": f"{stats.buffer.size:,}" if stats.buffer else "-",
+        "lag": stats.policy_lag,
+        "restarts": stats.restarts,
+        "bottleneck": stats.bottleneck or "-",
+    }
+    return "  ".join([_clock(stats.elapsed), *(f"{k} {v}" for k, v in figures.items())])
+
+
+def panel(title: str, progress: Progress, width: int) -> Panel:
+    """Everything at a glance."""
+    stats = progress.stats
+    grid = Table.grid(padding=(0, 2), expand=True)
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(ratio=1)
+
+    def row(label: str, content: RenderableType) -> None:
+        grid.add_row(Text(label), Text(content) if isinstance(content, str) else content)
+
+    total = stats.total_steps
+    row("Steps", _bar(stats.steps, total, "cyan") if total else f"{stats.steps:,}")
+    rates = progress.steps_per_second, progress.samples_per_second
+    row("Speed", "{:,.0f} steps/s   {:,.0f} samples/s".format(*rates))
+    row("Return", _returns(progress))
+    if len(progress.curve) > 2:
+        row("", Curve(progress.curve))
+    if stats.buffer:
+        sizes = stats.buffer.shard_sizes
+        room = math.ceil(stats.buffer.capacity / len(sizes))
+        if len(sizes) > _MOST_SHARD_BARS:
+            row("Shards", " ".join(f"{size / room:.0%}" for size in sizes))
+        else:
+            for index, size in enumerate(sizes):
+                row(f"Shard {index}", _bar(size, room, "blue"))
+    row("Policy", f"version {stats.policy_version:,}   lag {stats.policy_lag:,}")
+    row("Restarts", Text(str(stats.restarts), style="red" if stats.restarts else ""))
+    row("Bottleneck", _bottleneck(progress))
+    return Panel(
+        grid,
+        title=Text(title, style="bold"),
+        title_align="left",
+        subtitle=Text(_clock(stats.elapsed)),
+        subtitle_align="right",
+        width=min(width, _WIDEST),
+    )
+
+
+class Curve:
+    """A filled curve of block characters, as wide as the room it is given."""
+
+    def __init__(self, values: Sequence[float]) -> None:
+        self._values = [value for value in values if math.isfinite(value)] or [0.0]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        values = self._values
+        low, high = min(values), max(values)
+        labels = {_CURVE_HEIGHT - 1: _number(high), 0: _number(low)}
+        margin = max(map(len, labels.values()))
+        columns = max(options.max_width - margin - 1, 1)
+        eighths = []
+        for column in range(columns):
+            start, end = (len(values) * edge // columns for edge in (column, column + 1))
+            mean = statistics.fmean(values[start : max(end, start + 1)])
+            eighths.append(1 + round((mean - low) / (high - low or 1) * (8 * _CURVE_HEIGHT - 1)))
+        for level in reversed(range(_CURVE_HEIGHT)):
+            blocks = "".join(_BLOCKS[min(max(height - 8 * level, 0), 8)] for height in eighths)
+            if options.ascii_only:
+                blocks = "".join(" " if block == " " else "#" for block in blocks)
+            yield Text.assemble((blocks, "green"), (f" {labels.get(level, ''):>{margin}}", "dim"))
+
+
+def _returns(progress: Progress) -> str:
+    episodes = len(progress.stats.recent_returns)
+    text = f"{_number(progress.mean_return)} over the last {episodes} episodes"
+    parts = [text if episodes else "no episode has ended yet"]
+    if progress.eval_return is not None:
+        parts.append(f"greedy {_number(progress.eval_return)}")
+    if progress.target_return not in (None, math.inf):
+        parts.append(f"target {progress.target_return:g}")
+    return "   ".join(parts)
+
+
+def _bottleneck(progress: Progress) -> Text:
+    name, state = progress.stats.bottleneck, progress.stats.state
+    if state != "running":
+        return Text(f"none: collection is {state}", style="dim")
+    if name is None:
+        return Text("not measured yet", style="dim")
+    share = progress.shares[name]
+    detail = f": collectors spend {share:.0%} of their time {_WAITS[name]}" if share else ""
+    return Text.assemble((name, "bold yellow"), detail)
+
+
+def _bar(count: int, total: int, colour: str) -> Table:
+    grid = Table.grid(padding=(0, 2), expand=True)
+    grid.add_column(ratio=1)
+    grid.add_column(justify="right", min_width=21, no_wrap=True)
+    bar = ProgressBar(total, count, complete_style=colour, finished_style=colour)
+    grid.add_row(bar, Text(f"{count:,} / {total:,}"))
+    return grid
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.2f}"
+
+
+def _clock(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=int(seconds)))

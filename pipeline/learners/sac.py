@@ -1,0 +1,173 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al., 2018)."""
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from gymnasium import Space, spaces
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from headrace.learners.networks import Observations, default_network, encoder, mlp
+from headrace.learners.observations import check_outputs, from_batch
+
+
+@dataclass(frozen=True)
+class SACSettings:
+    """SAC's settings, and those of the pipeline that feeds it.
+
+    Attributes:
+        learning_rate: Adam's step size, for the actor, the critics and the temperature.
+        gamma: The discount.
+        n_step: Rewards summed before the target critics take over.
+        batch_size: Rows in one update.
+        hidden_size: Width of the two hidden layers, in the critics and the default actor.
+        tau: How far the target critics move towards the trained ones at each update.
+        initial_alpha: The entropy's weight at the start.
+        samples_per_insert: Rows learned from for each step collected.
+        random_steps: Steps of random actions before learning starts.
+        envs_per_collector: Envs that each collector steps.
+        rollout_length: Steps of each env in one rollout.
+    """
+
+    learning_rate: float = 1e-3
+    gamma: float = 0.99
+    n_step: int = 3
+    batch_size: int = 128
+    hidden_size: int = 128
+    tau: float = 0.01
+    initial_alpha: float = 0.2
+    samples_per_insert: float = 32.0
+    random_steps: int = 1_000
+    envs_per_collector: int = 4
+    rollout_length: int = 32
+
+
+class SquashedGaussian(nn.Module):
+    """What the collectors run: a Gaussian, squashed by tanh and stretched to the action space."""
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, network: nn.Module, space: spaces.Box) -> None:
+        super().__init__()
+        self.network = network
+        self.shape = space.shape
+        self.size = math.prod(space.shape)
+        self.log_std = nn.Parameter(torch.zeros(self.size))  # For a network that gives only means.
+        self.register_buffer("low", torch.tensor(space.low, dtype=torch.float32).flatten())
+        self.register_buffer("high", torch.tensor(space.high, dtype=torch.float32).flatten())
+
+    def forward(self, observations: Observations) -> Tensor:
+        return self.stretch(self.draw(observations)[0])
+
+    def greedy(self, observations: Observations) -> Tensor:
+        """The actions at the Gaussian's mean."""
+        return self.stretch(self.network(observations)[:, : self.size].tanh())
+
+    def draw(self, observations: Observations) -> tuple[Tensor, Tensor]:
+        """Actions in [-1, 1], `[batch, size]`, and their log densities, `[batch]`."""
+        outputs: Tensor = self.network(observations)
+        mean = outputs[:, : self.size]
+        log_std = outputs[:, self.size :] if outputs.shape[1] > self.size else self.log_std
+        log_std = log_std.clamp(-5, 2)
+        noise = torch.randn_like(mean)
+        action = (mean + log_std.exp() * noise).tanh()
+        gaussian = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std
+        return action, (gaussian - (1 + 1e-6 - action.square()).log()).sum(dim=1)
+
+    def stretch(self, action: Tensor) -> Tensor:
+        """From [-1, 1] to the action space."""
+        return self.low.lerp(self.high, (action + 1) / 2).reshape(-1, *self.shape)
+
+    def shrink(self, action: Tensor) -> Tensor:
+        """From the action space to [-1, 1]."""
+        span = (self.high - self.low).clamp(min=1e-8)
+        return 2 * (action.reshape(-1, self.size).float() - self.low) / span - 1
+
+
+class Critics(nn.Module):
+    """Two estimates of an action's value, `[2, batch]`."""
+
+    def __init__(self, space: Space[Any], action_size: int, hidden_size: int) -> None:
+        super().__init__()
+        self.encoder = encoder(space)
+        inputs = self.encoder.width + action_size
+        self.heads = nn.ModuleList(mlp(inputs, hidden_size, 1) for _ in range(2))
+
+    def forward(self, observations: Observations, action: Tensor) -> Tensor:
+        inputs = torch.cat([self.encoder(observations), action], dim=1)
+        return torch.stack([head(inputs) for head in self.heads]).squeeze(2)
+
+
+class SAC(nn.Module):
+    """Trains `network`, which gives the means, then optionally the log standard deviations."""
+
+    updates: Tensor
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: spaces.Box,
+        settings: SACSettings,
+        network: nn.Module | None = None,
+        device: str = "cpu",
+    ) -> None:
+        super().__init__()
+        self.observation_space = observation_space
+        self.settings = settings
+        self.device = torch.device(device)
+        size = math.prod(action_space.shape)
+        if network is None:
+            network = default_network(observation_space, settings.hidden_size, 2 * size)
+        network = network.to(device).eval()
+        meaning = "the action's means, or its means and then log standard deviations"
+        check_outputs(network, observation_space, [size, 2 * size], meaning, self.device)
+
+        self.policy = SquashedGaussian(network, action_space).to(device)
+        self.critics = Critics(observation_space, size, settings.hidden_size).to(device)
+        self.target = copy.deepcopy(self.critics).requires_grad_(False)
+        self.log_alpha = nn.Parameter(torch.tensor(settings.initial_alpha, device=device).log())
+        self.register_buffer("updates", torch.tensor(0))
+        trainable = [weight for weight in self.policy.parameters() if weight.requires_grad]
+        self._actor_weights = [*trainable, self.log_alpha]
+        self._critic_weights = list(self.critics.parameters())
+        self._target_weights = list(self.target.parameters())
+        self.optimizers = [
+            torch.optim.Adam(weights, settings.learning_rate, fused=True)
+            for weights in (self._critic_weights, self._actor_weights)
+        ]
+
+    def update(self, batch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """Take one gradient step. Returns each row's absolute TD error, and metrics to log."""
+        critic_optimizer, actor_optimizer = self.optimizers
+        observation = from_batch(self.observation_space, batch["observation"])
+        following = from_batch(self.observation_space, batch["next", "observation"])
+        alpha = self.log_alpha.detach().exp()
+
+        with torch.no_grad():
+            action, log_density = self.policy.draw(following)
+            future = self.target(following, action).amin(dim=0) - alpha * log_density
+            target = batch["next", "reward"].squeeze(1) + batch["discount"].squeeze(1) * future
+        error = self.critics(observation, self.policy.shrink(batch["action"])) - target
+        critic_loss = (batch.get("priority_weight", 1.0) * error.square()).mean()
+        critic_optimizer.zero_grad()
+        critic_loss.backward()
+        critic_optimizer.step()
+
+        action, log_density = self.policy.draw(observation)
+        actor_loss = (alpha * log_density - self.critics(observation, action).amin(dim=0)).mean()
+        entropy = -log_density.detach().mean()
+        alpha_loss = self.log_alpha * (entropy + self.policy.size)  # Aims at an entropy of -size.
+        actor_optimizer.zero_grad()
+        (actor_loss + alpha_loss).backward(inputs=self._actor_weights)
+        actor_optimizer.step()
+
+        with torch.no_grad():
+            for old, new in zip(self._target_weights, self._critic_weights, strict=True):
+                old.lerp_(new, self.settings.tau)
+        self.updates += 1
+        metrics = {"loss": critic_loss.detach(), "value": target.mean(), "entropy": entropy}
+        return error.detach().abs().mean(dim=0), metrics

@@ -1,0 +1,76 @@
+import sys
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from headrace.cli import main
+
+USER_MODULE = """
+import gymnasium as gym
+from torch import nn
+
+class Echo(gym.Env):
+    '''Pays 1 for repeating the observation, ten times an episode.'''
+    observation_space = gym.spaces.Discrete(2)
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.shown = 0, int(self.np_random.integers(2))
+        return self.shown, {}
+
+    def step(self, action):
+        reward = float(action == self.shown)
+        self.time, self.shown = self.time + 1, int(self.np_random.integers(2))
+        return self.shown, reward, self.time == 10, False, {}
+
+class Table(nn.Embedding):
+    pass
+
+class Breaks(Echo):
+    def step(self, action):
+        raise RuntimeError("the motor burned out")
+
+def make_env():
+    print("made an env")
+    return Echo()
+
+def make_network(observation_space, action_space):
+    return Table(observation_space.n, action_space.n)
+
+def raises():
+    raise RuntimeError("no licence [bold]for[/bold] the simulator")
+
+def gives_a_number():
+    return 3
+"""
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The current folder, holding a user's module named `lab`."""
+    (tmp_path / "lab.py").write_text(USER_MODULE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield tmp_path
+    sys.modules.pop("lab", None)
+
+
+@pytest.fixture
+def headrace(project, capfd):
+    """Run a command line in this process."""
+
+    def run(command, *more):
+        return Outcome(main([*command.split(), *more]), *capfd.readouterr())
+
+    threads = torch.get_num_threads()
+    with torch.random.fork_rng():
+        yield run
+    torch.set_num_threads(threads)

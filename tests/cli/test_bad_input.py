@@ -1,0 +1,72 @@
+import sys
+
+import gymnasium as gym
+import pytest
+from rich.text import Text
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run --config absent.toml", "absent.toml: No such file"),
+        ("run --config .", "Is a directory"),
+        ("run --config [red]x[/blue].toml", "[red]x[/blue].toml"),
+        ("run --num-collectors 0", "num_collectors must be at least 1, not 0"),
+        ("run --env CartPol-v1", "Did you mean: `CartPole`?"),
+        ("run --env [bold]Env[/]", "[bold]Env[/]"),
+        ("run --env absent:make", "No module named 'absent'"),
+        ("run --env lab:absent", "has no attribute 'absent'"),
+        ("run --env lab:raises", "no licence [bold]for[/bold] the simulator"),
+        ("run --env lab:gives_a_number", "not a Gymnasium env"),
+        ("run --policy lab", "expected module:function"),
+        ("run --policy lab:gives_a_number", "not a module"),
+        ("run --policy lab:make_env", "not a module"),
+        ("run --device abacus", "'abacus' can't be used"),
+        ("run --resume absent", "Can't resume absent"),
+        ("run --run-dir lab.py/run", "Can't make the folder lab.py/run"),
+        ("run --runtime inline --address auto", "runtime 'inline'"),
+        ("serve", "serve needs --name"),
+        ("serve --name a --policy absent:make", "No module named 'absent'"),
+    ],
+)
+def test_bad_input_gets_one_message_and_no_traceback(headrace, project, command, message):
+    status, out, err = headrace(command, "--json")
+    assert status != 0
+    assert out == ""
+    (error,) = [line for line in err.splitlines() if line != "made an env"]
+    assert error.startswith("Error: ")
+    assert message in error
+    assert not (project / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "named"), [("run --seed one", "--seed"), ("run --[bold]one", "--[bold]one")]
+)
+def test_a_wrong_flag_is_named_as_typed(headrace, command, named):
+    status, _, err = headrace(command)
+    assert status == 2
+    assert named in Text.from_ansi(err).plain
+
+
+def test_atari_without_its_extra_names_the_extra(headrace, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ale_py", None)
+    status, _, err = headrace("run --env ALE/Pong-v5")
+    assert status == 2
+    assert err.endswith("pip install 'headrace[atari]'\n")
+
+
+def test_mujoco_without_its_extra_names_the_extra(headrace, monkeypatch):
+    for module in [name for name in sys.modules if name.startswith(f"{gym.__name__}.envs.mujoco")]:
+        monkeypatch.delitem(sys.modules, module)
+    monkeypatch.setitem(sys.modules, "mujoco", None)
+    status, _, err = headrace("run --env HalfCheetah-v5")
+    assert status == 2
+    assert err.endswith("pip install 'headrace[mujoco]'\n")
+
+
+def test_an_env_that_fails_in_a_collector_gives_its_cause_and_is_saved(headrace, project):
+    status, out, err = headrace("run --env lab:Breaks --runtime inline --max-restarts 0 --json")
+    assert (status, out) == (1, "")
+    assert "the motor burned out" in err
+    assert "Traceback" not in err
+    assert list(project.glob("runs/*/checkpoint"))
