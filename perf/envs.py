@@ -1,0 +1,107 @@
+"""The envs and policies that collectors run. Every contender gets the same weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import gymnasium as gym
+import torch
+from torch import nn
+
+ROLLOUT = 64
+
+
+class MLP(nn.Module):
+    """Two hidden tanh layers. It acts greedily, or through a tanh if actions are continuous."""
+
+    def __init__(self, inputs: int, outputs: int, discrete: bool, width: int = 64) -> None:
+        super().__init__()
+        self.discrete = discrete
+        self.layers = nn.Sequential(
+            nn.Linear(inputs, width),
+            nn.Tanh(),
+            nn.Linear(width, width),
+            nn.Tanh(),
+            nn.Linear(width, outputs),
+        )
+
+    def forward(self, observation: torch.Tensor) -> torch.Tensor:
+        output = self.layers(observation.float())
+        return output.argmax(-1) if self.discrete else output.tanh()
+
+
+class DQN(nn.Module):
+    """The convolutional net of the DQN paper, acting greedily."""
+
+    def __init__(self, actions: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Conv2d(4, 32, 8, stride=4),
+            nn.ReLU(),
+            nn.Conv2d(32, 64, 4, stride=2),
+            nn.ReLU(),
+            nn.Conv2d(64, 64, 3),
+            nn.ReLU(),
+            nn.Flatten(-3),
+            nn.Linear(3136, 512),
+            nn.ReLU(),
+            nn.Linear(512, actions),
+        )
+
+    def forward(self, observation: torch.Tensor) -> torch.Tensor:
+        return self.layers(observation / 255).argmax(-1)
+
+
+def half_cheetah() -> gym.Env:
+    import mujoco
+
+    # Each env would otherwise print a deprecation notice, and log it to a file in this folder.
+    mujoco.set_mju_user_warning(lambda message: None)
+    return gym.make("HalfCheetah-v5")
+
+
+def pong() -> gym.Env:
+    import ale_py
+
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    env = gym.wrappers.AtariPreprocessing(gym.make("ALE/Pong-v5", frameskip=1))
+    return gym.wrappers.FrameStackObservation(env, 4)
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the collectors do.
+
+    Attributes:
+        make_env: Makes one env, or if `native` a vector env of all of a collector's.
+        envs: Envs a collector.
+        row_bytes: About what a stored step takes.
+    """
+
+    make_env: Callable[[], gym.Env | gym.vector.VectorEnv]
+    make_net: Callable[[], nn.Module]
+    envs: int = 16
+    collectors: int = 2
+    capacity: int = 1_000_000
+    row_bytes: int = 200
+    native: bool = False
+
+    @property
+    def period(self) -> int:
+        """Steps in one rollout from every collector."""
+        return self.collectors * self.envs * ROLLOUT
+
+    def policy(self) -> nn.Module:
+        torch.manual_seed(0)
+        return self.make_net().eval()
+
+
+CARTPOLE = Task(partial(gym.make, "CartPole-v1"), partial(MLP, 4, 2, True))
+CHEETAH = Task(half_cheetah, partial(MLP, 17, 6, False), row_bytes=400)
+PONG = Task(pong, partial(DQN, 6), capacity=20_000, row_bytes=57_000)
+NATIVE_CARTPOLE = Task(
+    partial(gym.make_vec, "CartPole-v1", 1024, vectorization_mode="vector_entry_point"),
+    CARTPOLE.make_net,
+    envs=1024,
+    native=True,
+)

@@ -1,0 +1,32 @@
+"""The suites, in the order they run. Each is a module whose `rows(plan, held)` lists its rows.
+
+`held` keeps what several rows of a suite share, until the suite ends. Listing sets nothing up.
+"""
+
+import importlib
+from contextlib import ExitStack
+
+from perf.benchmark import Plan, Row
+
+SUITES = (
+    "sample",
+    "write",
+    "collect",
+    "growth",
+    "compact",
+    "checkpoint",
+    "torchrl",
+    "queue",
+    "weights",
+    "scaling",
+    "idle",
+    "endurance",
+    "remote",
+    "launch",
+    "cuda",
+)
+OPT_IN = ("endurance",)
+
+
+def load(suite: str, plan: Plan, held: ExitStack) -> list[Row]:
+    return list(importlib.import_module(f"{__name__}.{suite}").rows(plan, held))
