@@ -6,30 +6,29 @@ that an env or the policy is stuck, while a wait for a full queue answers as usu
 """
 
 import asyncio
-import contextlib
 import functools
 import logging
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
 from headrace.actors import envs, station
+from headrace.actors.beat import Beat
 from headrace.actors.failure import Failure
 from headrace.actors.group import Group
 from headrace.actors.options import Context, PolicyRecipe, Recording, wants_context
 from headrace.actors.queue import Outlet, Slot
 from headrace.actors.recorder import Recorder
-from headrace.actors.rollout import FLAGS, SKIP, Backlog, Finished, Note, Tally, fill_time_major
+from headrace.actors.rollout import FLAGS, Backlog, Finished, Note, Tally, fill_time_major
 from headrace.actors.signature import Interface, Signature
 from headrace.actors.station import Address, Station
 from headrace.actors.stopwatch import Stopwatch
 from headrace.storage.errors import OptionError
-from headrace.storage.schema import POLICY_VERSION, Schema
+from headrace.storage.schema import POLICY_VERSION, SKIP, Schema
 
 if TYPE_CHECKING:
     from headrace.actors.policy import Policy
@@ -111,14 +110,14 @@ class Collector:
         self._policy: Policy | None = None
         self._clock = Stopwatch()
         self._task: asyncio.Task[None] | None = None
-        self._over = asyncio.Event()
+        self._over, self._news = asyncio.Event(), asyncio.Event()
         self._failure: Failure | None = None
         self._blocked_by = "shards" if job.buffered else "learner"
         self._sent: dict[int, tuple[list[Finished], int | None]] = {}
         self._episodes: list[Finished] = []
         self._oldest_version: int | None = None
         self._position = self._reports = 0
-        self._beaten = 0.0
+        self._beat = Beat()
 
     async def setup(self) -> Ready:
         """Build and reset the envs, and try the policy on them."""
@@ -213,6 +212,7 @@ class Collector:
             self._failure = self._failure or Failure.of(error)
         self._clock.switch("done")
         self._over.set()
+        self._news.set()
 
     async def _collect(self) -> None:
         job, outlet = self._job, self._outlets["rollouts"]
@@ -276,6 +276,7 @@ class Collector:
 
     def _stored(self, slot: Slot) -> None:
         """The consumer replies with a Failure, or with whether the rate limit held the rollout."""
+        self._news.set()
         if isinstance(slot.reply, Failure):
             self._failure = self._failure or slot.reply
             self._over.set()
@@ -286,16 +287,19 @@ class Collector:
         if self._job.buffered:
             self._blocked_by = "learner" if slot.reply else "shards"
 
-    async def beat(self, wait: float) -> Report:
-        """Report `wait` seconds after the last beat, or as soon as collecting is over.
+    async def beat(self, least: float, most: float) -> Report:
+        """Report `least` seconds after the last beat, or up to `most` while nothing is stored.
 
-        Waiting anew after a long step would make one beat take two steps, and look like a hang.
+        When collecting is over, it reports at once.
         """
-        if (left := self._beaten + wait - monotonic()) > 0:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._over.wait(), left)
-        if wait:
-            self._beaten = monotonic()
+        await self._beat.wait(least, self._over)
+        await self._beat.wait(most, self._news)
+        self._beat.answer()
+        if not self._over.is_set():
+            self._news.clear()
+        return await self.report()
+
+    async def report(self) -> Report:
         self._reports += 1
         episodes, self._episodes = self._episodes, []
         return Report(

@@ -26,6 +26,7 @@ from headrace.storage.schema import (
     Array,
     Arrays,
     Key,
+    bytes_of,
 )
 
 SKIPPED: Key = ("_skipped",)  # Set where a vector env only reset, and no transition happened.
@@ -58,6 +59,7 @@ class Envs(ABC):
         self.results: Arrays = {("next", *key): array for key, array in self._next.items()}
         for key, dtype in ((REWARD, "f4"), (TERMINATED, "?"), (TRUNCATED, "?")):
             self.results[key] = np.zeros((count, 1), dtype)
+        self._carry = [(bytes_of(self._current[k]), bytes_of(a)) for k, a in self._next.items()]
         self._fresh = self.inputs[IS_INIT][:, 0]
         self._rewards, self._terminated, self._truncated = (
             self.results[key][:, 0] for key in (REWARD, TERMINATED, TRUNCATED)
@@ -100,6 +102,9 @@ class SingleEnvs(Envs):
         super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, recording)
         self._envs = envs
         self._marked = list(range(len(envs)))  # The envs that have a flag set.
+        # A memoryview sets one item in a fraction of numpy's time.
+        arrays = self._rewards, self._fresh, self._terminated, self._truncated
+        self._cells: list[Any] = [array.data for array in arrays]
 
     def reset(self, seeds: Sequence[int]) -> None:
         for place, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
@@ -116,28 +121,25 @@ class SingleEnvs(Envs):
             ]
         space, plain = self.observation.space, self._next.get(OBSERVATION)
         dtype, shape, info_keys = space.dtype, space.shape, self._recording.info_keys
-        rewards, ended, array_type = [], [], np.ndarray
+        rewards, fresh, terminations, truncations = self._cells
+        for place in self._marked:
+            fresh[place] = terminations[place] = truncations[place] = False
+        self._marked, array_type = [], np.ndarray
         for place, env in enumerate(self._envs):
             seen, reward, terminated, truncated, info = env.step(each[place])
             if type(seen) is array_type and seen.dtype is dtype and seen.shape == shape:
                 plain[place] = seen  # type: ignore[index]
             else:
                 self._put(self._next, place, seen)
-            rewards.append(reward if isinstance(reward, _NUMBERS) else _reward(reward))
+            rewards[place] = reward if isinstance(reward, _NUMBERS) else _reward(reward)
             if terminated or truncated:
-                ended.append((place, terminated, truncated))
+                terminations[place], truncations[place], fresh[place] = terminated, truncated, True
+                self._marked.append(place)
             if info_keys:
                 self._take_info(place, info)
-        self._rewards[:] = rewards
-        for key, array in self._current.items():
-            array[...] = self._next[key]
+        for current, following in self._carry:
+            current[:] = following
         for place in self._marked:
-            self._fresh[place] = self._terminated[place] = self._truncated[place] = False
-        self._marked = []
-        for place, terminated, truncated in ended:
-            self._marked.append(place)
-            self._terminated[place], self._truncated[place] = bool(terminated), bool(truncated)
-            self._fresh[place] = True
             seen = self._envs[place].reset()[0]
             if type(seen) is array_type and seen.dtype is dtype and seen.shape == shape:
                 self._current[OBSERVATION][place] = seen
@@ -189,8 +191,8 @@ class VectorEnvs(Envs):
         self._rewards[:] = exact(rewards, (self.count,), self._rewards.dtype, REWARD, _ENV)
         self._terminated[:], self._truncated[:] = terminated, truncated
         self._put(self._next, slice(None), seen)
-        for key, array in self._current.items():
-            array[...] = self._next[key]
+        for current, following in self._carry:
+            current[:] = following
         ended = self._terminated | self._truncated
         if self.skips:
             self._fresh[:] = self.results[SKIPPED][:] = self._ended

@@ -3,9 +3,22 @@
 import numpy as np
 
 from headrace.actors.envs import SKIPPED, Envs
-from headrace.actors.rollout import DERIVED, FLAGS, SKIP
+from headrace.actors.rollout import DERIVED, FLAGS
 from headrace.actors.signature import ENV_INDEX, PREVIOUS_ACTION, PREVIOUS_REWARD, Signature
-from headrace.storage.schema import ACTION, IS_INIT, REWARD, Arrays, Key, Schema, schema_of, under
+from headrace.storage.schema import (
+    ACTION,
+    IS_INIT,
+    REWARD,
+    SKIP,
+    Arrays,
+    Key,
+    Schema,
+    bytes_of,
+    schema_of,
+    under,
+)
+
+_Copy = tuple[memoryview, int, int, memoryview]  # A column, its stride, an offset, and a source.
 
 
 class Group:
@@ -51,17 +64,32 @@ class Group:
     def attach(self, tape: Arrays) -> None:
         """Record on this tape from now on. Looking its columns up once saves time at each step."""
         self.columns = {key: array[:, self.lanes] for key, array in tape.items()}
-        self.before = [(self.columns[key], array) for key, array in self.inputs.items()]
         results = dict(self.envs.results)
         self._skipped = results.pop(SKIPPED, None)
-        self._after = [(self.columns[key], array) for key, array in results.items()]
+        self._before, self._after = self._copies(self.inputs, tape), self._copies(results, tape)
+
+    def _copies(self, sources: Arrays, tape: Arrays) -> list[_Copy]:
+        copies = []
+        for key, source in sources.items():
+            column, offset = tape[key], self.lanes.start * source.nbytes // len(source)
+            copies.append((bytes_of(column), column[0].nbytes, offset, bytes_of(source)))
+        return copies
+
+    def begin(self, step: int) -> None:
+        """Record the inputs, before a policy can change them."""
+        _record(self._before, step)
 
     def finish(self, step: int) -> None:
         """Record what followed the actions, and make the step's state the next one's input."""
-        for column, array in self._after:
-            column[step] = array
+        _record(self._after, step)
         if self._skipped is not None:
             np.multiply(self._skipped.view(np.uint8), SKIP, out=self.columns[FLAGS][step])
         for key, source, initial in self._carried:
             self.inputs[key][...] = self.columns[source][step]
             self.inputs[key][self.inputs[IS_INIT][:, 0]] = initial
+
+
+def _record(copies: list[_Copy], step: int) -> None:
+    for column, stride, offset, source in copies:
+        start = step * stride + offset
+        column[start : start + len(source)] = source

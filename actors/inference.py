@@ -5,11 +5,11 @@ its successor takes the unanswered requests and no step is lost.
 """
 
 import asyncio
-import contextlib
 from time import monotonic
 
 import numpy as np
 
+from headrace.actors.beat import Beat
 from headrace.actors.failure import Failure
 from headrace.actors.options import Central, Context, PolicyRecipe
 from headrace.actors.polling import Polling
@@ -34,6 +34,7 @@ class Inference:
         self._due = False
         self._failure: Failure | None = None
         self._failed = asyncio.Event()
+        self._beat = Beat()
 
     async def setup(self) -> None:
         from headrace.actors.policy import Policy
@@ -121,9 +122,10 @@ class Inference:
             inlet.release(item, policy.version, {key: out[rows] for key, out in outputs.items()})
             self._answered[inlet] = now
 
-    async def beat(self, wait: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._failed.wait(), wait)
+    async def beat(self, least: float, most: float) -> None:
+        """Answer after `least` seconds, as the run can't finish while this call is outstanding."""
+        await self._beat.wait(least, self._failed)
+        self._beat.answer()
         if self._failure:
             raise self._failure.error()
 

@@ -53,7 +53,7 @@ class Recorder:
         tape[FLAGS][first:end] = 0
         for group in self._groups:
             group.attach(tape)
-        asked = False
+        asked, versions = False, [-2] * len(self._groups)
         for step in range(first, end):
             if words[station.PAUSED] or perf_counter() - self._yielded > _YIELD_EVERY:
                 await self._breathe()
@@ -64,8 +64,7 @@ class Recorder:
             # The last step asks for nothing: the next rollout may have to wait for new weights.
             asked = self._requests is not None and not at_random and step + 1 < end
             for place, group in enumerate(self._groups):
-                for column, array in group.before:  # First, as a policy may change them.
-                    column[step] = array
+                group.begin(step)
                 switch("inference")
                 if at_random:
                     outputs, version = group.random_outputs(), -1
@@ -79,7 +78,8 @@ class Recorder:
                 switch("envs")
                 for key, array in outputs.items():
                     group.columns[key][step] = array
-                group.columns[POLICY_VERSION][step] = version
+                if version != versions[place]:  # It holds until it changes.
+                    group.columns[POLICY_VERSION][step:end] = versions[place] = version
                 group.envs.step(outputs)
                 if len(group.envs.results) > self._results:
                     tape = self._widen(group, tape, fit)

@@ -14,6 +14,7 @@ from headrace.storage.schema import (
     IS_INIT,
     POLICY_VERSION,
     REWARD,
+    SKIP,
     TERMINATED,
     TRAJ_IDS,
     TRUNCATED,
@@ -24,8 +25,7 @@ from headrace.storage.schema import (
     Schema,
 )
 
-FLAGS: Key = ("_flags",)  # 1: ends an episode; 3: terminates it; 4: no transition happened.
-SKIP = 4
+FLAGS: Key = ("_flags",)  # Each step's ENDS, TERMINATES and SKIP bits.
 DERIVED: Schema = {
     DONE: Field((1,), "bool"),
     TRAJ_IDS: Field((), "int64"),

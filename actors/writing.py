@@ -22,7 +22,7 @@ from headrace.storage.dealer import Dealer, Lanes
 from headrace.storage.mutex import BusyError
 from headrace.storage.ring import Ring, Ticket, Write
 from headrace.storage.rows import Rows
-from headrace.storage.schema import Array, Arrays, Schema
+from headrace.storage.schema import SKIP, Array, Arrays, Schema
 from headrace.storage.threads import background, in_thread, outcome
 
 _INLINE_BYTES = 32 << 20  # Up to here a write takes a few milliseconds, and runs on the loop.
@@ -136,7 +136,7 @@ class Writer:
     ) -> None:
         try:
             await self.store(writes or await in_thread(self._deal, data, ticket))
-            self._done(int(np.count_nonzero(data.flags < Lanes.SKIPPED)), counted)
+            self._done(int(np.count_nonzero(data.flags < SKIP)), counted)
         finally:
             self._turn.release()
 

@@ -30,7 +30,8 @@ from headrace.service import together
 from headrace.storage.errors import HeadraceError, WorkerError
 from headrace.weights import Stations
 
-_BEAT = 0.25
+_BEAT = 0.25  # Seconds between an actor's answers.
+_IDLE_BEAT = 1.0  # The same for a collector that has stored nothing meanwhile.
 _SET_UP = 60.0  # Seconds beyond `step_timeout` for imports, factories and compiling.
 _STOP = 5.0  # Seconds for a collector to finish its step when it is closed.
 _CLOSE = 30.0  # Seconds for one env to close.
@@ -216,7 +217,9 @@ class Supervisor:
                 if not member.started:  # Here, as its first step may end or hang it.
                     member.started = True
                     await self._ask(member, "take one step", _BEAT, "start")
-                report = await self._ask(member, "take one step", _BEAT, "beat", _BEAT)
+                report = await self._ask(
+                    member, "take one step", _IDLE_BEAT, "beat", _BEAT, _IDLE_BEAT
+                )
                 if report is not None:
                     self._absorb(member, report)
                     if report.failure:
@@ -248,7 +251,7 @@ class Supervisor:
         async def one(member: Member) -> None:
             actor = member.live
             with contextlib.suppress(HeadraceError):
-                report = await actor.call("beat", 0.0)
+                report = await actor.call("report")
                 if actor is member.actor:
                     self._absorb(member, report)
 

@@ -14,7 +14,7 @@ from headrace.storage import kernels
 from headrace.storage.bookkeeping import Prepared
 from headrace.storage.columns import NO_KEYS
 from headrace.storage.ring import Status, Write
-from headrace.storage.schema import IS_INIT, TRAJ_IDS, Array
+from headrace.storage.schema import IS_INIT, SKIP, TRAJ_IDS, Array
 
 _ENDED_KEPT = 4096  # Finished episodes that are remembered, in case their id comes again.
 
@@ -207,8 +207,6 @@ def selection(data: Prepared, select: Array, chains: Array, last: Array) -> Writ
 class Lanes:
     """Deals a collector's `[time, envs]` rollouts, whose envs each keep one shard."""
 
-    SKIPPED = 4  # In a row's flags: no transition happened, so it isn't stored.
-
     def __init__(self, shards: Sequence[int]) -> None:
         self._shards = np.array(shards)
         self._last = np.full(len(shards), -1)
@@ -221,8 +219,8 @@ class Lanes:
             owners = self._shards[self._chains]
             self._selects = {s: np.flatnonzero(owners == s) for s in set(self._shards.tolist())}
         selects = self._selects
-        if data.flags.max() >= self.SKIPPED:
-            selects = {s: rows[data.flags[rows] < self.SKIPPED] for s, rows in selects.items()}
+        if data.flags.max() >= SKIP:
+            selects = {s: rows[data.flags[rows] < SKIP] for s, rows in selects.items()}
         return {
             shard: selection(data, select, self._chains, self._last)
             for shard, select in selects.items()

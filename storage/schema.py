@@ -32,6 +32,10 @@ MASK: Key = ("collector", "mask")
 STEPS: Key = ("steps_to_next_obs",)
 DISCOUNT: Key = ("discount",)
 
+# A bit of a row's flags, beside the kernels' ENDS and TERMINATES: no transition happened, as where
+# a vector env only reset, so the row isn't stored.
+SKIP = 4
+
 # PyTorch types that numpy lacks travel as unsigned integers of the same width.
 CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 
@@ -113,6 +117,11 @@ def _widens(given: Field, field: Field) -> bool:
     # numpy calls int64 to float64 safe, though it rounds above 2**53.
     rounds = given.numpy.kind in "iu" and given.numpy.itemsize == 8
     return bool(np.can_cast(given.numpy, field.numpy)) and not rounds
+
+
+def bytes_of(array: Array) -> memoryview:
+    """A contiguous array's memory. On cold caches, a small copy through it costs far less."""
+    return array.reshape(-1, copy=False).view(np.uint8).data
 
 
 def aligned(offset: int, alignment: int = 64) -> int:

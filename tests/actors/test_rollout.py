@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.actors.rollout import DERIVED, FLAGS, SKIP, Backlog, Tally
-from headrace.storage.schema import IS_INIT, REWARD, TERMINATED, TRAJ_IDS, TRUNCATED, Field
+from headrace.actors.rollout import DERIVED, FLAGS, Backlog, Tally
+from headrace.storage.schema import IS_INIT, REWARD, SKIP, TERMINATED, TRAJ_IDS, TRUNCATED, Field
 
 FLAG = Field((1,), "bool")
 SCHEMA = DERIVED | {IS_INIT: FLAG, TERMINATED: FLAG, TRUNCATED: FLAG, REWARD: Field((1,), "f4")}
