@@ -15,6 +15,7 @@ from headrace.storage.threads import LoopThread
 P = ParamSpec("P")
 T = TypeVar("T")
 S = TypeVar("S", bound=Service)
+B = TypeVar("B", bound=pipeline.Pipeline | attached.AttachedPipeline)
 
 
 @functools.cache
@@ -119,17 +120,19 @@ class ReplayBuffer(_Wrapper[buffer.ReplayBuffer]):
     restore = _blocking(buffer.ReplayBuffer.restore)
 
 
-class Pipeline(_Wrapper[pipeline.Pipeline]):
+class _Buffered(_Wrapper[B]):
+    @property
+    def buffer(self) -> ReplayBuffer | None:
+        inner = self.asynchronous.buffer
+        return None if inner is None else ReplayBuffer.wrap(inner)
+
+
+class Pipeline(_Buffered[pipeline.Pipeline]):
     """`hr.Pipeline` without `await`. Its buffer may be of either kind."""
 
     def __init__(self, env: Any, *, buffer: Any = None, **options: Any) -> None:
         inner = buffer.asynchronous if isinstance(buffer, ReplayBuffer) else buffer
         self.asynchronous = pipeline.Pipeline(env, buffer=inner, **options)
-
-    @property
-    def buffer(self) -> ReplayBuffer | None:
-        inner = self.asynchronous.buffer
-        return None if inner is None else ReplayBuffer.wrap(inner)
 
     @property
     def restored_extra(self) -> dict[str, Any]:
@@ -149,13 +152,8 @@ class Pipeline(_Wrapper[pipeline.Pipeline]):
     save = _blocking(pipeline.Pipeline.save)
 
 
-class AttachedPipeline(_Wrapper[attached.AttachedPipeline]):
+class AttachedPipeline(_Buffered[attached.AttachedPipeline]):
     """`hr.AttachedPipeline` without `await`."""
-
-    @property
-    def buffer(self) -> ReplayBuffer | None:
-        inner = self.asynchronous.buffer
-        return None if inner is None else ReplayBuffer.wrap(inner)
 
     sample = _blocking(attached.AttachedPipeline.sample)  # type: ignore[arg-type]
     batches = _iterating(attached.AttachedPipeline.batches)  # type: ignore[arg-type]

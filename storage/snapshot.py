@@ -141,7 +141,7 @@ class Snapshot:
         if not saved or not alpha:
             return np.ones_like(masses)
         with np.errstate(over="ignore", under="ignore"):
-            converted = np.clip(masses ** (alpha / saved), 1e-150, 1e150)
+            converted = np.clip(masses ** (alpha / saved), kernels.LIGHTEST, kernels.HEAVIEST)
         return np.where(masses > kernels.TINY, converted, masses)
 
     def rounds(self) -> Iterator[dict[int, Write]]:
@@ -154,13 +154,9 @@ class Snapshot:
                     span = slice(done[source], done[source] + count)
                     done[source] += count
                     piece = self._read(entry)
-                    piece["age"] = np.arange(span.start + 1, span.stop + 1) / len(
-                        self._chains[source]
-                    )
-                    piece["chain"], piece["shard"] = (
-                        self._chains[source][span],
-                        self._shards[source][span],
-                    )
+                    chains = self._chains[source]
+                    piece["age"] = np.arange(span.start + 1, span.stop + 1) / len(chains)
+                    piece["chain"], piece["shard"] = chains[span], self._shards[source][span]
                     pieces.append(piece)
             if pieces:
                 yield self._writes(pieces)
