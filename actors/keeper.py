@@ -13,6 +13,7 @@ from typing import Any
 
 from headrace.actors import board, ledger
 from headrace.actors.board import Board, Config
+from headrace.actors.direct import Port
 from headrace.actors.failure import ActorLostError, Failure
 from headrace.actors.runtime import Actor, Runtime
 from headrace.storage import allocation
@@ -37,6 +38,7 @@ class Place:
     generation: int = -1
     actor: Actor | None = None
     restarts: int = -1
+    port: Port | None = None
 
 
 @dataclass(frozen=True)
@@ -147,13 +149,13 @@ class Home(Keeper):
         self._keepers[node] = keeper
         self._tasks.append(asyncio.ensure_future(self._follow(keeper)))
 
-    async def place(self, shard: int, actor: Actor) -> None:
+    async def place(self, shard: int, actor: Actor, port: Port | None) -> None:
         """Note a shard's new actor. It gets its old ring if that is on its machine."""
         async with self._changing:
             await self._start_keeper(actor.node)
             old, places = self._directory.places[shard], list(self._directory.places)
             generation = old.generation + (old.node != actor.node)
-            places[shard] = Place(actor.node, generation, actor, old.restarts + 1)
+            places[shard] = Place(actor.node, generation, actor, old.restarts + 1, port)
             inserted = self._statuses()[shard][0].inserted
             await self._publish(replace(self._directory, places=tuple(places)))
             if old.node != actor.node:

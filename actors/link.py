@@ -1,7 +1,9 @@
 """One process's connection to a buffer: the board, the rings on its machine, and the directory."""
 
 import asyncio
+import functools
 import os
+import pickle
 import random
 import time
 from collections.abc import Callable
@@ -9,8 +11,10 @@ from typing import Any
 
 from headrace.actors import board
 from headrace.actors.board import Board, Config
+from headrace.actors.direct import Line
 from headrace.actors.failure import ActorLostError, Failure
 from headrace.actors.keeper import Directory, Place
+from headrace.actors.packing import unpack
 from headrace.actors.patience import Patience
 from headrace.actors.runtime import Actor
 from headrace.storage import allocation
@@ -39,6 +43,7 @@ class Link:
         self.rings: dict[int, Ring] = {}
         self.remote: list[int] = []
         self._keeper = keeper
+        self._lines: dict[int, Line] = {}
         self._ending: Failure | None = None
         self._looked = time.monotonic()
 
@@ -88,7 +93,7 @@ class Link:
 
     def detach(self, ending: Failure) -> None:
         """Drop the rings. Calls that are under way keep them mapped until they return."""
-        self._ending, self.reader, self.rings = ending, None, {}
+        self._ending, self.reader, self.rings, self._lines = ending, None, {}, {}
         self.board.bell.ring()
 
     async def ask(self, actor: Actor, method: str, *args: Any) -> Any:
@@ -151,9 +156,18 @@ class Link:
 
     async def call_shard(self, shard: int, method: str, *args: Any) -> Any:
         """Call a shard once, and note the status that it sends along."""
-        if (actor := self.directory.places[shard].actor) is None:
+        place = self.directory.places[shard]
+        if place.actor is None:
             raise ActorLostError(f"Shard {shard} is being placed again.")
-        result, status, stamp = await actor.call("serve", method, *args)
+        if method not in ("draw", "read"):  # With no deadline, it needs Ray to notice a lost node.
+            call = place.actor.call("serve", method, *args)
+        elif place.port is None:
+            call = _through_ray(place.actor, method, *args)
+        else:
+            if (line := self._lines.get(shard)) is None or line.port != place.port:
+                line = self._lines[shard] = Line(place.port, f"shard {shard}")
+            call = line.call(functools.partial(_through_ray, place.actor), method, *args)
+        result, status, stamp = await call
         self.board.mirror(shard, status, stamp)
         return result
 
@@ -176,3 +190,7 @@ class Link:
                 await asyncio.sleep(min(0.1, patience.allow(f"shard {shard} to restart.")))
             finally:
                 call.cancel()
+
+
+async def _through_ray(shard: Actor, *args: Any) -> Any:
+    return unpack(*await shard.call("serve_packed", pickle.dumps(args)))

@@ -115,6 +115,8 @@ class Ray(Runtime):
         collector_options: Ray's actor options, such as `num_cpus` or `resources`.
         inference_options: The same for inference actors.
         shard_options: The same for shards. A shard's rows are kept on its node.
+        direct_sampling: Fetch samples from other nodes over TCP connections of their own, which
+            is several times faster than through Ray. Each shard then opens a port on its node.
     """
 
     address: str | None = None
@@ -122,11 +124,13 @@ class Ray(Runtime):
     collector_options: Mapping[str, Any] | None = None
     inference_options: Mapping[str, Any] | None = None
     shard_options: Mapping[str, Any] | None = None
+    direct_sampling: bool = False
 
     shares_process = False
 
     def __post_init__(self) -> None:
         checks.instance("address", self.address, (str, type(None)), "a string like 'HOST:PORT'")
+        checks.instance("direct_sampling", self.direct_sampling, bool, "True or False")
         for name in ("init_options", "collector_options", "inference_options", "shard_options"):
             options = getattr(self, name)
             checks.instance(name, options, (Mapping, type(None)), "a dict")
@@ -156,6 +160,10 @@ class Ray(Runtime):
         alive = [node for node in sys.modules["ray"].nodes() if node["Alive"]]
         workers = [node for node in alive if node["Resources"].get("CPU")] or alive
         return sorted((node["NodeID"] for node in workers), key=lambda node: (node != here, node))
+
+    def sampling_host(self, node: str) -> str | None:
+        nodes = sys.modules["ray"].nodes() if self.direct_sampling else ()
+        return next((each["NodeManagerAddress"] for each in nodes if each["NodeID"] == node), None)
 
     def parcel(self, value: Any, what: str) -> Callable[[], Any]:
         try:

@@ -57,6 +57,10 @@ class Runtime(ABC):
     def nodes(self) -> list[str]:
         """The live nodes that can take actors, this one first."""
 
+    def sampling_host(self, node: str) -> str | None:
+        """The address on which a node's shards serve samples themselves, if they do. Blocks."""
+        return None
+
     @abstractmethod
     def parcel(self, value: Any, what: str) -> Callable[[], Any]:
         """Wrap a user's object for actors. Each call of the result gives the actor its copy."""

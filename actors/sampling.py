@@ -181,8 +181,10 @@ class Sampling:
     ) -> Part | None:
         masses, parts, wanted = await self._masses(reader, request), list[Part](), count
         while wanted and (masses := {source: m for source, m in masses.items() if m > 0}):
-            chances = np.array(list(masses.values()))
-            shares = self._random.multinomial(wanted, chances / chances.sum()).tolist()
+            shares = [wanted]
+            if len(masses) > 1:
+                chances = np.array(list(masses.values()))
+                shares = self._random.multinomial(wanted, chances / chances.sum()).tolist()
             asked = {source: n for source, n in zip(masses, shares, strict=True) if n}
             calls = {s: self._from(s, reader, "draw", request, n, device) for s, n in asked.items()}
             for source, part in (await _all(calls)).items():

@@ -7,6 +7,7 @@ It imports PyTorch only for GPU storage.
 import asyncio
 import contextlib
 import logging
+import pickle
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,8 +15,10 @@ from typing import Any
 import numpy as np
 
 from headrace.actors.board import Config
+from headrace.actors.direct import Listener, Port
 from headrace.actors.failure import Failure
 from headrace.actors.link import Link
+from headrace.actors.packing import pack
 from headrace.actors.queue import Inlet, Slot, Source
 from headrace.actors.rollout import FLAGS, Note
 from headrace.actors.runtime import Actor
@@ -28,6 +31,7 @@ from headrace.storage.errors import ClosedError, DeviceError
 from headrace.storage.reader import Reader
 from headrace.storage.ring import Status, Ticket
 from headrace.storage.rows import Rows
+from headrace.storage.schema import SKIP
 from headrace.storage.threads import in_thread
 
 _log = logging.getLogger("headrace")
@@ -40,13 +44,17 @@ class Shard:
         self._config, self._home, self._index = config, home, index
         self._feeds: dict[int, asyncio.Task[None]] = {}
         self._reader: Reader | None = None
+        self._listener: Listener | None = None
         self._open = asyncio.Event()
 
-    async def start(self, node: str) -> None:
+    async def start(self, node: str, host: str | None) -> Port | None:
+        """With a `host`, it also answers `serve` on a port there."""
         await in_thread(allocation.prepare_kernels, self._config.spec, "write")
         self._node = node
         self._link = await Link.attach(self._config, self._home, node, None)
+        self._listener = Listener(host, self.serve) if host else None
         self._open.set()
+        return self._listener.port if self._listener else None
 
     async def beat(self, wait: float) -> None:
         await asyncio.sleep(wait)
@@ -125,7 +133,7 @@ class Shard:
         if flags is not None and isinstance(writer.dealer, Dealer):
             if note.broken:
                 writer.dealer.forget()
-            kept = (flags < Lanes.SKIPPED).nonzero()[0]
+            kept = (flags < SKIP).nonzero()[0]
             rows = Rows.of({k: leaf.take(kept) for k, leaf in rows.leaves.items()}, item.schema)
             flags = flags[kept]
         if not len(rows):
@@ -150,6 +158,10 @@ class Shard:
                     raise
                 _log.warning("%s Rollouts reach the GPU from unpinned memory instead.", error)
 
+    async def serve_packed(self, call: bytes) -> Any:
+        """`serve`, with its arguments pickled and its answer packed."""
+        return pack(await self.serve(*pickle.loads(call)))
+
     async def serve(self, method: str, *args: Any) -> tuple[Any, Status, float]:
         """Do something on this shard's ring for another machine, and add the ring's status."""
         await self._open.wait()
@@ -160,8 +172,7 @@ class Shard:
             await in_thread(allocation.prepare_kernels, self._config.spec, "read")
             self._reader = Reader(ring.layout, {self._index: ring}, self._link.seeds)
         if method in ("draw", "read"):
-            what = args[1] if method == "draw" else args[1].copy()  # Ray's arrays are read-only.
-            part = await read_here(self._reader, method, args[0], what, None)
+            part = await read_here(self._reader, method, args[0], args[1], None)
             result = part and part.on_host()
         else:
             reader = self._reader
@@ -178,5 +189,7 @@ class Shard:
     async def close(self) -> None:
         for stream in list(self._feeds):
             await self.unfeed(stream)
+        if self._listener:
+            await self._listener.close()
         self._link.detach(Failure("ClosedError", "The buffer is closed."))
         self._reader = None

@@ -35,8 +35,8 @@ class Shards:
         actor = self._actors[index] = await self._runtime.spawn(
             "shard", Shard, config, home, index, index=index, node=node, device=device
         )
-        await actor.call("start", actor.node)
-        await home.call("place", index, actor)
+        host = await in_thread(self._runtime.sampling_host, actor.node)
+        await home.call("place", index, actor, await actor.call("start", actor.node, host))
 
     async def supervise(self) -> None:
         try:
@@ -47,7 +47,7 @@ class Shards:
 
     async def _watch_home(self) -> None:
         while self._link.board.segment.handle.alive():
-            await asyncio.sleep(_BEAT / 4)
+            await asyncio.sleep(_BEAT / 2)
         lost = Failure("", "Its process is gone, and the rows on this machine with it.")
         raise lost.blame("The buffer's keeper died").error()
 

@@ -43,11 +43,11 @@ class Part:
 
 
 def join(parts: list[Part], order: Array | None = None) -> Part:
-    """Copy parts into one. With `order`, the nth of their items goes to place `order[n]`."""
+    """Make parts one that can be written to. With `order`, their nth item goes to `order[n]`."""
     if len(parts) == 1 and order is None and not parts[0].on_gpu:
         only = parts[0].on_host()
-        masses = None if only.masses is None else only.masses.copy()
-        return Part(only.keys.copy(), masses, {k: leaf.copy() for k, leaf in only.leaves.items()})
+        masses = None if only.masses is None else _writable(only.masses)
+        return Part(_writable(only.keys), masses, {k: _writable(v) for k, v in only.leaves.items()})
     places = np.arange(sum(map(len, parts))) if order is None else order
     shares = np.split(places, np.cumsum([len(part) for part in parts[:-1]], dtype=np.int64))
     if not all(part.on_gpu for part in parts):  # numpy can index every type, and torch can't.
@@ -67,6 +67,11 @@ def join(parts: list[Part], order: Array | None = None) -> Part:
     masses = None if parts[0].masses is None else merged([part.masses for part in parts])
     leaves = {key: merged([part.leaves[key] for part in parts]) for key in parts[0].leaves}
     return Part(merged([part.keys for part in parts]), masses, leaves)
+
+
+def _writable(array: Array) -> Array:
+    """What comes through Ray is read-only."""
+    return array if array.flags.writeable else array.copy()
 
 
 def _settled(leaf: Any) -> Any:

@@ -43,8 +43,8 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
         held.callback(ray.shutdown)
         return cluster.address
 
-    def headrace(stack: ExitStack) -> Measure:
-        runtime = hr.Ray(address=address(), shard_options=THERE)
+    def headrace(direct: bool, stack: ExitStack) -> Measure:
+        runtime = hr.Ray(address=address(), shard_options=THERE, direct_sampling=direct)
         return buffers.headrace_sample(work, stack, runtime=runtime)
 
     def bare_call(stack: ExitStack) -> Measure:
@@ -64,14 +64,16 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
         "Sample 32 pixel rows from another Ray node",
         {
             "bare-ray-call": bare_call,
-            "headrace": headrace,
+            "headrace-default": partial(headrace, False),
+            "headrace-direct": partial(headrace, True),
             "torchrl-ray-default": partial(torchrl, "ray"),
             "torchrl-ray-gloo": partial(torchrl, "ray-gloo"),
         },
         [
-            Target("speed", "torchrl-ray", 3, 6),
-            Target("speed", "torchrl-ray-default", 3, 6),
-            Target("cost", "bare"),
+            Target("speed", "torchrl-ray", 3, 6, subject="headrace-direct"),
+            Target("speed", "torchrl-ray-default", 3, 6, subject="headrace-default"),
+            Target("speed", "torchrl-ray", subject="headrace-default"),
+            Target("cost", "bare", subject="headrace-default"),
         ],
         cluster="loopback",
         mode="full",

@@ -1,4 +1,4 @@
-"""Two Ray nodes, between which all data goes through Ray. The last test removes one."""
+"""Two Ray nodes, between which no data goes through shared memory. The last test removes one."""
 
 import asyncio
 
@@ -77,12 +77,42 @@ async def test_priorities_extend_and_checkpoints_cross_nodes(nodes, tmp_path):
         assert (await every_row(buffer, tmp_path))["x"].sort()[0].tolist() == list(range(50))
 
 
-async def test_a_pass_without_replacement_covers_both_nodes(nodes):
-    async with hr.ReplayBuffer(64, shards=2, sampler=hr.WithoutReplacement()) as buffer:
+def _ports(pid):
+    return {c.laddr.port for c in psutil.Process(pid).net_connections() if c.status == "LISTEN"}
+
+
+def _connections_to(port):
+    return [c for c in psutil.Process().net_connections() if c.raddr and c.raddr.port == port]
+
+
+@pytest.mark.parametrize("direct", [False, True])
+async def test_a_pass_without_replacement_covers_both_nodes(nodes, direct):
+    options = {"sampler": hr.WithoutReplacement(), "runtime": hr.Ray(direct_sampling=direct)}
+    async with hr.ReplayBuffer(64, shards=2, **options) as buffer:
         await buffer.extend({"x": torch.arange(64)})
         for _ in range(2):
             rows = torch.cat([(await buffer.sample(16))["x"] for _ in range(4)])
             assert rows.sort()[0].tolist() == list(range(64))
+        # Ray has a port of its own in every actor.
+        assert len(_ports(buffer._link.directory.places[1].actor.pid)) == 1 + direct
+
+
+async def test_direct_samples_are_whole_and_the_callers_also_after_a_kill(nodes, caplog):
+    pixels = torch.randint(256, (16, 128, 128), dtype=torch.uint8)
+    runtime = hr.Ray(shard_options=THERE, direct_sampling=True)
+    async with hr.ReplayBuffer(16, runtime=runtime) as buffer:
+        await buffer.extend({"x": torch.arange(16), "pixels": pixels})
+        for kill in (True, False):
+            for batch in await asyncio.gather(*(buffer.sample(32) for _ in range(3))):
+                assert torch.equal(batch["pixels"], pixels[batch["x"]])
+                batch["pixels"].zero_()
+            place = buffer._link.directory.places[0]
+            assert _connections_to(place.port.number)
+            if kill:
+                psutil.Process(place.actor.pid).kill()
+        assert place.restarts == 1
+    assert not _connections_to(place.port.number)
+    assert "Can't reach" not in caplog.text
 
 
 async def test_queues_weights_windows_and_the_rate_limit_cross_nodes(nodes, tmp_path):
