@@ -1,6 +1,6 @@
 """Kill a random actor or learner every few seconds, and check that no row is torn or lost.
 
-    python -m tests.soak [--minutes 10] [--address HOST:PORT]
+    python -m tests.soak [--minutes 10] [--address HOST:PORT] [--direct-sampling]
 
 It exits with 1 if a row is wrong, repeated or lost, if anything hangs, or if memory or descriptors
 grow. docs/clusters.md describes the method.
@@ -282,7 +282,7 @@ class Soak:
             assert late <= early * GROWTH, f"The {name.replace('_', ' ')} grew."
 
 
-async def soak(minutes, address, seed):
+async def soak(minutes, address, seed, direct_sampling):
     name = f"soak-{secrets.token_hex(4)}"
     pipeline = hr.Pipeline(
         functools.partial(Counter, EPISODE),
@@ -294,7 +294,7 @@ async def soak(minutes, address, seed):
         rollout_length=32,
         max_restarts=1_000_000,
         name=name,
-        runtime=hr.Ray(address or "local"),
+        runtime=hr.Ray(address or "local", direct_sampling=direct_sampling),
     )
     with tempfile.TemporaryDirectory() as folder:
         async with pipeline as pipe:
@@ -327,6 +327,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--address", help="a cluster to join; only this node's actors are killed")
+    parser.add_argument("--direct-sampling", action="store_true", help="as in hr.Ray")
     parser.add_argument("--seed", type=int, default=0, help="for the order of kills")
     parser.add_argument("--verbose", action="store_true", help="log each restart")
     parser.add_argument("--learn", nargs=2, help=argparse.SUPPRESS)
@@ -337,7 +338,7 @@ def main():
     if options.learn:
         asyncio.run(attached_learner(options.learn[0], options.address, int(options.learn[1])))
     else:
-        asyncio.run(soak(options.minutes, options.address, options.seed))
+        asyncio.run(soak(options.minutes, options.address, options.seed, options.direct_sampling))
 
 
 if __name__ == "__main__":
