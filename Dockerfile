@@ -16,7 +16,7 @@ RUN useradd --create-home --uid 1000 headrace \
     && install -d -o headrace /results \
     && python3 -m venv /opt/venv \
     && if [ -n "$PIP_FIND_LINKS" ]; then pip install --no-index --no-deps "$TORCH"; \
-       else pip install --index-url "$TORCH_INDEX" "$TORCH"; fi
+       else pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "$TORCH"; fi
 
 # The other dependencies come from pyproject.toml alone, so a change to the source keeps this layer.
 COPY pyproject.toml perf/constraints.txt /opt/requirements/

@@ -10,7 +10,7 @@ from headrace.storage.errors import OptionError
 from headrace.storage.schema import as_key
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Central:
     """Run the policy in inference actors, on batches of several collectors' observations.
 
@@ -40,7 +40,7 @@ class Central:
             object.__setattr__(self, "max_batch", checks.whole("max_batch", self.max_batch))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Acting:
     """How the policy is run.
 
@@ -66,7 +66,7 @@ class Acting:
             as_key("initial_state", key)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recording:
     """What is stored of each step.
 

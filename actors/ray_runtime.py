@@ -9,7 +9,7 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -120,6 +120,7 @@ class Ray(Runtime):
     """
 
     address: str | None = None
+    _: KW_ONLY
     init_options: Mapping[str, Any] | None = None
     collector_options: Mapping[str, Any] | None = None
     inference_options: Mapping[str, Any] | None = None

@@ -5,12 +5,14 @@ Ray reads these settings when it is imported, so they can't be given to a proces
 
 import os
 import pickle
+import secrets
 import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+from headrace.actors.cluster import Access, quiet_home
 from perf.benchmark import Plan, Row
 from perf.result import Result
 from perf.runner import run_row
@@ -19,15 +21,9 @@ from perf.suites import load
 
 def run_row_on_loopback(suite: str, row: Row, plan: Plan) -> Result:
     with tempfile.TemporaryDirectory() as home:
-        # Without this file Ray asks cloud metadata addresses which provider it runs on.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
-        environment = inherited | {
-            "HOME": home,
-            "RAY_USAGE_STATS_ENABLED": "0",
-            # Despite its name, this keeps Ray on 127.0.0.1 on Linux too.
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        }
+        access = Access(quiet_home(Path(home)), "", secrets.token_hex(32))
+        environment = inherited | access.environment | {"HOME": home}
         exchange = Path(home, "exchange")
         exchange.write_bytes(pickle.dumps((suite, row.name, plan)))
         status = subprocess.call([sys.executable, "-m", __name__, exchange], env=environment)

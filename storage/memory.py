@@ -33,7 +33,7 @@ _MAP_FIXED, _MAP_FAILED = 0x10, ctypes.c_void_p(-1).value
 _MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25
 _HUGE_PAGE = 2 << 20
 _SPARE = 128 << 20  # Left free, so that a full ring doesn't wake the OOM killer.
-_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
@@ -204,7 +204,7 @@ def check_room(nbytes: int, directory: str | None = None) -> None:
 def free_memory() -> int:
     """The bytes that the machine and every cgroup around this process can still give."""
     free = psutil.virtual_memory().available
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
+    for line in _OWN_CGROUPS.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers == "":
             root, names = _CGROUPS, ("memory.max", "memory.current", "")

@@ -7,6 +7,12 @@ from pathlib import Path
 
 from headrace.actors import cluster, ray_connection
 
+_NODE = {"num_cpus": 1, "object_store_memory": 200 << 20}
+
+
+def add_second_node(nodes):
+    nodes.add_node(**_NODE, resources={"second": 100})
+
 
 @contextlib.contextmanager
 def two_nodes():
@@ -26,14 +32,13 @@ def two_nodes():
             import ray
             from ray.cluster_utils import Cluster
 
-            node = {"num_cpus": 1, "object_store_memory": 200 << 20}
             head = {"include_dashboard": False, "resources": {"first": 100}}
             # By default a lost node is noticed after some 20 s.
             head["_system_config"] = {"health_check_period_ms": 500}
             head["temp_dir"] = f"{folder}/ray"
-            nodes = Cluster(initialize_head=True, head_node_args=node | head)
+            nodes = Cluster(initialize_head=True, head_node_args=_NODE | head)
             try:
-                nodes.add_node(**node, resources={"second": 100})
+                add_second_node(nodes)
                 ray.init(address=nodes.address, log_to_driver=False, logging_level="ERROR")
                 yield nodes
             finally:

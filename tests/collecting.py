@@ -1,7 +1,5 @@
 """Short ways to run small pipelines, and policies whose actions can be checked."""
 
-import asyncio
-
 import gymnasium as gym
 import pytest
 import torch
@@ -39,12 +37,6 @@ async def stored(pipe):
 
 def listing_buffer(**options):
     return hr.ReplayBuffer(4096, sampler=hr.WithoutReplacement(), **options)
-
-
-async def until(condition):
-    """Wait for an async condition. The test's timeout is the deadline."""
-    while not await condition():
-        await asyncio.sleep(0.005)
 
 
 def parity(observation):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import torch
 
 import headrace as hr
 from tests.envs import Counter, assert_transitions
@@ -20,6 +21,19 @@ EPISODE = 10
 counter = functools.partial(Counter, EPISODE)
 
 
+class Constant(torch.nn.Module):
+    """Takes the action that its one weight names, after calling `fault`."""
+
+    def __init__(self, fault=bool):
+        super().__init__()
+        self.register_buffer("action", torch.zeros((), dtype=torch.int64))
+        self.fault = fault
+
+    def forward(self, observation):
+        self.fault()
+        return self.action.expand(len(observation))
+
+
 async def until(condition):
     """The first true result of `condition`, which may be async."""
     async with asyncio.timeout(DEADLINE):
@@ -27,7 +41,7 @@ async def until(condition):
             result = condition()
             if result := await result if asyncio.iscoroutine(result) else result:
                 return result
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.02)
 
 
 async def actor(pipe, role, index=0):

@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 import headrace as hr
+from headrace import service
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "perf/README.md"])
 PROGRAMS = {
-    f"{page.stem}-{number}": code
+    f"{page.relative_to(ROOT)}-{number}": code
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
 }
@@ -25,8 +26,10 @@ def test_a_program_in_the_manual_runs(name, tmp_path, monkeypatch, request):
         monkeypatch.setattr("headrace.buffer.Ray", hr.Inline)
         monkeypatch.setattr("headrace.pipeline.Ray", hr.Inline)
     monkeypatch.chdir(tmp_path)
+    open_before = set(service._open)
     (tmp_path / "program.py").write_text(PROGRAMS[name])
-    assert runpy.run_path("program.py", run_name="__main__")["__name__"] == "__main__"
+    runpy.run_path("program.py", run_name="__main__")
+    assert not service._open.keys() - open_before, "The program left something open."
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

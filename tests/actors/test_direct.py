@@ -130,8 +130,3 @@ async def test_a_listener_without_the_password_is_not_believed():
     async with listening() as listener:
         line = Line(dataclasses.replace(listener.port, answered=bytes(32)), "shard 0")
         assert await line.call(detour) == "detour"
-
-
-def test_direct_sampling_must_be_a_bool():
-    with pytest.raises(hr.OptionError, match="direct_sampling must be True or False"):
-        hr.Ray(direct_sampling="yes")

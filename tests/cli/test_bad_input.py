@@ -31,7 +31,7 @@ from rich.text import Text
 )
 def test_bad_input_gets_one_message_and_no_traceback(headrace, project, command, message):
     status, out, err = headrace(command, "--json")
-    assert status != 0
+    assert status == (1 if "--run-dir" in command else 2)  # The disk refuses that one.
     assert out == ""
     (error,) = [line for line in err.splitlines() if line != "made an env"]
     assert error.startswith("Error: ")

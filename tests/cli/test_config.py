@@ -1,5 +1,6 @@
 import dataclasses
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -73,4 +74,4 @@ def test_a_wrong_config_is_named_with_its_fault(config, content, message):
 def test_the_manual_lists_every_flag():
     manual = (Path(__file__).parents[2] / "docs/command-line.md").read_text()
     for field in dataclasses.fields(RunOptions) + dataclasses.fields(ServeOptions):
-        assert f"`--{field.name.replace('_', '-')}" in manual
+        assert re.search(f"`--{field.name.replace('_', '-')}[ `]", manual), field.name

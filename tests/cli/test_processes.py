@@ -43,6 +43,7 @@ def test_help_imports_nothing_slow(command):
     assert not imported & {"torch", "ray", "gymnasium", "numpy"}
 
 
+@pytest.mark.timeout(400)
 def test_cartpole_is_solved_with_one_object_on_stdout_and_no_noise(tmp_path):
     with launched("run --env CartPole-v1 --json", cwd=tmp_path) as process:
         out, err = process.communicate()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import pickle
+import statistics
 
 import psutil
 import pytest
@@ -89,8 +90,9 @@ async def test_a_buffer_works_in_ray_tasks_and_actors(ray_runtime):
         batches.append((await buffer.sample(64))["index"].tolist())
         assert len(set(map(tuple, batches))) == 32
         assert (await buffer.stats()).size == 520
-    counts = [count for _, pid, count in results if pid == results[-1][1]]
-    assert counts[-1] - counts[0] < 30, "each task's copy stays open in its worker"
+    busiest = statistics.mode(pid for _, pid, _ in results)
+    counts = [count for _, pid, count in results if pid == busiest]
+    assert counts[-1] - counts[1] < len(counts) - 2, "each task's copy stays open in its worker"
 
 
 async def test_a_name_is_taken_only_while_its_buffer_is_open(ray_runtime):

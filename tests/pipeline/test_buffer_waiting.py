@@ -3,20 +3,17 @@
 import asyncio
 import copy
 import logging
+import threading
 
 import pytest
 
 import headrace as hr
 from headrace.actors import patience, sampling, writing
+from headrace.storage.columns import HostColumns
 from tests.buffers import buffer, each_sampler, numbered, numbers_in, steps
 from tests.buffers import each_ring as each_ring
 from tests.envs import Counter
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not await condition():
-            await asyncio.sleep(0.002)
+from tests.faults import until
 
 
 async def sampled_reaches(replay, rows):
@@ -181,7 +178,7 @@ async def test_batches_end_when_a_finished_pipelines_credit_is_spent(prefetch):
 
 
 @each_sampler
-async def test_large_calls_leave_the_loop_and_a_cancelled_write_is_whole(sampler, monkeypatch):
+async def test_a_large_write_that_is_cancelled_is_whole_or_absent(sampler, monkeypatch):
     monkeypatch.setattr(writing, "_INLINE_ROWS", 0)
     monkeypatch.setattr(sampling, "_INLINE_BYTES", 0)
     async with buffer(400, shards=2, sampler=sampler) as replay:
@@ -199,6 +196,26 @@ async def test_large_calls_leave_the_loop_and_a_cancelled_write_is_whole(sampler
     assert found == [
         10 * write + n for write in sorted({n // 10 for n in found}) for n in range(10)
     ]
+
+
+async def test_a_large_write_leaves_the_loop_and_once_begun_runs_to_its_end(monkeypatch):
+    reached, go_on, write = threading.Event(), threading.Event(), HostColumns.write
+
+    def slow_write(*arguments):
+        reached.set()
+        assert go_on.wait(60), "the write blocked the loop"
+        write(*arguments)
+
+    monkeypatch.setattr(writing, "_INLINE_ROWS", 0)
+    monkeypatch.setattr(HostColumns, "write", slow_write)
+    async with hr.ReplayBuffer(16, runtime=hr.Inline()) as replay:
+        call = asyncio.ensure_future(replay.extend(numbered(0, 10)))
+        await until(reached.is_set)
+        call.cancel()
+        go_on.set()
+        await asyncio.wait([call])
+        assert call.cancelled()
+        assert await numbers_in(replay) == list(range(10))
 
 
 async def test_a_copy_survives_the_cancelling_of_its_first_call():

@@ -25,6 +25,7 @@ from tests.buffers import (
     use_device_ring,
 )
 from tests.envs import Counter, assert_consecutive, assert_transitions
+from tests.faults import until
 
 FORMAT_1 = Path(__file__).parent / "format-1.headrace"
 PRIORITIZED = hr.Prioritized(1.0, 1.0)
@@ -192,11 +193,15 @@ async def test_saves_taken_together_while_the_ring_is_overwritten_are_whole(comp
         while not stop.is_set():
             await replay.extend(rollout(2, first, first := first + 50, length=7))
 
+    async def overwritten():
+        return (await replay.stats()).inserted > 800
+
     paths = [tmp_path / str(number) for number in range(4)]
     async with buffer(400, **options) as replay, buffer(400, **options) as copy:
         await replay.extend(rollout(2, 0, 200, length=7))
         writer = asyncio.ensure_future(asyncio.to_thread(asyncio.run, write()))
         try:
+            await until(overwritten)
             await asyncio.gather(*map(replay.save, paths))
         finally:
             stop.set()

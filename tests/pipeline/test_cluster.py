@@ -1,17 +1,18 @@
-"""Two Ray nodes, between which no data goes through shared memory. The last test removes one."""
+"""Two Ray nodes, between which no data goes through shared memory."""
 
 import asyncio
 
 import psutil
 import pytest
 import torch
-from scipy import stats
 
 import headrace as hr
-from tests.cluster import two_nodes
+from tests.buffers import assert_distributed
+from tests.cluster import add_second_node, two_nodes
 from tests.envs import assert_consecutive, assert_transitions
 from tests.faults import (
     EPISODE,
+    Constant,
     actor,
     assert_nothing_lost_or_repeated,
     counter,
@@ -26,9 +27,16 @@ pytestmark = pytest.mark.timeout(400)
 
 
 @pytest.fixture(scope="module")
-def nodes():
+def shared_cluster():
     with two_nodes() as cluster:
         yield cluster
+
+
+@pytest.fixture
+def nodes(shared_cluster):
+    if not shared_cluster.worker_nodes:  # An earlier test has removed it.
+        add_second_node(shared_cluster)
+    return shared_cluster
 
 
 def _nodes_of(snapshot, role):
@@ -37,8 +45,7 @@ def _nodes_of(snapshot, role):
 
 async def _assert_drawn_in_proportion(buffer, weights):
     drawn = torch.cat([(await buffer.sample(2000))["x"] for _ in range(10)])
-    expected = weights.double() / weights.sum() * len(drawn)
-    assert stats.chisquare(drawn.bincount(minlength=len(weights)), expected).pvalue > 1e-6
+    assert_distributed(drawn.tolist(), dict(enumerate(weights.tolist())))
 
 
 async def test_priorities_extend_and_checkpoints_cross_nodes(nodes, tmp_path):
@@ -116,14 +123,6 @@ async def test_direct_samples_are_whole_and_the_callers_also_after_a_kill(nodes,
 
 
 async def test_queues_weights_windows_and_the_rate_limit_cross_nodes(nodes, tmp_path):
-    class Constant(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("action", torch.zeros((), dtype=torch.int64))
-
-        def forward(self, observation):
-            return self.action.expand(len(observation))
-
     buffer = hr.ReplayBuffer(4096, shards=2, samples_per_insert=2)
     options = {"policy": Constant(), "inference": "central", "total_steps": 4096, **SMALL}
     runtime = hr.Ray(nodes.address, inference_options=THERE)
@@ -160,7 +159,7 @@ async def test_rollouts_come_from_another_node_and_the_users_cluster_stays(nodes
         rollouts = [rollout async for rollout in pipe.rollouts()]
         assert _nodes_of(await pipe.stats(), "collector") == runtime.nodes()[1:]
     assert_nothing_lost_or_repeated(torch.cat(rollouts, 1).reshape(256))
-    assert [node["Alive"] for node in ray.nodes()] == [True, True]
+    assert sum(node["Alive"] for node in ray.nodes()) == 2
     assert await ray.remote(lambda: 1).remote() == 1
 
 

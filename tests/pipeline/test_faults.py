@@ -17,6 +17,7 @@ from headrace.actors.shard import Shard
 from tests.envs import Counter, assert_consecutive
 from tests.faults import (
     EPISODE,
+    Constant,
     actor,
     assert_nothing_lost_or_repeated,
     counter,
@@ -51,17 +52,6 @@ def overheat():
 
 def leave():
     raise SystemExit("the motor overheated")
-
-
-class Constant(torch.nn.Module):
-    def __init__(self, fault=bool):
-        super().__init__()
-        self.register_buffer("action", torch.zeros((), dtype=torch.int64))
-        self.fault = fault
-
-    def forward(self, observation):
-        self.fault()
-        return self.action.expand(len(observation))
 
 
 async def assert_complete(pipe, steps, folder):

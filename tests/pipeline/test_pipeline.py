@@ -22,9 +22,9 @@ from tests.collecting import (
     stamping,
     stamps,
     stored,
-    until,
 )
 from tests.envs import Counter, assert_consecutive, assert_transitions
+from tests.faults import until
 
 
 @pytest.mark.parametrize(("budget", "steps"), [(1, 16), (32, 32), (33, 48), (1e2, 112)])
@@ -167,8 +167,9 @@ async def test_a_shared_buffer_is_finished_only_when_its_last_pipeline_is():
     async with small(Counter, buffer=buffer, total_steps=1) as owner:
         await owner.join()
         async with small(Counter, buffer=buffer, max_policy_lag=0, total_steps=96) as second:
-            with pytest.raises(hr.StallError):
+            with pytest.raises(hr.StallError) as caught:
                 await buffer.sample(1, timeout=0.05)
+            assert not isinstance(caught.value, hr.FinishedError)
             for _ in range(8):
                 await second.update_policy({})
             await second.join()

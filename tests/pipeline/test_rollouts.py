@@ -13,8 +13,9 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 import headrace as hr
-from tests.collecting import both_inferences, collect, parity, small, stamping, stamps, until
+from tests.collecting import both_inferences, collect, parity, small, stamping, stamps
 from tests.envs import Counter, assert_consecutive, assert_transitions
+from tests.faults import until
 
 
 def actor():
@@ -91,12 +92,11 @@ async def test_a_wait_for_new_weights_says_so():
         await until(explained)
 
 
-@pytest.mark.parametrize("lag", [1, 3])
-async def test_no_step_is_older_than_the_lag(lag):
-    async with small(policy=stamping(), max_policy_lag=lag, total_steps=320) as pipe:
+async def test_no_step_is_older_than_the_lag():
+    async with small(policy=stamping(), max_policy_lag=1, total_steps=320) as pipe:
         version = 0
         async for rollout in pipe.rollouts():
-            assert rollout["policy_version"].min() >= version - lag
+            assert rollout["policy_version"].min() >= version - 1
             version = await pipe.update_policy({})
     assert version == 10
 

@@ -21,18 +21,26 @@ def test_a_segment_is_the_users_own_and_ends_with_its_owner():
         Segment.open(handle)
 
 
-def test_a_containers_limit_counts_and_its_page_cache_does_not(tmp_path, monkeypatch):
-    for folder, limit, usage, prefix in (
-        (tmp_path, "max", "current", ""),
-        (tmp_path / "memory", "limit_in_bytes", "usage_in_bytes", "total_"),
-    ):
-        folder.mkdir(exist_ok=True)
-        (folder / f"memory.{limit}").write_text("500000000\n")
-        (folder / f"memory.{usage}").write_text("400000000\n")
-        (folder / "memory.stat").write_text(
-            f"{prefix}inactive_file 60000000\n{prefix}active_file 40000000\n"
-        )
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "usage", "prefix"),
+    [
+        ("0::/job/step", "job", "max", "current", ""),
+        ("4:memory:/job/step", "memory/job", "limit_in_bytes", "usage_in_bytes", "total_"),
+    ],
+    ids=["v2", "v1"],
+)
+def test_a_containers_limit_counts_and_its_page_cache_does_not(
+    line, folder, limit, usage, prefix, tmp_path, monkeypatch
+):
+    (group := tmp_path / folder).mkdir(parents=True)
+    (group / f"memory.{limit}").write_text("500000000\n")
+    (group / f"memory.{usage}").write_text("400000000\n")
+    (group / "memory.stat").write_text(
+        f"{prefix}inactive_file 60000000\n{prefix}active_file 40000000\n"
+    )
+    (tmp_path / "own").write_text(f"{line}\n")
     monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
     assert memory.free_memory() == 200_000_000
     with pytest.raises(CapacityError, match=r"300.0 MB is needed and 65.8 MB is available"):
         Segment.create(300_000_000)
