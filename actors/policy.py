@@ -82,8 +82,9 @@ class Policy:
         count = len(next(iter(interface.example.values())))
         inputs, state = dict(interface.observation.schema), {}
         if self._keyed:
-            inputs, state = self._wanted(interface), self._initial_state()
-            inputs |= {key: Field.of(array, 0) for key, array in state.items()}
+            inputs, given = self._wanted(interface), self._initial_state()
+            inputs |= {key: field_of(key, value, 0) for key, value in given.items()}
+            state = {key: to_array(value) for key, value in given.items()}
         elif self._acting.initial_state:
             raise OptionError("initial_state needs a policy that is a TensorDictModule.")
         self.signature = Signature(
@@ -118,13 +119,13 @@ class Policy:
         wanted = [*reads, OBSERVATION]
         return {k: f for k, f in offered.items() if any(under(k, key) for key in wanted)}
 
-    def _initial_state(self) -> Arrays:
+    def _initial_state(self) -> dict[Key, torch.Tensor]:
         state = {}
         for name, value in (self._acting.initial_state or {}).items():
             key = as_key("initial_state", name)
             if not any(under(key, carried) for carried in self._carried):
                 raise missing_key(("next", *key), "initial_state", self.module.out_keys)
-            state[key] = to_array(torch.as_tensor(value))
+            state[key] = torch.as_tensor(value)
         return state
 
     def _discover(self, example: Arrays, count: int) -> None:
@@ -152,6 +153,10 @@ class Policy:
                 signature.state.setdefault(key[1:], np.zeros(field.shape, field.numpy))
         for key, initial in signature.state.items():
             field = signature.outputs.get(("next", *key), signature.inputs.get(key))  # type: ignore[assignment]
+            if (given := signature.inputs.get(key, field)).dtype != field.dtype:
+                # Through PyTorch, as numpy would convert the bits that carry a bfloat16.
+                converted = to_tensor(initial, given).to(getattr(torch, field.dtype))
+                initial = signature.state[key] = to_array(converted)
             signature.inputs[key] = field
             signature.outputs.pop(key, None)
             example[key] = np.broadcast_to(initial, (count, *field.shape)).astype(field.numpy)

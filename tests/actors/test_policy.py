@@ -130,6 +130,20 @@ async def test_state_starts_each_episode_at_its_initial_value(env, inference):
     assert torch.equal(rollout["next", "count"], rollout["count"] + 1)
 
 
+@pytest.mark.parametrize("given", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("carried", [torch.bfloat16, torch.float32])
+async def test_an_initial_state_keeps_its_value_in_the_policys_type(given, carried):
+    policy = TensorDictModule(
+        lambda seen, count: (parity(seen), (count + 1).to(carried)),
+        ["observation", "count"],
+        ["action", ("next", "count")],
+    )
+    acting = hr.Acting(initial_state={"count": torch.tensor([10], dtype=given)})
+    rollout = await collect(policy=policy, acting=acting)
+    assert rollout["count"].dtype == carried
+    assert torch.equal(rollout["count"][..., 0].float(), 10.0 + rollout["observation"][..., 2])
+
+
 @pytest.mark.parametrize(
     ("policy", "state", "message"),
     [
