@@ -26,13 +26,17 @@ from headrace.actors.failure import ActorLostError, Failure
 from headrace.actors.packing import pack, unpack
 from headrace.storage.errors import OptionError
 from headrace.storage.schema import Array
+from headrace.storage.threads import background
 
 _PASSWORD = 32  # Bytes.
 _GREETING = 2.0  # Seconds to connect and exchange passwords.
+_STRANGER = 30.0  # Seconds that a listener waits for a password.
 _RETRY = 60.0  # Seconds until a port that was out of reach is tried again.
 _IDLE = 8  # Connections that a line keeps for later calls.
 _TURN = 8 << 20  # Bytes received before the loop's other tasks get a turn.
 _HEADER = struct.Struct("<QQ")  # The pickle's bytes, and the number of large arrays.
+
+_Answer = tuple[Any, Failure | None]
 
 _log = logging.getLogger("headrace")
 
@@ -76,13 +80,13 @@ class Listener:
     async def _answer(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):
             _tune(connection)
-            async with asyncio.timeout(_GREETING):
+            async with asyncio.timeout(_STRANGER):
                 await _expect(connection, self.port.asked)
             await asyncio.get_running_loop().sock_sendall(connection, self.port.answered)
             while True:
                 await _send(connection, await self._outcome(await _receive(connection)))
 
-    async def _outcome(self, args: tuple[Any, ...]) -> tuple[Any, Failure | None]:
+    async def _outcome(self, args: tuple[Any, ...]) -> _Answer:
         try:
             return await self._serve(*args), None
         except Exception as error:
@@ -101,24 +105,45 @@ class Line:
     def __init__(self, port: Port, who: str) -> None:
         self.port, self._who = port, who
         self._idle: list[socket.socket] = []
-        self._retry_at = 0.0
+        self._retry_at, self._obstacle, self._warned = 0.0, "", False
         weakref.finalize(self, _close_all, self._idle)
 
     async def call(self, detour: Callable[..., Awaitable[Any]], *args: Any) -> Any:
         """As `Actor.call`. While the port is out of reach, it awaits `detour(*args)` instead."""
-        if monotonic() < self._retry_at:
-            return await detour(*args)
+        # On the caller's loop, each piece of an answer would wait for whatever else computes there.
+        if monotonic() >= self._retry_at and (
+            answer := await background().run(self._exchange(args))
+        ):
+            value, failure = answer
+            if failure is not None:
+                raise failure.error()
+            return value
+        value = await detour(*args)  # It raises if the port is gone because its actor is.
+        if not self._warned:
+            self._warned = True
+            _log.warning(
+                "Can't reach %s at %s, port %d (%s), so its samples come through Ray, which is "
+                "slower. direct_sampling=True needs TCP between the nodes on any port.",
+                self._who,
+                self.port.host,
+                self.port.number,
+                self._obstacle,
+            )
+        return value
+
+    async def _exchange(self, args: tuple[Any, ...]) -> _Answer | None:
+        """None if no connection could be made."""
         try:
-            connection = self._take_idle() or await self._connect()
+            connection = self._idle.pop() if self._idle else await self._connect()
         except OSError as error:
-            result = await detour(*args)  # It raises if the cause is that the actor is gone.
-            self._give_up(error)
-            return result
+            self._obstacle, self._retry_at = str(error) or "no answer", monotonic() + _RETRY
+            return None
         try:
             await _send(connection, args)
-            value, failure = await _receive(connection)
+            answer: _Answer = await _receive(connection)
         except BaseException as error:
             connection.close()
+            _close_all(self._idle)  # Whatever broke or stalled this one may have hit those too.
             if isinstance(error, OSError):
                 raise ActorLostError(f"The connection to {self._who} broke: {error}") from None
             raise
@@ -126,15 +151,7 @@ class Line:
             self._idle.append(connection)
         else:
             connection.close()
-        if failure is not None:
-            raise failure.error()
-        return value
-
-    def _take_idle(self) -> socket.socket | None:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return None
+        return answer
 
     async def _connect(self) -> socket.socket:
         loop, port = asyncio.get_running_loop(), self.port
@@ -148,22 +165,10 @@ class Line:
             undo.pop_all()
         return connection
 
-    def _give_up(self, error: OSError) -> None:
-        if not self._retry_at:
-            _log.warning(
-                "Can't reach %s at %s, port %d (%s), so its samples come through Ray, which is "
-                "slower. direct_sampling=True needs TCP between the nodes on any port.",
-                self._who,
-                self.port.host,
-                self.port.number,
-                str(error) or "no answer",
-            )
-        self._retry_at = monotonic() + _RETRY
-
 
 def _close_all(connections: list[socket.socket]) -> None:
-    for connection in connections:
-        connection.close()
+    while connections:
+        connections.pop().close()
 
 
 def _family(host: str) -> socket.AddressFamily:

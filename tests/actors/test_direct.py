@@ -3,6 +3,7 @@ import contextlib
 import dataclasses
 import pickle
 import struct
+import threading
 
 import numpy as np
 import pytest
@@ -67,6 +68,24 @@ async def test_the_answer_to_a_cancelled_call_reaches_no_other():
         await asyncio.wait([first])
         freed.set()
         assert await line.call(detour, 2) == 2
+
+
+async def test_a_call_goes_on_while_the_callers_loop_is_blocked():
+    served = threading.Event()
+
+    async def serve():
+        served.set()
+        return 1
+
+    async def listen():
+        return Listener("127.0.0.1", serve)
+
+    listener = await background().run(listen())
+    call = asyncio.ensure_future(Line(listener.port, "shard 0").call(detour))
+    await asyncio.sleep(0)
+    assert served.wait(60)
+    assert await call == 1
+    await background().run(listener.close())
 
 
 async def test_an_error_is_raised_in_the_caller_and_the_line_goes_on():

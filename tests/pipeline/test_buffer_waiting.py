@@ -9,7 +9,7 @@ import pytest
 
 import headrace as hr
 from headrace.actors import patience, sampling, writing
-from headrace.storage.columns import HostColumns
+from headrace.storage.ring import Ring
 from tests.buffers import buffer, each_sampler, numbered, numbers_in, steps
 from tests.buffers import each_ring as each_ring
 from tests.envs import Counter
@@ -199,7 +199,7 @@ async def test_a_large_write_that_is_cancelled_is_whole_or_absent(sampler, monke
 
 
 async def test_a_large_write_leaves_the_loop_and_once_begun_runs_to_its_end(monkeypatch):
-    reached, go_on, write = threading.Event(), threading.Event(), HostColumns.write
+    reached, go_on, write = threading.Event(), threading.Event(), Ring._store
 
     def slow_write(*arguments):
         reached.set()
@@ -207,8 +207,8 @@ async def test_a_large_write_leaves_the_loop_and_once_begun_runs_to_its_end(monk
         write(*arguments)
 
     monkeypatch.setattr(writing, "_INLINE_ROWS", 0)
-    monkeypatch.setattr(HostColumns, "write", slow_write)
-    async with hr.ReplayBuffer(16, runtime=hr.Inline()) as replay:
+    monkeypatch.setattr(Ring, "_store", slow_write)
+    async with buffer(16) as replay:
         call = asyncio.ensure_future(replay.extend(numbered(0, 10)))
         await until(reached.is_set)
         call.cancel()
