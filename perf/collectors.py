@@ -19,6 +19,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 
 import headrace as hr
+from headrace.actors.ray_runtime import keep_freed_memory
 from perf.benchmark import Measure, Unavailable, check
 from perf.buffers import start_torchrl
 from perf.envs import ROLLOUT, Task
@@ -66,6 +67,7 @@ def _bare_native_rollout(task: Task, index: int) -> Callable[[], None]:
 
 
 def _bare_worker(task: Task, index: int, steps: Any) -> None:
+    keep_freed_memory()  # As Headrace's actors do, or they could beat their own limit.
     rollout = (_bare_native_rollout if task.native else _bare_rollout)(task, index)
     with torch.inference_mode():
         while True:
