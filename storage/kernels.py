@@ -43,7 +43,7 @@ TINY = 1e-200
 LIGHTEST, HEAVIEST = 1e-150, 1e150  # Of other masses, so that no sum or ratio overflows.
 
 _ABOVE_TINY = int(np.float64(TINY).view(np.int64)) + 1
-_BLOCK = 64  # Rows that are gathered at a time.
+_BLOCK = 64  # Rows that are gathered or scattered at a time.
 _LONG = 2048  # Bytes from which a run gets a copy that is made for long ones.
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
@@ -256,34 +256,50 @@ def _copied_as_blocks(plan, inner, select, slots, start):
     return True
 
 
+@numba.njit(inline="always")
+def _stream(target, source, nbytes):
+    """Copy a long run of bytes past the caches."""
+    done = -target & 63
+    _copy(target, source, done)
+    while done + 64 <= nbytes:
+        _stream_line(target + done, source + done)
+        done += 64
+    _copy(target + done, source + done, nbytes - done)
+
+
 @_kernel("write", "(i8[,], i8, i8[], i8[], u1[], b1)", nogil=True)
 def scatter_rows(plan, inner, select, slots, out, lasting):
     """Copy the selected rows of all leaves into their slots of columns in `out`.
 
-    Long `lasting` rows bypass the caches: nobody reads them soon, and the old bytes aren't fetched.
+    Rows that are neighbours both where they are and will be go as a run, one leaf at a time. Long
+    `lasting` rows bypass the caches: nobody reads them soon, and the old bytes aren't fetched.
     """
-    start = np.int64(out.ctypes.data)
+    start, longest = np.int64(out.ctypes.data), _BLOCK
     if _copied_as_blocks(plan, inner, select, slots, start):
         return
-    i = j = expected = 0
-    for k in range(len(select)):
-        if select[k] != expected:
-            i, j = select[k] // inner, select[k] % inner
+    for leaf in range(len(plan)):
+        longest = 1 if plan[leaf, INNER_PIECE] else longest
+    i = j = k = expected = 0
+    while k < len(select):
+        row, slot, run = select[k], slots[k], 1
+        if row != expected:
+            i, j = row // inner, row % inner
+        limit = min(longest, inner - j, len(select) - k)
+        while run < limit and select[k + run] == row + run and slots[k + run] == slot + run:
+            run += 1
         for leaf in range(len(plan)):
-            target, nbytes = (
-                start + plan[leaf, TO] + slots[k] * plan[leaf, TO_STRIDE],
-                plan[leaf, LENGTH],
-            )
-            source, done = _row_address(plan, leaf, i, j), 0
+            nbytes, step, to_step = plan[leaf, LENGTH], plan[leaf, INNER], plan[leaf, TO_STRIDE]
+            target, source = start + plan[leaf, TO] + slot * to_step, _row_address(plan, leaf, i, j)
             if lasting and nbytes >= _LONG:
-                done = -target & 63
-                _copy(target, source, done)
-                while done + 64 <= nbytes:
-                    _stream_line(target + done, source + done)
-                    done += 64
-            _copy(target + done, source + done, nbytes - done)
-        expected = select[k] + 1
-        i, j = (i + 1, 0) if j + 1 == inner else (i, j + 1)
+                for n in range(run):
+                    _stream(target + n * to_step, source + n * step, nbytes)
+            elif run == 1:
+                _copy(target, source, nbytes)
+            else:
+                for n in range(run):
+                    _copy(target + n * to_step, source + n * step, nbytes)
+        k, expected = k + run, row + run
+        i, j = (i + 1, 0) if j + run == inner else (i, j + run)
 
 
 @_kernel("frames", "(i8[], i8, i8, i8, i8[])", nogil=True)

@@ -51,6 +51,7 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
         "Collect native vector CartPole, 1,024 envs a collector, steps",
         contenders(NATIVE_CARTPOLE),
         [Target("speed", "bare", 0.5, 0.8), Target("speed", "torchrl")],
+        stretch=15,  # Its rollouts are long, and a value needs a few dozen.
     )
     yield row(
         "collect-central",
