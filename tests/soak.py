@@ -93,7 +93,8 @@ async def attached_learner(pipeline, address, name):
         for number in range(sys.maxsize):
             checked = await learn(pipe)
             await pipe.buffer.extend(episode(name, number), count=False)
-            print(checked, (number + 1) * EPISODE, flush=True)
+            # One write, so that a kill can't cut the line.
+            os.write(sys.stdout.fileno(), f"{checked} {(number + 1) * EPISODE}\n".encode())
             await asyncio.sleep(0.05)
 
 
