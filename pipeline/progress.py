@@ -1,6 +1,5 @@
 """What the collectors have reported, added up for `stats()` and `episodes()`."""
 
-import itertools
 import logging
 import threading
 from collections import Counter, deque
@@ -8,13 +7,41 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
+import numpy as np
+
 from headrace.actors.rollout import Finished
 from headrace.stats import Episode, Times
+from headrace.storage.schema import Array
 
 _KEPT = 200_000  # Episodes that wait for an `episodes()` iterator.
 _RECENT = 5.0  # Seconds over which the bottleneck is judged.
+_EPISODE = np.dtype(list(zip(Finished._fields, ("f8", "i8", "i8", "i8"), strict=True)))
 
 _log = logging.getLogger("headrace")
+
+
+class _Episodes:
+    """The newest episodes, numbered `[first, end)`, in one array whose entries never change.
+
+    They are copied: a report's own arrays hold on to Ray's buffers, kilobytes for each rollout.
+    """
+
+    def __init__(self) -> None:
+        self.first = self.end = 0
+        self._entries = np.empty(0, _EPISODE)
+
+    def add(self, chunk: Finished) -> None:
+        count = len(chunk.returns)
+        if self.end + count > self.first + len(self._entries):
+            kept = self.since(self.end - _KEPT)
+            self._entries = np.empty(2 * len(kept) + count, _EPISODE)
+            self._entries[: len(kept)], self.first = kept, self.end - len(kept)
+        for name, column in chunk._asdict().items():
+            self._entries[name][self.end - self.first :][:count] = column
+        self.end += count
+
+    def since(self, number: int) -> Array:
+        return self._entries[max(0, number - self.first) : self.end - self.first]
 
 
 class Progress:
@@ -26,8 +53,7 @@ class Progress:
         self.began = monotonic()
         self.rate_limited: Callable[[], bool] = bool
         self._lock = threading.Lock()
-        self._chunks: deque[tuple[int, Finished]] = deque()
-        self._seen = 0
+        self._kept = _Episodes()
         self._times = Counter[str]()
         self._history: deque[tuple[float, dict[str, float]]] = deque([(self.began, {})])
 
@@ -37,12 +63,9 @@ class Progress:
         with self._lock:
             for chunk in finished:
                 if count := len(chunk.returns):
-                    self._chunks.append((self._seen, chunk))
-                    self._seen += count
+                    self._kept.add(chunk)
                     self.episodes += count
                     self.recent_returns.extend(chunk.returns[-100:].tolist())
-            while len(self._chunks) > 1 and self._seen - self._chunks[1][0] >= _KEPT:
-                self._chunks.popleft()
             self._times.update(times)
             self._history.append((now := monotonic(), dict(self._times)))
             while len(self._history) > 2 and now - self._history[1][0] > _RECENT:
@@ -59,9 +82,7 @@ class Progress:
     def since(self, cursor: int) -> tuple[int, Iterator[Episode]]:
         """The episodes from number `cursor` on, and the number after them."""
         with self._lock:
-            chunks = list(itertools.takewhile(lambda c: c[0] >= cursor, reversed(self._chunks)))
-            if chunks and (missed := chunks[-1][0] - cursor):
+            if (missed := self._kept.first - cursor) > 0:
                 _log.warning("episodes() missed %d episodes: only %d are kept.", missed, _KEPT)
-            end = self._seen
-        columns = ([array.tolist() for array in chunk] for _, chunk in reversed(chunks))
-        return end, (Episode(*row) for four in columns for row in zip(*four, strict=True))
+            end, entries = self._kept.end, self._kept.since(cursor)
+        return end, (Episode(*row) for row in entries.tolist())
