@@ -293,8 +293,6 @@ def scatter_rows(plan, inner, select, slots, out, lasting):
             if lasting and nbytes >= _LONG:
                 for n in range(run):
                     _stream(target + n * to_step, source + n * step, nbytes)
-            elif run == 1:
-                _copy(target, source, nbytes)
             else:
                 for n in range(run):
                     _copy(target + n * to_step, source + n * step, nbytes)
