@@ -18,6 +18,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from headrace.actors import cluster
 from headrace.storage.errors import OptionError, WorkerError
 
@@ -87,14 +89,25 @@ def users_cluster() -> str | None:
     if address := os.environ.get("RAY_ADDRESS"):
         return None if address == "local" else address
     root = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, UnicodeDecodeError):
         address = Path(root, "ray", "ray_current_cluster").read_text().strip()
-        if cluster.listening(address):
+        # The file outlives a killed cluster, and by now its address may be a stranger's.
+        if _has_a_node_here(address) and cluster.listening(address):
             return address
     return None
 
 
+def _has_a_node_here(address: str) -> bool:
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.name() == "raylet" and f"--gcs-address={address}" in process.cmdline():
+                return True
+    return False
+
+
 def _connect(address: str | None, options: Mapping[str, Any], undo: contextlib.ExitStack) -> None:
+    source = "RAY_ADDRESS" if os.environ.get("RAY_ADDRESS") else "`ray start`"
+    hint = "" if address else f" The address is from {source}; pass 'local' for a private cluster."
     address = None if address == "local" else address or users_cluster()
     job = {"log_to_driver": False, "logging_level": logging.ERROR, **options}
     if address is None:
@@ -107,10 +120,12 @@ def _connect(address: str | None, options: Mapping[str, Any], undo: contextlib.E
     elif "://" in address:
         raise OptionError(
             f"address={address!r} is a Ray Client address. Headrace shares memory with its "
-            "actors, so run the program on a node of the cluster and pass HOST:PORT."
+            f"actors, so run the program on a node of the cluster and pass HOST:PORT.{hint}"
         )
     elif address != "auto" and not cluster.listening(address):  # Ray would retry for minutes.
-        raise OptionError(f"No Ray cluster answers at address={address!r}. It must be HOST:PORT.")
+        raise OptionError(
+            f"No Ray cluster answers at address={address!r}. It must be HOST:PORT.{hint}"
+        )
     else:
         access = next((found for found in cluster.running() if found.address == address), None)
     ray = import_ray()
@@ -121,7 +136,7 @@ def _connect(address: str | None, options: Mapping[str, Any], undo: contextlib.E
         with _undisturbed():
             ray.init(address=address, **job)
     except (ConnectionError, ValueError, RuntimeError) as error:
-        raise WorkerError(f"Could not connect to Ray at {address}: {error}") from error
+        raise WorkerError(f"Could not connect to Ray at {address}.{hint}\n{error}") from error
     undo.callback(_undisturbed()(ray.shutdown))
     if not job["log_to_driver"]:  # Ray would still print each actor's death on standard output.
         ray._private.worker._worker_logs_enabled = False

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -7,6 +9,8 @@ import headrace as hr
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# No test, nor a program that it starts, may join a cluster that runs on this machine.
+os.environ["RAY_ADDRESS"] = "local"
 
 
 @pytest.fixture(scope="module")

@@ -67,7 +67,9 @@ class Options:
     runtime: Literal["ray", "inline"] = option(
         "ray", RUNTIME, "Run the actors on Ray, or in this process for a debugger."
     )
-    address: str | None = option(None, RUNTIME, "A Ray cluster to join.", shown="start one")
+    address: str | None = option(
+        None, RUNTIME, "A Ray cluster to join, or 'local' to start one.", shown="yours, else local"
+    )
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
