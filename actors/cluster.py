@@ -26,6 +26,8 @@ from headrace.storage.errors import WorkerError
 # Despite its name it works on Linux.
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 _START_TIMEOUT = 120.0
+_REPLY_TIMEOUT = 20.0
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 
 def quiet_home(folder: Path) -> Path:
@@ -41,13 +43,28 @@ def _root() -> Path:
     return Path(root if len(os.fsencode(root)) <= 20 else "/tmp")
 
 
-def listening(address: str) -> bool:
+def _dial(address: str) -> socket.socket:
     host, _, port = address.rpartition(":")
+    return socket.create_connection((host.strip("[]"), int(port)), timeout=3)
+
+
+def listening(address: str) -> bool:
     try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=3).close()
+        _dial(address).close()
     except (OSError, ValueError):
         return False
     return True
+
+
+def speaks_grpc(address: str) -> bool:
+    """Whether the server opens as HTTP/2 requires: with a frame of settings, type 4."""
+    try:
+        with _dial(address) as connection, connection.makefile("rb") as reply:
+            connection.settimeout(_REPLY_TIMEOUT)
+            connection.sendall(_HTTP2_PREFACE)
+            return reply.read(4)[3:] == b"\x04"
+    except OSError:
+        return False
 
 
 @dataclass(frozen=True)

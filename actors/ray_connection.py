@@ -105,6 +105,26 @@ def _has_a_node_here(address: str) -> bool:
     return False
 
 
+def _unusable(address: str) -> str | None:
+    """Why no cluster can be joined there. Ray would retry for many minutes before it said so."""
+    if address == "auto":
+        return None
+    if "://" in address:
+        return (
+            f"address={address!r} is a Ray Client address. Headrace shares memory with its "
+            "actors, so run the program on a node of the cluster and pass HOST:PORT."
+        )
+    if not cluster.listening(address):
+        return f"No Ray cluster answers at address={address!r}. It must be HOST:PORT."
+    encrypted = os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
+    if not encrypted and not cluster.speaks_grpc(address):
+        return (
+            f"What listens at address={address!r} doesn't answer as Ray does. Use the port that "
+            "`ray start` prints, by default 6379, and set RAY_USE_TLS=1 if the cluster has it."
+        )
+    return None
+
+
 def _connect(address: str | None, options: Mapping[str, Any], undo: contextlib.ExitStack) -> None:
     source = "RAY_ADDRESS" if os.environ.get("RAY_ADDRESS") else "`ray start`"
     hint = "" if address else f" The address is from {source}; pass 'local' for a private cluster."
@@ -117,15 +137,8 @@ def _connect(address: str | None, options: Mapping[str, Any], undo: contextlib.E
         import_ray()
         access: cluster.Access | None = started.wait()
         job = {key: value for key, value in job.items() if key in _JOB_OPTIONS}
-    elif "://" in address:
-        raise OptionError(
-            f"address={address!r} is a Ray Client address. Headrace shares memory with its "
-            f"actors, so run the program on a node of the cluster and pass HOST:PORT.{hint}"
-        )
-    elif address != "auto" and not cluster.listening(address):  # Ray would retry for minutes.
-        raise OptionError(
-            f"No Ray cluster answers at address={address!r}. It must be HOST:PORT.{hint}"
-        )
+    elif problem := _unusable(address):
+        raise OptionError(problem + hint)
     else:
         access = next((found for found in cluster.running() if found.address == address), None)
     ray = import_ray()

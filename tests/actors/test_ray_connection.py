@@ -3,6 +3,7 @@
 import ipaddress
 import socket
 import stat
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -67,6 +68,19 @@ def test_an_address_where_nothing_listens_is_refused_at_once():
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(hr.OptionError, match="No Ray cluster answers"):
             hr.Ray(f"127.0.0.1:{unused.getsockname()[1]}").acquire()
+
+
+def test_a_port_that_is_not_rays_is_refused():
+    with socket.create_server(("127.0.0.1", 0)) as dashboard, ThreadPoolExecutor(1) as pool:
+        dashboard.settimeout(DEADLINE)
+        joining = pool.submit(hr.Ray(f"127.0.0.1:{dashboard.getsockname()[1]}").acquire)
+        while True:
+            with dashboard.accept()[0] as connection:
+                if connection.recv(1024):
+                    connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+                    break
+        with pytest.raises(hr.OptionError, match="doesn't answer as Ray does"):
+            joining.result()
 
 
 def _is_loopback(host):
