@@ -5,26 +5,23 @@ Ray reads these settings when it is imported, so they can't be given to a proces
 
 import os
 import pickle
-import secrets
 import subprocess
 import sys
-import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from headrace.actors.cluster import Access, quiet_home
 from perf.benchmark import Plan, Row
+from perf.isolation import isolated_ray
 from perf.result import Result
 from perf.runner import run_row
 from perf.suites import load
 
 
 def run_row_on_loopback(suite: str, row: Row, plan: Plan) -> Result:
-    with tempfile.TemporaryDirectory() as home:
+    with isolated_ray() as settings:
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
-        access = Access(quiet_home(Path(home)), "", secrets.token_hex(32))
-        environment = inherited | access.environment | {"HOME": home}
-        exchange = Path(home, "exchange")
+        environment = inherited | settings
+        exchange = Path(settings["HOME"], "exchange")
         exchange.write_bytes(pickle.dumps((suite, row.name, plan)))
         status = subprocess.call([sys.executable, "-m", __name__, exchange], env=environment)
         if status:

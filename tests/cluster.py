@@ -1,11 +1,9 @@
 """A Ray cluster of two nodes on this machine, which contacts nothing outside it."""
 
 import contextlib
-import secrets
-import tempfile
-from pathlib import Path
 
-from headrace.actors import cluster, ray_connection
+from headrace.actors import ray_connection
+from perf.isolation import isolated_ray
 
 _NODE = {"num_cpus": 1, "object_store_memory": 200 << 20}
 
@@ -20,27 +18,19 @@ def two_nodes():
 
     The nodes have the resources "first" and "second".
     """
-    with tempfile.TemporaryDirectory(
-        prefix="hr-", dir="/tmp", ignore_cleanup_errors=True
-    ) as folder:
-        environment = {
-            **cluster.Access(Path(folder), "", secrets.token_hex(32)).environment,
-            "HOME": str(cluster.quiet_home(Path(folder, "home"))),
-            "RAY_TMPDIR": folder,  # Or Ray replaces the address that `ray start` left for the user.
-        }
-        with ray_connection.settings(environment):
-            import ray
-            from ray.cluster_utils import Cluster
+    with isolated_ray() as environment, ray_connection.settings(environment):
+        import ray
+        from ray.cluster_utils import Cluster
 
-            head = {"include_dashboard": False, "resources": {"first": 100}}
-            # By default a lost node is noticed after some 20 s.
-            head["_system_config"] = {"health_check_period_ms": 500}
-            head["temp_dir"] = f"{folder}/ray"
-            nodes = Cluster(initialize_head=True, head_node_args=_NODE | head)
-            try:
-                add_second_node(nodes)
-                ray.init(address=nodes.address, log_to_driver=False, logging_level="ERROR")
-                yield nodes
-            finally:
-                ray.shutdown()
-                nodes.shutdown()
+        head = {"include_dashboard": False, "resources": {"first": 100}}
+        # By default a lost node is noticed after some 20 s.
+        head["_system_config"] = {"health_check_period_ms": 500}
+        head["temp_dir"] = f"{environment['RAY_TMPDIR']}/ray"
+        nodes = Cluster(initialize_head=True, head_node_args=_NODE | head)
+        try:
+            add_second_node(nodes)
+            ray.init(address=nodes.address, log_to_driver=False, logging_level="ERROR")
+            yield nodes
+        finally:
+            ray.shutdown()
+            nodes.shutdown()

@@ -1,11 +1,9 @@
 """With no address, Headrace joins the cluster that the user started, if it still runs."""
 
 import contextlib
-import secrets
 import socket
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import psutil
@@ -13,6 +11,7 @@ import pytest
 
 import headrace as hr
 from headrace.actors import cluster, ray_connection
+from perf.isolation import isolated_ray
 from tests.faults import ended, outputs, program, until
 
 WHICH_CLUSTER = """
@@ -37,18 +36,11 @@ def which_cluster():
 @pytest.fixture
 def address_file(monkeypatch):
     """Where `ray start` records its cluster. Ray contacts nothing outside meanwhile."""
-    with tempfile.TemporaryDirectory(
-        prefix="hr-", dir="/tmp", ignore_cleanup_errors=True
-    ) as folder:
-        environment = {
-            **cluster.Access(Path(folder), "", secrets.token_hex(32)).environment,
-            "HOME": str(cluster.quiet_home(Path(folder, "home"))),
-            "RAY_TMPDIR": folder,
-        }
+    with isolated_ray() as environment:
         for name, value in environment.items():
             monkeypatch.setenv(name, value)
         monkeypatch.delenv("RAY_ADDRESS", raising=False)
-        yield Path(folder, "ray", "ray_current_cluster")
+        yield Path(environment["RAY_TMPDIR"], "ray", "ray_current_cluster")
 
 
 @contextlib.asynccontextmanager
