@@ -30,11 +30,13 @@ _REPLY_TIMEOUT = 20.0
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 
-def quiet_home(folder: Path) -> Path:
-    """Make a home folder for Ray. Without this file in it, Ray asks cloud metadata addresses."""
-    folder.mkdir(exist_ok=True)
-    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return folder
+def private_environment(folder: Path) -> dict[str, str]:
+    """The variables for a new cluster: loopback, a new token, and a home made in `folder`."""
+    home = folder / "home"
+    home.mkdir(exist_ok=True)
+    # Without this file in its home, Ray asks cloud metadata addresses.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {**Access(folder, "", secrets.token_hex(32)).environment, "HOME": str(home)}
 
 
 def _root() -> Path:
@@ -109,8 +111,7 @@ class Cluster:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by stop())
         environment = {
             **os.environ,
-            **Access(self._folder, "", secrets.token_hex(32)).environment,
-            "HOME": str(quiet_home(self._folder / "home")),
+            **private_environment(self._folder),
             # The user's own site-packages would move with HOME.
             "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
             # Ray counts shared rings once for each actor that maps them, and would kill those.
