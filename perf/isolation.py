@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from headrace.actors.cluster import private_environment
+from headrace.actors.runtime.cluster import private_environment
 
 
 @contextlib.contextmanager

@@ -24,14 +24,14 @@ from headrace.storage.errors import (
 
 if TYPE_CHECKING:
     from headrace import sync
-    from headrace.actors.inline import Inline
     from headrace.actors.options import Acting, Central, Context, Recording
-    from headrace.actors.ray_runtime import Ray
+    from headrace.actors.runtime.inline import Inline
+    from headrace.actors.runtime.ray_runtime import Ray
     from headrace.attached import AttachedPipeline, connect
     from headrace.buffer import ReplayBuffer
     from headrace.pipeline import Pipeline
     from headrace.stats import ActorInfo, BufferStats, Episode, PipelineStats, Times
-    from headrace.storage.samplers import Prioritized, Uniform, WithoutReplacement
+    from headrace.storage.sample.samplers import Prioritized, Uniform, WithoutReplacement
 
 __version__ = "0.1.0"
 __all__ = [
@@ -69,14 +69,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "actors.inline": ("Inline",),
+    "actors.runtime.inline": ("Inline",),
     "actors.options": ("Acting", "Central", "Context", "Recording"),
-    "actors.ray_runtime": ("Ray",),
+    "actors.runtime.ray_runtime": ("Ray",),
     "attached": ("AttachedPipeline", "connect"),
     "buffer": ("ReplayBuffer",),
     "pipeline": ("Pipeline",),
     "stats": ("ActorInfo", "BufferStats", "Episode", "PipelineStats", "Times"),
-    "storage.samplers": ("Prioritized", "Uniform", "WithoutReplacement"),
+    "storage.sample.samplers": ("Prioritized", "Uniform", "WithoutReplacement"),
 }
 
 if not TYPE_CHECKING:

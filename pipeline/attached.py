@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 
-from headrace.actors import cluster, ray_connection
-from headrace.actors.failure import ActorLostError
-from headrace.actors.inline import Inline
-from headrace.actors.patience import Patience
-from headrace.actors.ray_runtime import Ray
-from headrace.actors.relay import Relay
-from headrace.actors.runtime import Actor, Runtime
-from headrace.actors.station import CLOSED, Address, Station
+from headrace.actors.policy.relay import Relay
+from headrace.actors.policy.weight_store import CLOSED, Address, Station
+from headrace.actors.runtime import cluster, ray_connection
+from headrace.actors.runtime.deadline import Patience
+from headrace.actors.runtime.failure import ActorLostError
+from headrace.actors.runtime.inline import Inline
+from headrace.actors.runtime.ray_runtime import Ray
+from headrace.actors.runtime.runtime import Actor, Runtime
 from headrace.buffer import About, ReplayBuffer, check_placing
-from headrace.run import Run
+from headrace.control.run import Run
+from headrace.control.weights import as_tensors, checked, publish
 from headrace.service import Service, Stream
 from headrace.stats import PipelineStats
 from headrace.storage.errors import ClosedError, OptionError
 from headrace.storage.threads import in_thread
-from headrace.weights import as_tensors, checked, publish
 
 _POST_EVERY = 0.5
 

@@ -8,28 +8,28 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, Literal, Self
 
-from headrace import checkpoint
-from headrace.actors import ledger
-from headrace.actors.board import Config
-from headrace.actors.failure import Failure
-from headrace.actors.keeper import Home, gpu_of
-from headrace.actors.link import Link
-from headrace.actors.ray_runtime import Ray
-from headrace.actors.runtime import Actor, Runtime
-from headrace.actors.sampling import Guard, Sampling
-from headrace.actors.writing import Writer
-from headrace.batch import Batcher, Order, priority_update
-from headrace.buffer_options import configure
-from headrace.prefetch import Fetched, Prefetcher
+from headrace.actors.replay import rate_limiter as ledger
+from headrace.actors.replay.client import Link
+from headrace.actors.replay.keeper import Home, gpu_of
+from headrace.actors.replay.sampling import Guard, Sampling
+from headrace.actors.replay.state import Config
+from headrace.actors.replay.writing import Writer
+from headrace.actors.runtime.failure import Failure
+from headrace.actors.runtime.ray_runtime import Ray
+from headrace.actors.runtime.runtime import Actor, Runtime
+from headrace.replay import checkpoint
+from headrace.replay.batch import Batcher, Order, priority_update
+from headrace.replay.options import configure
+from headrace.replay.prefetch import Fetched, Prefetcher
+from headrace.replay.shards import Shards
 from headrace.service import Service, Stream, import_tensordict, together
-from headrace.shards import Shards
 from headrace.stats import BufferStats
 from headrace.storage import allocation, checks
 from headrace.storage.errors import FinishedError, OptionError
-from headrace.storage.part import Part
-from headrace.storage.samplers import Sampler, Uniform, WithoutReplacement
+from headrace.storage.ring.tree import masses_of
+from headrace.storage.sample.items import Part
+from headrace.storage.sample.samplers import Sampler, Uniform, WithoutReplacement
 from headrace.storage.threads import background, in_thread, outcome
-from headrace.storage.tree import masses_of
 
 Boundary = Literal["strict", "pad", "cross"]
 Transform = Callable[[Any], Any]

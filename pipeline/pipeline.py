@@ -10,24 +10,26 @@ from typing import Any, Literal
 
 import torch
 
-from headrace import checkpoint, sources
-from headrace.actors import station
-from headrace.actors.collector import Job
+from headrace.actors.collect.collector import Job
 from headrace.actors.options import Acting, Central, PolicyRecipe, Recording
-from headrace.actors.patience import Patience
-from headrace.actors.policy import weights_of
-from headrace.actors.ray_runtime import Ray
-from headrace.actors.runtime import Runtime
+from headrace.actors.policy import weight_store as station
+from headrace.actors.policy.policy import weights_of
+from headrace.actors.runtime.deadline import Patience
+from headrace.actors.runtime.ray_runtime import Ray
+from headrace.actors.runtime.runtime import Runtime
 from headrace.attached import advertise, name_tag
 from headrace.buffer import ReplayBuffer, check_placing
-from headrace.run import NEW, Run
+from headrace.control import sources
+from headrace.control.run import NEW, Run
+from headrace.control.supervisor import Plan
+from headrace.control.weights import as_tensors, publish
+from headrace.replay import checkpoint
 from headrace.service import Service, Stream, import_tensordict, together
 from headrace.stats import Episode, PipelineStats
-from headrace.storage import checks, cuda
+from headrace.storage import checks
 from headrace.storage.errors import CheckpointError, OptionError
+from headrace.storage.tensors import cuda
 from headrace.storage.threads import background, in_thread, outcome
-from headrace.supervisor import Plan
-from headrace.weights import as_tensors, publish
 
 _ACTING, _RECORDING = Acting(), Recording()
 

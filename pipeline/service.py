@@ -15,7 +15,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, Self, TypeVar
 
-from headrace.actors.runtime import Runtime
+from headrace.actors.runtime.runtime import Runtime
 from headrace.storage.errors import ClosedError
 from headrace.storage.threads import background, in_thread, outcome, start_thread
 
@@ -123,7 +123,7 @@ async def import_tensordict(runtime: Runtime) -> concurrent.futures.Future[Any]:
 
     Actors that share this process would import alongside it, so for them it comes first.
     """
-    imported = start_thread(lambda: importlib.import_module("headrace.storage.tensors"))
+    imported = start_thread(lambda: importlib.import_module("headrace.storage.tensors.tensordicts"))
     if runtime.shares_process:
         await outcome(imported)
     return imported

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from headrace import attached, buffer, pipeline
 from headrace.service import Service, Stream
-from headrace.storage import cuda
+from headrace.storage.tensors import cuda
 from headrace.storage.threads import LoopThread
 
 P = ParamSpec("P")

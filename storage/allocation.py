@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.storage import kernels
-from headrace.storage.columns import Columns, HostColumns
-from headrace.storage.layout import Layout, Spec
-from headrace.storage.memory import Handle, Segment, check_room
-from headrace.storage.ring import Ring
+from headrace.storage.ring import kernels
+from headrace.storage.ring.columns import Columns, HostColumns
+from headrace.storage.ring.layout import Layout, Spec
+from headrace.storage.ring.ring import Ring
+from headrace.storage.shm.memory import Handle, Segment, check_room
 from headrace.storage.threads import start_thread
 
 
@@ -42,7 +42,7 @@ def create_ring(layout: Layout, shard: int, first_serial: int = 0) -> Ring:
     """Reserve a ring's memory. This is slow, so keep it off the event loop."""
     meta = Segment.create(layout.meta_bytes)
     if on_gpu(layout.spec, shard):
-        from headrace.storage import cuda
+        from headrace.storage.tensors import cuda
 
         memory = cuda.allocate(layout.data_bytes, layout.spec.devices[shard])
         return Ring(layout, shard, meta, None, _columns(layout, memory), first_serial)
@@ -59,7 +59,7 @@ def create_ring(layout: Layout, shard: int, first_serial: int = 0) -> Ring:
 def share_ring(ring: Ring, for_pid: int) -> RingHandle:
     if ring.data is not None:
         return RingHandle(ring.meta.handle, ring.data.handle)
-    from headrace.storage import cuda, device
+    from headrace.storage.tensors import cuda, device
 
     assert isinstance(ring.columns, device.DeviceColumns)
     return RingHandle(ring.meta.handle, cuda.Share.of(ring.columns.memory, for_pid))
@@ -85,7 +85,7 @@ def _columns(layout: Layout, memory: Any) -> Columns:
         return HostColumns(layout, memory)
     import torch  # Only now: host shards never pay for importing it.
 
-    from headrace.storage.device import DeviceColumns
+    from headrace.storage.tensors.device import DeviceColumns
 
     is_segment = isinstance(memory, Segment)
     return DeviceColumns(layout, torch.from_numpy(memory.bytes) if is_segment else memory)

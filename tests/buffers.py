@@ -9,8 +9,8 @@ from scipy import stats
 from tensordict import TensorDict
 
 import headrace as hr
-from headrace import buffer_options
-from headrace.storage import cuda
+from headrace.replay import options as buffer_options
+from headrace.storage.tensors import cuda
 
 SAMPLERS = [hr.Uniform(), hr.Prioritized(), hr.WithoutReplacement()]
 each_sampler = pytest.mark.parametrize("sampler", SAMPLERS, ids=lambda s: type(s).__name__)

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from headrace.actors import ray_connection
+from headrace.actors.runtime import ray_connection
 from perf.isolation import isolated_ray
 
 _NODE = {"num_cpus": 1, "object_store_memory": 200 << 20}

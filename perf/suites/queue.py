@@ -11,7 +11,7 @@ import numpy as np
 import ray
 from ray.util.queue import Queue
 
-from headrace.actors.queue import LocalInlet, Outlet
+from headrace.actors.transport.queue import LocalInlet, Outlet
 from headrace.storage.schema import OBSERVATION, Field
 from perf.benchmark import Measure, Plan, Row, Target, check
 from perf.timing import per_await, per_call, wait

@@ -16,7 +16,7 @@ from tests.faults import DEADLINE, EPISODE, counter, ended, outputs, program, sa
 DRIVER = """
     import asyncio, pathlib, sys, time
     import headrace as hr
-    from headrace.actors import ray_connection
+    from headrace.actors.runtime import ray_connection
     from tests.envs import Counter
 
     folder, seconds = pathlib.Path(sys.argv[1]), float(sys.argv[2])

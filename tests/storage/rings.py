@@ -16,12 +16,12 @@ from pathlib import Path
 import numpy as np
 
 from headrace.storage import allocation
-from headrace.storage.archive import ArchiveWriter
-from headrace.storage.layout import Layout, Spec
-from headrace.storage.reader import Reader
-from headrace.storage.ring import Ticket, Write
-from headrace.storage.rows import Rows
-from headrace.storage.samplers import Request
+from headrace.storage.checkpoint.archive import ArchiveWriter
+from headrace.storage.ring.layout import Layout, Spec
+from headrace.storage.ring.ring import Ticket, Write
+from headrace.storage.ring.rows import Rows
+from headrace.storage.sample.reader import Reader
+from headrace.storage.sample.samplers import Request
 from headrace.storage.schema import Field
 
 SEEN, NEXT, WIDE = ("observation",), ("next", "observation"), ("wide",)

@@ -1,0 +1,1 @@
+"""Stepping envs, and recording their steps as rollouts."""

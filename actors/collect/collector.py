@@ -1,0 +1,349 @@
+"""The collector actor: it steps envs, and emits each rollout as a slot of its queue.
+
+The supervisor calls `setup`, connects the consumers, calls `start`, then `beat` again and again,
+and at last `stop` and `close`. Everything runs on one loop, so a beat that goes unanswered means
+that an env or the policy is stuck, while a wait for a full queue answers as usual.
+"""
+
+import asyncio
+import functools
+import logging
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from headrace.actors.collect import envs
+from headrace.actors.collect.group import Group
+from headrace.actors.collect.recorder import Recorder
+from headrace.actors.collect.rollout import FLAGS, Backlog, Finished, Note, Tally, fill_time_major
+from headrace.actors.collect.stopwatch import Stopwatch
+from headrace.actors.options import Context, PolicyRecipe, Recording, wants_context
+from headrace.actors.policy import weight_store as station
+from headrace.actors.policy.signature import Interface, Signature
+from headrace.actors.policy.weight_store import Address, Station
+from headrace.actors.runtime.failure import Failure
+from headrace.actors.runtime.heartbeat import Beat
+from headrace.actors.transport.queue import Outlet, Slot
+from headrace.storage.errors import OptionError
+from headrace.storage.schema import POLICY_VERSION, SKIP, Schema
+
+if TYPE_CHECKING:
+    from headrace.actors.policy.policy import Policy
+
+DEPTH = 2  # Slots of the rollout queue: one being filled, one being written.
+
+_log = logging.getLogger("headrace")
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a collector is to do. `env` and `postprocess` are parcels.
+
+    Attributes:
+        overlap: Whether half the envs step while the others wait for central inference.
+        buffered: Whether a shard takes the rollouts, rather than the learner.
+        in_rounds: Whether `max_policy_lag` is set.
+    """
+
+    env: Callable[[], Any]
+    envs: int
+    rollout_length: int
+    policy: PolicyRecipe | None
+    central: bool
+    overlap: bool
+    recording: Recording
+    postprocess: Callable[[], Any] | None
+    buffered: bool
+    in_rounds: bool
+    shares_process: bool
+
+
+@dataclass(frozen=True)
+class Ready:
+    """A collector that is set up. `signature` is None until an inference actor gives one."""
+
+    envs: int
+    interface: Interface
+    signature: Signature | None
+    addresses: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A collector's place in the run. Counts are of its own steps.
+
+    Attributes:
+        stream: A number that no other collector has had, for its episode ids.
+    """
+
+    station: Address
+    signature: Signature
+    first_env: int
+    stream: int
+    position: int
+    quota: int
+    random_steps: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """A beat's answer. `episodes` are those stored since the last one."""
+
+    number: int
+    position: int
+    oldest_version: int | None
+    episodes: list[Finished]
+    times: dict[str, float]
+    activity: str
+    in_flight: int
+    failure: Failure | None
+
+
+class Collector:
+    def __init__(self, job: Job, context: Context) -> None:
+        self._job, self._context = job, context
+        self._opened: list[Any] = []
+        self._outlets = {"rollouts": Outlet(DEPTH, self._stored)}
+        self._policy: Policy | None = None
+        self._clock = Stopwatch()
+        self._task: asyncio.Task[None] | None = None
+        self._over, self._news = asyncio.Event(), asyncio.Event()
+        self._failure: Failure | None = None
+        self._blocked_by = "shards" if job.buffered else "learner"
+        self._sent: dict[int, tuple[list[Finished], int | None]] = {}
+        self._episodes: list[Finished] = []
+        self._oldest_version: int | None = None
+        self._position = self._reports = 0
+        self._beat = Beat()
+
+    async def setup(self) -> Ready:
+        """Build and reset the envs, and try the policy on them."""
+        job = self._job
+        seeds = (
+            np.random.SeedSequence(self._context.seed).generate_state(job.envs + 2) >> 2
+        ).tolist()
+        if not job.shares_process:
+            random.seed(self._context.seed)
+            np.random.seed(self._context.seed)
+        self._envs = self._build_envs(seeds)
+        for group, seed in zip(self._envs, seeds[job.envs :], strict=False):
+            group.seed_actions(seed)
+        first = self._envs[0]
+        example = {key: array.copy() for key, array in first.inputs.items()}
+        self._interface = Interface(first.observation, first.action, example)
+        signature = None
+        if job.policy is None:
+            signature = Signature(first.observation.schema, first.action.schema)
+        elif job.central:
+            self._outlets["requests"] = Outlet(len(self._envs), eager=not job.shares_process)
+        self._postprocess = job.postprocess and job.postprocess()
+        wants_policy = self._postprocess is not None and wants_context(self._postprocess)
+        if job.policy and (wants_policy or not job.central):
+            from headrace.actors.policy.policy import Policy
+
+            self._policy = Policy(job.policy, self._context)
+            probed = self._policy.probe(self._interface)
+            signature = None if job.central else probed
+            self._scope = self._policy.scope
+        elif self._postprocess is not None:
+            from headrace.actors.policy.randomness import seeded
+
+            self._scope = seeded(self._context.seed, shares_process=job.shares_process)
+        addresses = {name: outlet.address for name, outlet in self._outlets.items()}
+        return Ready(
+            sum(group.count for group in self._envs), self._interface, signature, addresses
+        )
+
+    def _build_envs(self, seeds: list[int]) -> list[envs.Envs]:
+        job = self._job
+        for seed in seeds[: job.envs]:
+            env = envs.make(job.env(), replace(self._context, seed=seed))
+            if any(env is other for other in self._opened):
+                raise OptionError("The env factory returned the same env twice. Make a new one.")
+            self._opened.append(env)
+            if isinstance(env, VectorEnv):
+                vector = envs.VectorEnvs(env, job.recording)
+                vector.reset(seeds)
+                return [vector]
+        half = job.envs // 2 if job.overlap else 0
+        groups: list[envs.Envs] = []
+        for part in (slice(0, half), slice(half, job.envs)):
+            if self._opened[part]:
+                groups.append(envs.SingleEnvs(self._opened[part], job.recording))
+                groups[-1].reset(seeds[part])
+        return groups
+
+    async def plan(self, shift: Shift) -> Schema | None:
+        """Get ready to collect. Returns what a row will hold, if that is known before a step."""
+        self._shift, self._position = shift, shift.position
+        if self._job.central:
+            shift.signature.check_serves(self._interface, self._context.index)
+        switches, groups, lane = Station.open(shift.station), [], 0
+        for group in self._envs:
+            lanes = slice(lane, lane := lane + group.count)
+            groups.append(Group(group, lanes, shift.first_env + lanes.start, shift.signature))
+        if self._policy:
+            self._policy.station = switches
+        self._count = lane
+        self._tally = Tally(lane, shift.first_env, shift.stream)
+        self._recorder = Recorder(
+            groups,
+            shift.signature,
+            None if self._job.central else self._policy,
+            self._outlets.get("requests"),
+            switches,
+            shift.random_steps - shift.position,
+            self._clock,
+        )
+        if self._postprocess or self._job.recording.info_keys:
+            return None
+        return {key: field for key, field in self._recorder.schema.items() if key != FLAGS}
+
+    async def start(self) -> None:
+        self._task = asyncio.ensure_future(self._run())
+
+    async def _run(self) -> None:
+        try:
+            await self._collect()
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            self._failure = self._failure or Failure.of(error)
+        self._clock.switch("done")
+        self._over.set()
+        self._news.set()
+
+    async def _collect(self) -> None:
+        job, outlet = self._job, self._outlets["rollouts"]
+        position, size = self._position, self._count * job.rollout_length
+        skips, backlog = self._envs[0].skips, None
+        if self._postprocess or (skips and (job.in_rounds or not job.buffered)):
+            carry = 0 if job.in_rounds else job.rollout_length
+            backlog = Backlog(self._count, job.rollout_length, carry, skips)
+        while position < self._shift.quota:
+            self._clock.switch(self._blocked_by)
+            slot = await outlet.reserve()
+            await self._recorder.wait_until(
+                functools.partial(_may_begin, position // size), "learner"
+            )
+            self._clock.switch("envs")
+            note = await (
+                self._cut(slot, position, backlog) if backlog else self._fill(slot, position)
+            )
+            outlet.commit(slot, note)
+            position = note.position
+        self._clock.switch(self._blocked_by)
+        for slot in outlet.slots:
+            await outlet.returned(slot)
+
+    async def _fill(self, slot: Slot, position: int) -> Note:
+        """Record a rollout straight into the slot."""
+        shape = self._job.rollout_length, self._count
+        tape = await self._recorder.record(lambda schema: slot.fit(schema, shape), 0, shape[0])
+        flags = tape[FLAGS].ravel()
+        steps, room = len(flags) - int(np.count_nonzero(flags)), self._shift.quota - position
+        if steps > room:
+            flags[np.flatnonzero(flags == 0)[room:]] = SKIP
+        self._sent[slot.index] = [self._tally.complete(tape)], _oldest(tape[POLICY_VERSION])
+        return Note(position + min(steps, room), True, [])
+
+    async def _cut(self, slot: Slot, position: int, backlog: Backlog) -> Note:
+        """Record on a private tape, and put a dense block of it in the slot."""
+        episodes = []
+        backlog.fit(self._recorder.schema)
+        while missing := backlog.missing():
+            first, end = backlog.cursor, backlog.cursor + missing
+            tape = await self._recorder.record(backlog.fit, first, end)
+            episodes.append(
+                self._tally.complete({k: array[first:end] for k, array in tape.items()})
+            )
+            backlog.cursor = end
+        block, broken = backlog.cut()
+        self._sent[slot.index] = episodes, _oldest(block[POLICY_VERSION])
+        steps, lanes = block[FLAGS].size, True
+        if self._postprocess:
+            from headrace.actors.collect.postprocess import postprocess
+
+            if policy := self._policy:
+                policy.refresh()
+            context = replace(self._context, policy=policy and policy.module)
+            with self._scope():
+                lanes = postprocess(self._postprocess, context, block, self._recorder.schema, slot)
+        else:
+            fill_time_major(slot, block, self._recorder.schema)
+        return Note(position + steps, lanes, broken)
+
+    def _stored(self, slot: Slot) -> None:
+        """The consumer replies with a Failure, or with whether the rate limit held the rollout."""
+        self._news.set()
+        if isinstance(slot.reply, Failure):
+            self._failure = self._failure or slot.reply
+            self._over.set()
+            return
+        episodes, self._oldest_version = self._sent.pop(slot.index)
+        self._episodes += episodes
+        self._position = max(self._position, slot.note.position)
+        if self._job.buffered:
+            self._blocked_by = "learner" if slot.reply else "shards"
+
+    async def beat(self, least: float, most: float) -> Report:
+        """Report `least` seconds after the last beat, or up to `most` while nothing is stored.
+
+        When collecting is over, it reports at once.
+        """
+        await self._beat.wait(least, self._over)
+        await self._beat.wait(most, self._news)
+        self._beat.answer()
+        if not self._over.is_set():
+            self._news.clear()
+        return await self.report()
+
+    async def report(self) -> Report:
+        self._reports += 1
+        episodes, self._episodes = self._episodes, []
+        return Report(
+            self._reports,
+            self._position,
+            self._oldest_version,
+            episodes,
+            self._clock.totals(),
+            self._clock.activity,
+            len(self._outlets["rollouts"].pending),
+            self._failure,
+        )
+
+    async def pull(self, name: str, after: int) -> Slot | None:
+        return await self._outlets[name].pull(after)
+
+    async def release(self, name: str, *message: Any) -> None:
+        self._outlets[name].release(*message)
+
+    async def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        for outlet in self._outlets.values():
+            outlet.close()
+
+    async def close(self) -> bool:
+        """Close envs for about a second. Returns whether any is left."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + 1
+        while self._opened and loop.time() < deadline:
+            try:
+                self._opened.pop().close()
+            except Exception:
+                _log.warning("An env raised while it was closed.", exc_info=True)
+        return bool(self._opened)
+
+
+def _may_begin(rounds: int, words: memoryview) -> bool:
+    return rounds < words[station.ROUNDS]
+
+
+def _oldest(versions: Any) -> int | None:
+    """Versions only grow along a rollout, and -1 marks random steps."""
+    oldest = int(versions.min())
+    return oldest if oldest >= 0 else None

@@ -1,0 +1,128 @@
+"""The collector's inner loop: choose actions, step the envs, record the step on a tape."""
+
+import asyncio
+from collections.abc import Callable
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from headrace.actors.collect.group import Group
+from headrace.actors.collect.rollout import FLAGS
+from headrace.actors.collect.stopwatch import Stopwatch
+from headrace.actors.policy import weight_store as station
+from headrace.actors.policy.signature import Signature
+from headrace.actors.policy.weight_store import Station
+from headrace.actors.transport.queue import Outlet
+from headrace.storage.schema import POLICY_VERSION, Arrays, Schema
+
+if TYPE_CHECKING:
+    from headrace.actors.policy.policy import Policy
+
+_YIELD_EVERY = 0.01  # Seconds of stepping after which the actor's other calls get their turn.
+
+
+class Recorder:
+    """Steps `groups`, with actions from `policy`, through `requests`, or else at random.
+
+    With `requests` each group has a slot there, and steps while the others wait for actions.
+    """
+
+    def __init__(
+        self,
+        groups: list[Group],
+        signature: Signature,
+        policy: "Policy | None",
+        requests: Outlet | None,
+        switches: Station,
+        random_steps: int,
+        clock: Stopwatch,
+    ) -> None:
+        self.schema = groups[0].schema
+        self._groups, self._signature, self._policy = groups, signature, policy
+        self._requests, self._switches, self._clock = requests, switches, clock
+        self._random_steps = random_steps if policy or requests else station.UNLIMITED
+        self._results = len(groups[0].envs.results)
+        self._yielded = perf_counter()
+        for group, slot in zip(groups, requests.slots if requests else (), strict=False):
+            slot.fit(signature.inputs | signature.outputs, (group.envs.count,))
+
+    async def record(self, fit: Callable[[Schema], Arrays], first: int, end: int) -> Arrays:
+        """Record the steps `[first, end)` of the tape that `fit` gives. Returns that tape."""
+        tape, switch, words = fit(self.schema), self._clock.switch, self._switches.words
+        tape[FLAGS][first:end] = 0
+        for group in self._groups:
+            group.attach(tape)
+        asked, versions = False, [-2] * len(self._groups)
+        for step in range(first, end):
+            if words[station.PAUSED] or perf_counter() - self._yielded > _YIELD_EVERY:
+                await self._breathe()
+            at_random = self._random_steps > 0
+            if self._requests and not at_random and not asked:
+                for place in range(len(self._groups)):
+                    self._ask(self._requests, place)
+            # The last step asks for nothing: the next rollout may have to wait for new weights.
+            asked = self._requests is not None and not at_random and step + 1 < end
+            for place, group in enumerate(self._groups):
+                group.begin(step)
+                switch("inference")
+                if at_random:
+                    outputs, version = group.random_outputs(), -1
+                elif self._policy:
+                    self._policy.refresh()
+                    outputs, version = self._policy.act(group.inputs), self._policy.version
+                elif self._requests:
+                    slot = await self._requests.returned(self._requests.slots[place])
+                    outputs = {key: slot.arrays[key] for key in self._signature.outputs}
+                    version = slot.reply
+                switch("envs")
+                for key, array in outputs.items():
+                    group.columns[key][step] = array
+                if version != versions[place]:  # It holds until it changes.
+                    group.columns[POLICY_VERSION][step:end] = versions[place] = version
+                group.envs.step(outputs)
+                if len(group.envs.results) > self._results:
+                    tape = self._widen(group, tape, fit)
+                group.finish(step)
+                if asked and self._requests:
+                    self._ask(self._requests, place)
+            if at_random:
+                self._random_steps -= int(np.count_nonzero(tape[FLAGS][step] == 0))
+        return tape
+
+    def _ask(self, requests: Outlet, place: int) -> None:
+        slot, inputs = requests.slots[place], self._groups[place].inputs
+        for key in self._signature.inputs:
+            slot.arrays[key][...] = inputs[key]
+        requests.commit(slot)
+
+    def _widen(self, group: Group, tape: Arrays, fit: Callable[[Schema], Arrays]) -> Arrays:
+        """Make room for the keys of `info`, whose shapes the first step has shown."""
+        recorded = {key: array.copy() for key, array in tape.items()}
+        self.schema, self._results = group.schema, len(group.envs.results)
+        tape = fit(self.schema)
+        for key, array in recorded.items():
+            tape[key][...] = array
+        for other in self._groups:
+            for key, array in group.envs.results.items():
+                other.envs.results.setdefault(
+                    key, np.zeros((other.envs.count, *array.shape[1:]), array.dtype)
+                )
+            other.attach(tape)
+        return tape
+
+    async def _breathe(self) -> None:
+        await self.wait_until(lambda words: not words[station.PAUSED], "paused")
+        for _ in range(4):  # A call from outside takes a few turns of the loop.
+            await asyncio.sleep(0)
+        self._yielded = perf_counter()
+
+    async def wait_until(self, condition: Callable[[memoryview], bool], activity: str) -> None:
+        bell, before = self._switches.bell, self._clock.activity
+        while True:
+            heard = bell.heard()
+            if condition(self._switches.words):
+                self._clock.switch(before)
+                return
+            self._clock.switch(activity)
+            await bell.wait(heard, 1.0)

@@ -1,0 +1,1 @@
+"""Running the policy, and carrying its weights to the actors."""

@@ -1,0 +1,139 @@
+"""The inference actor: it runs the policy on batches of several collectors' requests.
+
+It keeps nothing between batches: recurrent state travels with each request. So when it dies,
+its successor takes the unanswered requests and no step is lost.
+"""
+
+import asyncio
+from time import monotonic
+
+import numpy as np
+
+from headrace.actors.options import Central, Context, PolicyRecipe
+from headrace.actors.policy.signature import Interface, Signature
+from headrace.actors.policy.weight_store import Address, Station
+from headrace.actors.runtime.failure import Failure
+from headrace.actors.runtime.heartbeat import Beat
+from headrace.actors.transport.polling import Polling
+from headrace.actors.transport.queue import Inlet, LocalInlet, Slot, Source
+
+_TURN = 0.01  # Seconds of answering after which the actor's other calls get their turn.
+
+
+class Inference:
+    def __init__(self, recipe: PolicyRecipe, central: Central, context: Context) -> None:
+        self._recipe, self._context = recipe, context
+        self._max_batch = central.max_batch or 1 << 62
+        usual_wait = 0.0 if recipe.acting.device == "cpu" else 0.001
+        self._max_wait = usual_wait if central.max_wait is None else central.max_wait
+        self._polling = Polling(enabled=not recipe.shares_process)
+        self._local: list[LocalInlet] = []
+        self._inlets: dict[int, Inlet] = {}
+        self._answered: dict[Inlet, float] = {}
+        self._timer: asyncio.Handle | None = None
+        self._due = False
+        self._failure: Failure | None = None
+        self._failed = asyncio.Event()
+        self._beat = Beat()
+
+    async def setup(self) -> None:
+        from headrace.actors.policy.policy import Policy
+
+        self._policy = Policy(self._recipe, self._context)
+
+    async def probe(self, interface: Interface) -> Signature:
+        return self._policy.probe(interface)
+
+    async def start(self, station: Address) -> None:
+        self._policy.station = Station.open(station)
+
+    async def serve(self, collector: int, source: Source, node: str) -> None:
+        """Answer a collector's requests from now on, in place of its predecessor's."""
+        if old := self._inlets.pop(collector, None):
+            old.close()
+            del self._answered[old]
+        inlet = self._inlets[collector] = source.connect(node)
+        self._answered[inlet] = 0.0
+        self._local = [each for each in self._answered if isinstance(each, LocalInlet)]
+        inlet.arrived = self._arrived
+
+    def _arrived(self) -> None:
+        """Run a batch at the end of this turn of the loop if one is complete, else set a timer."""
+        if self._due:
+            return
+        if self._complete():
+            self._due = True
+            asyncio.get_running_loop().call_soon(self._run)
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(self._max_wait, self._run)
+
+    def _complete(self) -> bool:
+        """Whether the requests that have come need wait for no other."""
+        waiting = sum([item.shape[0] for inlet in self._answered for item in inlet.items])
+        if not waiting or not self._max_wait or waiting >= self._max_batch:
+            return waiting > 0
+        # A collector that has had its answer for longer than the deadline is slow, not busy.
+        since = monotonic() - self._max_wait
+        return all(inlet.items or at <= since for inlet, at in self._answered.items())
+
+    def _look(self) -> bool:
+        for inlet in self._local:
+            inlet.poll()
+        return self._complete()
+
+    def _run(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        # Only the loop brings requests from other machines.
+        ends = monotonic() + _TURN * (len(self._local) == len(self._inlets))
+        self._timer, self._due = None, True
+        try:
+            while self._failure is None:
+                while batch := self._take():
+                    self._answer(batch)
+                if monotonic() >= ends or not self._polling.until(self._look):
+                    break
+        except (Exception, SystemExit) as error:
+            self._failure = Failure.of(error)
+            self._failed.set()
+        self._due = False
+        if self._failure is None and any(inlet.items for inlet in self._answered):
+            self._arrived()
+
+    def _take(self) -> list[tuple[Inlet, Slot]]:
+        batch, room = list[tuple[Inlet, Slot]](), self._max_batch
+        for inlet in self._answered:
+            while inlet.items and (not batch or inlet.items[0].shape[0] <= room):
+                batch.append((inlet, inlet.items.popleft()))
+                room -= batch[-1][1].shape[0]
+        return batch
+
+    def _answer(self, batch: list[tuple[Inlet, Slot]]) -> None:
+        policy = self._policy
+        policy.refresh()
+        # Always a copy, so that a policy which changes its input can't spoil a request.
+        keys = policy.signature.inputs
+        outputs = policy.act(
+            {k: np.concatenate([item.arrays[k] for _, item in batch]) for k in keys}
+        )
+        first, now = 0, monotonic()
+        for inlet, item in batch:
+            rows = slice(first, first := first + item.shape[0])
+            inlet.release(item, policy.version, {key: out[rows] for key, out in outputs.items()})
+            self._answered[inlet] = now
+
+    async def beat(self, least: float, most: float) -> None:
+        """Answer after `least` seconds, as the run can't finish while this call is outstanding."""
+        await self._beat.wait(least, self._failed)
+        self._beat.answer()
+        if self._failure:
+            raise self._failure.error()
+
+    async def stop(self) -> None:
+        for inlet in self._inlets.values():
+            inlet.close()
+        self._inlets, self._answered, self._local = {}, {}, []
+
+    async def close(self) -> bool:
+        """It has no envs to close."""
+        return False

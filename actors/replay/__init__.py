@@ -1,0 +1,1 @@
+"""The buffer across processes and machines."""

@@ -1,0 +1,1 @@
+"""Placing actors and calling them, on Ray or in the caller's process."""

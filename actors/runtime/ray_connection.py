@@ -1,0 +1,221 @@
+"""This process's one connection to Ray, shared by every buffer and pipeline in it.
+
+This is the one module that uses Ray's private names in the caller's process. Ray reads its loopback
+and token settings once, so `_reload_settings` makes a process that has already imported it read
+them again. `tests/actors/runtime/test_ray_connection.py` fails if those names change.
+"""
+
+import contextlib
+import ctypes
+import logging
+import math
+import os
+import random
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from headrace.actors.runtime import cluster
+from headrace.storage.errors import OptionError, WorkerError
+
+# Options of ray.init that concern the connecting program rather than the cluster.
+_JOB_OPTIONS = {
+    "configure_logging",
+    "job_config",
+    "log_to_driver",
+    "logging_config",
+    "logging_format",
+    "logging_level",
+    "namespace",
+    "runtime_env",
+}
+
+
+class _Connection:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.users = 0
+        self.undo = contextlib.ExitStack()
+        self.access: cluster.Access | None = None
+        self.address: str | None = None
+
+
+_connection = _Connection()
+
+
+def connected() -> bool:
+    return "ray" in sys.modules and bool(getattr(sys.modules["ray"], "is_initialized", bool)())
+
+
+def private_cluster() -> cluster.Access | None:
+    """The cluster that this process is connected to, if Headrace started it."""
+    return _connection.access
+
+
+def acquire(address: str | None, options: Mapping[str, Any]) -> None:
+    with _connection.lock:
+        if not connected():
+            with contextlib.ExitStack() as undo:
+                _connect(address, options, undo)
+                _connection.undo = undo.pop_all()
+        elif _connection.address and not _names_this_cluster(address):
+            raise OptionError(
+                f"address={address!r} can't be joined: this process is connected to "
+                f"{_connection.address}, and Ray allows one cluster a process."
+            )
+        _connection.users += 1
+
+
+def _names_this_cluster(address: str | None) -> bool:
+    private = address == "local" and _connection.access is not None
+    return private or address in (None, "auto", _connection.address)
+
+
+def release() -> None:
+    with _connection.lock:
+        _connection.users -= 1
+        if not _connection.users:
+            _connection.access = _connection.address = None
+            _connection.undo.close()
+
+
+def users_cluster() -> str | None:
+    """The address of a cluster that the user started, from RAY_ADDRESS or `ray start`."""
+    if address := os.environ.get("RAY_ADDRESS"):
+        return None if address == "local" else address
+    root = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    with contextlib.suppress(OSError, UnicodeDecodeError):
+        address = Path(root, "ray", "ray_current_cluster").read_text().strip()
+        # The file outlives a killed cluster, and by now its address may be a stranger's.
+        if _has_a_node_here(address) and cluster.listening(address):
+            return address
+    return None
+
+
+def _has_a_node_here(address: str) -> bool:
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.name() == "raylet" and f"--gcs-address={address}" in process.cmdline():
+                return True
+    return False
+
+
+def _unusable(address: str) -> str | None:
+    """Why no cluster can be joined there. Ray would retry for many minutes before it said so."""
+    if address == "auto":
+        return None
+    if "://" in address:
+        return (
+            f"address={address!r} is a Ray Client address. Headrace shares memory with its "
+            "actors, so run the program on a node of the cluster and pass HOST:PORT."
+        )
+    if not cluster.listening(address):
+        return f"No Ray cluster answers at address={address!r}. It must be HOST:PORT."
+    encrypted = os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
+    if not encrypted and not cluster.speaks_grpc(address):
+        return (
+            f"What listens at address={address!r} doesn't answer as Ray does. Use the port that "
+            "`ray start` prints, by default 6379, and set RAY_USE_TLS=1 if the cluster has it."
+        )
+    return None
+
+
+def _connect(address: str | None, options: Mapping[str, Any], undo: contextlib.ExitStack) -> None:
+    source = "RAY_ADDRESS" if os.environ.get("RAY_ADDRESS") else "`ray start`"
+    hint = "" if address else f" The address is from {source}; pass 'local' for a private cluster."
+    address = None if address == "local" else address or users_cluster()
+    job = {"log_to_driver": False, "logging_level": logging.ERROR, **options}
+    if address is None:
+        own = {key: value for key, value in options.items() if key not in _JOB_OPTIONS}
+        started = cluster.Cluster(own, forwards_logs=bool(job["log_to_driver"]))
+        undo.callback(started.stop)
+        import_ray()
+        access: cluster.Access | None = started.wait()
+        job = {key: value for key, value in job.items() if key in _JOB_OPTIONS}
+    elif problem := _unusable(address):
+        raise OptionError(problem + hint)
+    else:
+        access = next((found for found in cluster.running() if found.address == address), None)
+    ray = import_ray()
+    if access is not None:
+        address = access.address
+        undo.enter_context(settings(access.environment))
+    try:
+        with _undisturbed():
+            ray.init(address=address, **job)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise WorkerError(f"Could not connect to Ray at {address}.{hint}\n{error}") from error
+    undo.callback(_undisturbed()(ray.shutdown))
+    if not job["log_to_driver"]:  # Ray would still print each actor's death on standard output.
+        ray._private.worker._worker_logs_enabled = False
+        undo.callback(setattr, ray._private.worker, "_worker_logs_enabled", True)
+    _connection.access, _connection.address = access, address
+
+
+def import_ray() -> Any:
+    with _undisturbed():
+        import ray
+    return ray
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Put back what importing or connecting to Ray changes in the caller's process."""
+    state, hook, factory = random.getstate(), sys.excepthook, logging.getLogRecordFactory()
+    # Ray's C++ sets a handler too, from any thread, and the signal module can't see or undo that.
+    sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(256)
+    handler = signal.getsignal(signal.SIGTERM)
+    sigaction(signal.SIGTERM, None, action)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+        sigaction(signal.SIGTERM, action, None)
+        random.setstate(state)
+        sys.excepthook = hook
+        logging.setLogRecordFactory(factory)
+
+
+@contextlib.contextmanager
+def settings(environment: Mapping[str, str]) -> Iterator[None]:
+    """Give Ray these environment variables, even if it has been imported."""
+    before = {name: os.environ.get(name) for name in environment}
+    os.environ.update(environment)
+    try:
+        _reload_settings()
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        _reload_settings()
+
+
+def _reload_settings() -> None:
+    ray = import_ray()
+    constants = ray._private.ray_constants
+    constants.ENABLE_RAY_CLUSTER = constants.env_bool(constants.ENABLE_RAY_CLUSTERS_ENV_VAR, True)
+    ray._raylet.Config.initialize("")
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+
+def queued(demand: Mapping[str, float]) -> bool:
+    """Whether anything waits for just these resources. One that is slow to start doesn't."""
+    ray = import_ray()
+    from ray.core.generated.gcs_pb2 import ResourceUsageBatchData  # type: ignore[attr-defined]
+
+    usage = ray._private.state.state._connect_and_get_accessor().get_all_resource_usage()
+    load = ResourceUsageBatchData.FromString(usage).resource_load_by_shape
+    return any(
+        all(math.isclose(waiting.shape.get(k, 0), n, rel_tol=1e-3) for k, n in demand.items())
+        and (waiting.num_ready_requests_queued or waiting.num_infeasible_requests_queued)
+        for waiting in load.resource_demands
+    )

@@ -1,0 +1,283 @@
+"""The runtime that gives each actor a Ray worker process."""
+
+import asyncio
+import contextlib
+import ctypes
+import functools
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from headrace.actors.runtime import ray_connection
+from headrace.actors.runtime.deadline import Patience
+from headrace.actors.runtime.failure import ActorLostError, Failure
+from headrace.actors.runtime.runtime import Actor, Role, Runtime
+from headrace.storage import checks
+from headrace.storage.errors import OptionError
+from headrace.storage.threads import in_thread, outcome
+
+_NAMESPACE = "headrace"  # Another program finds a name only in the same namespace.
+_GPU_SHARE = 0.01
+_PLACING = 5.0  # Seconds after which an actor that has no room counts as a shortfall.
+# For actors whose results cross machines. Ray would send one over 100 kB through both nodes' object
+# stores, which takes twice as long as sending it in the call's reply.
+BULKY_RESULTS = dict.fromkeys(
+    ("RAY_max_direct_call_object_size", "RAY_task_rpc_inlined_bytes_limit"), str(32 << 20)
+)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_RESERVED = {"name", "namespace", "lifetime", "max_restarts", "max_concurrency", "get_if_exists"}
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning blocks of megabytes, which the next batch would fault in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+class HeadraceActor:
+    """Holds one actor in a Ray worker, which runs async actors on uvloop."""
+
+    def __init__(self, path: list[str]) -> None:
+        sys.path.extend(entry for entry in path if entry not in sys.path)
+        keep_freed_memory()
+        self._instance: Any = self
+
+    async def where(self) -> tuple[str, int]:
+        return ray_connection.import_ray().get_runtime_context().get_node_id(), os.getpid()
+
+    async def build(self, cls: type, args: tuple[Any, ...]) -> None:
+        self._instance = cls(*args)
+
+    async def call(self, method: str, args: tuple[Any, ...]) -> tuple[Any, Failure | None]:
+        try:
+            return await getattr(self._instance, method)(*args), None
+        except (Exception, SystemExit) as error:
+            return None, Failure.of(error)
+
+
+@functools.cache
+def _remote_class() -> Any:
+    return ray_connection.import_ray().remote(HeadraceActor)
+
+
+async def _result(submit: Callable[[], Any]) -> Any:
+    if not ray_connection.connected():  # Ray would start a cluster of its own.
+        raise ActorLostError("Ray has been shut down.")
+    exceptions = sys.modules["ray"].exceptions
+    try:
+        return await outcome(submit().future())
+    except exceptions.RayError as error:
+        cause = " ".join(line for line in str(error).splitlines() if not line.startswith("\t"))
+        raise ActorLostError(f"Its process is gone. Ray says: {cause}") from None
+
+
+class _RayActor(Actor):
+    def __init__(self, handle: Any, node: str = "", pid: int = 0) -> None:
+        self._handle, self.node, self.pid = handle, node, pid
+        self.marker: Path | None = None
+
+    async def locate(self) -> None:
+        self.node, self.pid = await _result(self._handle.where.remote)
+
+    async def call(self, method: str, *args: Any) -> Any:
+        value, failure = await _result(lambda: self._handle.call.remote(method, args))
+        if failure is not None:
+            raise failure.error()
+        return value
+
+    def kill(self) -> None:
+        if self.marker:
+            self.marker.unlink(missing_ok=True)
+        if ray_connection.connected():
+            with contextlib.suppress(ValueError):  # It belonged to a cluster that has ended.
+                sys.modules["ray"].kill(self._handle)
+
+
+@dataclass(frozen=True)
+class Ray(Runtime):
+    """Runs each actor in a Ray worker. With no cluster to join, starts a private one.
+
+    Actors reserve no CPU unless their options say so. Headrace shuts down only a cluster that it
+    started, once the last buffer or pipeline on it has closed.
+
+    Attributes:
+        address: A cluster to join. None takes the one that this process is connected to, or that
+            RAY_ADDRESS or `ray start` names, or else starts one. `"local"` skips the second.
+        init_options: Keyword arguments of `ray.init`, used if this process isn't connected yet.
+        collector_options: Ray's actor options, such as `num_cpus` or `resources`.
+        inference_options: The same for inference actors.
+        shard_options: The same for shards. A shard's rows are kept on its node.
+        direct_sampling: Fetch samples from other nodes over TCP connections of their own, which
+            is several times faster than through Ray. Each shard then opens a port on its node.
+    """
+
+    address: str | None = None
+    _: KW_ONLY
+    init_options: Mapping[str, Any] | None = None
+    collector_options: Mapping[str, Any] | None = None
+    inference_options: Mapping[str, Any] | None = None
+    shard_options: Mapping[str, Any] | None = None
+    direct_sampling: bool = False
+
+    shares_process = False
+
+    def __post_init__(self) -> None:
+        checks.instance("address", self.address, (str, type(None)), "a string like 'HOST:PORT'")
+        checks.instance("direct_sampling", self.direct_sampling, bool, "True or False")
+        for name in ("init_options", "collector_options", "inference_options", "shard_options"):
+            options = getattr(self, name)
+            checks.instance(name, options, (Mapping, type(None)), "a dict")
+            reserved = {"address", "_temp_dir"} if name == "init_options" else _RESERVED
+            if taken := sorted(reserved & set(options or ())):
+                raise OptionError(f"{name} can't set {taken[0]!r}: Headrace manages it.")
+
+    @property
+    def joins_cluster(self) -> bool:
+        if ray_connection.connected():
+            return ray_connection.private_cluster() is None
+        return self.address != "local" and bool(self.address or ray_connection.users_cluster())
+
+    def acquire(self) -> None:
+        ray_connection.acquire(self.address, self.init_options or {})
+
+    def release(self) -> None:
+        ray_connection.release()
+
+    def here(self) -> str:
+        if not ray_connection.connected():
+            raise ActorLostError("This process isn't connected to Ray. Use hr.connect(name).")
+        return str(sys.modules["ray"].get_runtime_context().get_node_id())
+
+    def nodes(self) -> list[str]:
+        here = self.here()
+        alive = [node for node in sys.modules["ray"].nodes() if node["Alive"]]
+        workers = [node for node in alive if node["Resources"].get("CPU")] or alive
+        return sorted((node["NodeID"] for node in workers), key=lambda node: (node != here, node))
+
+    def sampling_host(self, node: str) -> str | None:
+        nodes = sys.modules["ray"].nodes() if self.direct_sampling else ()
+        return next((each["NodeManagerAddress"] for each in nodes if each["NodeID"] == node), None)
+
+    def parcel(self, value: Any, what: str) -> Callable[[], Any]:
+        try:
+            return functools.partial(pickle.loads, cloudpickle.dumps(value))
+        except Exception as error:
+            raise OptionError(
+                f"{what} can't be pickled for the actors ({type(error).__name__}: {error}). Pass "
+                "a factory that builds it, and that refers to nothing unpicklable."
+            ) from error
+
+    async def spawn(
+        self,
+        role: Role,
+        cls: type,
+        *args: Any,
+        index: int = 0,
+        node: str | None = None,
+        name: str | None = None,
+        device: str = "cpu",
+    ) -> Actor:
+        options = await in_thread(self._options, role, index, node, device)
+        if name is not None:
+            if await self.find(name):
+                raise OptionError(f"name={name!r} is taken by another buffer or pipeline.")
+            options |= {"name": name, "namespace": _NAMESPACE}
+        path = [os.path.abspath(entry) for entry in sys.path]
+        try:
+            actor = _RayActor(_remote_class().options(**options).remote(path))
+        except (TypeError, ValueError) as error:
+            raise OptionError(f"Ray refuses {role}_options: {error}") from error
+        try:
+            if name is not None and (access := ray_connection.private_cluster()):
+                actor.marker = access.marker(name)
+                actor.marker.touch()
+            await _placed(actor, f"{role} {index}", options)
+            await actor.call("build", cls, args)
+        except BaseException as error:
+            actor.kill()
+            # Ray takes seconds to notice a lost node. With soft affinity it would place at random.
+            chosen = getattr(options["scheduling_strategy"], "node_id", None)
+            movable = chosen and node is None and "scheduling_strategy" not in self._given(role)
+            if movable and isinstance(error, ActorLostError) and await self._is_lost(chosen):
+                return await self.spawn(role, cls, *args, index=index, name=name, device=device)
+            raise
+        return actor
+
+    async def _is_lost(self, node: object) -> bool:
+        return node not in await in_thread(self.nodes)
+
+    def _given(self, role: Role) -> Mapping[str, Any]:
+        return getattr(self, f"{role}_options", None) or {}
+
+    def _options(self, role: Role, index: int, node: str | None, device: str) -> dict[str, Any]:
+        given = self._given(role)
+        options = {"num_cpus": 0, "max_concurrency": 100_000, "enable_task_events": False, **given}
+        if device != "cpu":
+            options.setdefault("num_gpus", _GPU_SHARE)
+        variables: dict[str, str] = {}
+        if role in ("shard", "collector") and not ray_connection.private_cluster():
+            variables |= BULKY_RESULTS
+        if ":" in device:  # "cuda:1" must mean the machine's second card, whichever Ray books.
+            variables["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
+        if variables:
+            runtime_env = options["runtime_env"] = dict(options.get("runtime_env") or {})
+            runtime_env["env_vars"] = variables | dict(runtime_env.get("env_vars", {}))
+        nodes = self.nodes()
+        if node is None and (
+            _demand(options) or {"label_selector", "accelerator_type"} & set(given)
+        ):
+            options.setdefault("scheduling_strategy", "SPREAD")
+        elif node is not None or "scheduling_strategy" not in options:
+            strategies = sys.modules["ray"].util.scheduling_strategies
+            chosen = node or nodes[index % len(nodes)]
+            options["scheduling_strategy"] = strategies.NodeAffinitySchedulingStrategy(
+                chosen, False
+            )
+        return options
+
+    async def find(self, name: str) -> Actor | None:
+        try:
+            actor = _RayActor(await in_thread(sys.modules["ray"].get_actor, name, _NAMESPACE))
+            await actor.locate()
+        except (ValueError, ActorLostError):
+            return None
+        return actor
+
+
+def _demand(options: Mapping[str, Any]) -> dict[str, float]:
+    named = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+    demand = {resource: options.get(option) for resource, option in named.items()}
+    return {k: v for k, v in {**demand, **(options.get("resources") or {})}.items() if v}
+
+
+async def _placed(actor: _RayActor, who: str, options: Mapping[str, Any]) -> None:
+    """Wait for an actor's process. Ray itself waits in silence when there is no room."""
+    ray, demand = sys.modules["ray"], _demand(options)
+    if "placementgroup" in type(options["scheduling_strategy"]).__name__.lower():
+        demand = {}
+    located = asyncio.ensure_future(actor.locate())
+    patience, began = Patience("The supervisor", slow=True), time.monotonic()
+    try:
+        while not (await asyncio.wait([located], timeout=1.0))[0]:
+            if demand and time.monotonic() - began > _PLACING:
+                free = await in_thread(ray.available_resources)
+                short = [name for name, amount in demand.items() if free.get(name, 0) < amount]
+                queued = await in_thread(ray_connection.queued, demand)
+                if short and queued:
+                    raise OptionError(
+                        f"Ray has no room for {who}: it asks for {demand[short[0]]:g} {short[0]}, "
+                        f"and {free.get(short[0], 0):g} is free. Ask for less in hr.Ray's "
+                        "options, use fewer actors, or add nodes."
+                    )
+            patience.allow(f"Ray to start {who}{f' with {demand}' if demand else ''}.")
+        located.result()
+    finally:
+        located.cancel()

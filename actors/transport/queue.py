@@ -1,0 +1,348 @@
+"""The bounded, awaitable queue between two actors.
+
+Invariant: a slot belongs to the producer until `commit`, then to the consumer until `release`.
+Items are numbered and kept until they are released, so a consumer that takes a dead one's place
+gets all that is unreleased, in order.
+
+The producer owns the slots, in shared memory. A consumer on the same machine maps them, and the two
+pass small messages over a socket that their event loops watch; its end-of-file says that the peer
+died. A consumer elsewhere pulls the slots' arrays through the runtime.
+
+    slot = await outlet.reserve()                 item = await inlet.get()
+    slot.fit(schema, shape); fill slot.arrays     read item.arrays
+    outlet.commit(slot, note)                     inlet.release(item)
+"""
+
+import asyncio
+import contextlib
+import math
+import os
+import pickle
+import secrets
+import socket
+import struct
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from headrace.actors.runtime.failure import ActorLostError
+from headrace.actors.runtime.runtime import Actor
+from headrace.actors.transport.polling import Polling
+from headrace.storage.schema import Arrays, Block, Schema
+from headrace.storage.shm.memory import Segment
+
+_LARGEST_MESSAGE = 1 << 17
+_POLL = 5.0  # Seconds that a remote consumer's call stays parked.
+
+
+@dataclass
+class Slot:
+    """Arrays that share leading axes, and what is said about them. `cache` is the consumer's."""
+
+    index: int = 0
+    number: int = -1
+    note: Any = None
+    schema: Schema = field(default_factory=dict)
+    shape: tuple[int, ...] = ()
+    arrays: Arrays = field(default_factory=dict)
+    segment: Segment | None = None
+    cache: Any = None
+    reply: Any = None
+    described: bool = False
+
+    def fit(self, schema: Schema, shape: tuple[int, ...]) -> Arrays:
+        """Make the slot hold `schema` with these leading axes. It keeps its memory if it can."""
+        if shape != self.shape or (schema is not self.schema and schema != self.schema):
+            block = Block(schema, math.prod(shape))
+            if self.segment is None or block.nbytes > len(self.segment.bytes):
+                self.segment = Segment.create(block.nbytes)
+            self.arrays = block.views(self.segment.bytes, shape)
+            self.schema, self.shape, self.described = schema, shape, False
+        return self.arrays
+
+
+class _Signal:
+    """Wakes every waiter on one loop. Cancelling a wait loses nothing."""
+
+    def __init__(self) -> None:
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def wait(self) -> asyncio.Future[None]:
+        self._waiters = [waiter for waiter in self._waiters if not waiter.done()]
+        self._waiters.append(asyncio.get_running_loop().create_future())
+        return self._waiters[-1]
+
+    def fire(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+
+class _Wire:
+    """A connected socket on the running loop. `receive` gets each message, then None at the end."""
+
+    def __init__(self, connection: socket.socket, receive: Callable[[Any], None]) -> None:
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        if struct.unpack("3I", credentials)[1] != os.geteuid():
+            connection.close()
+            raise ConnectionError("The other end of the queue belongs to another user.")
+        connection.setblocking(False)
+        self._socket, self._receive = connection, receive
+        self._buffer = memoryview(bytearray(_LARGEST_MESSAGE))
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(connection.fileno(), self.read)
+
+    def read(self) -> None:
+        """Take one message, if there is one."""
+        try:
+            count = self._socket.recv_into(self._buffer)
+        except BlockingIOError:
+            return
+        except OSError:
+            count = 0
+        if not count:
+            self.close()
+        self._receive(pickle.loads(self._buffer[:count]) if count else None)
+
+    def send(self, message: Any) -> None:
+        """Never blocks: a few small messages are outstanding at most. Reading finds a dead peer."""
+        try:
+            self._socket.send(pickle.dumps(message), socket.MSG_NOSIGNAL)
+        except ConnectionError:
+            return
+
+    def close(self) -> None:
+        if self._socket.fileno() >= 0:
+            self._loop.remove_reader(self._socket.fileno())
+            self._socket.close()
+
+
+class Outlet:
+    """The producer's end, with `depth` slots. `on_release` sees each slot as it comes back.
+
+    `eager` is for a consumer in another process that answers within microseconds.
+    """
+
+    def __init__(
+        self, depth: int, on_release: Callable[[Slot], None] | None = None, *, eager: bool = False
+    ) -> None:
+        self._polling = Polling(enabled=eager)
+        self.slots = [Slot(index) for index in range(depth)]
+        self.pending: dict[int, Slot] = {}
+        self.address = f"\0headrace-{secrets.token_hex(12)}"
+        self._on_release = on_release
+        self._committed = 0
+        self._wire: _Wire | None = None
+        self._released, self._filled = _Signal(), _Signal()
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener.bind(self.address)
+        self._listener.listen()
+        self._listener.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._listener.fileno(), self._accept)
+
+    async def reserve(self) -> Slot:
+        """The next slot, once the consumer has released it."""
+        return await self.returned(self.slots[self._committed % len(self.slots)])
+
+    async def returned(self, slot: Slot) -> Slot:
+        """Wait until the consumer has released the slot."""
+
+        def back() -> bool:
+            if self._wire:
+                self._wire.read()
+            return slot.number not in self.pending
+
+        if slot.number in self.pending and self._wire:
+            self._polling.until(back)
+        while slot.number in self.pending:
+            await self._released.wait()
+        return slot
+
+    def commit(self, slot: Slot, note: Any = None) -> None:
+        slot.number, slot.note = self._committed, note
+        self._committed += 1
+        self.pending[slot.number] = slot
+        self._announce(slot)
+        self._filled.fire()
+
+    async def pull(self, after: int) -> Slot | None:
+        """For a remote consumer: the first unreleased item past `after`, or None for now."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_POLL):
+                while (
+                    slot := next((s for n, s in self.pending.items() if n > after), None)
+                ) is None:
+                    await self._filled.wait()
+                return Slot(
+                    slot.index, slot.number, slot.note, slot.schema, slot.shape, slot.arrays
+                )
+        return None
+
+    def release(self, number: int, reply: Any, arrays: Arrays | None = None) -> None:
+        """Take a slot back. A repeat does nothing."""
+        if (slot := self.pending.pop(number, None)) is not None:
+            for key, array in (arrays or {}).items():
+                slot.arrays[key][...] = array
+            slot.reply = reply
+            if self._on_release:
+                self._on_release(slot)
+            self._released.fire()
+
+    def close(self) -> None:
+        if self._listener.fileno() >= 0:
+            asyncio.get_running_loop().remove_reader(self._listener.fileno())
+            self._listener.close()
+        if self._wire:
+            self._wire.close()
+        self.slots, self.pending, self._on_release = [], {}, None
+
+    def _accept(self) -> None:
+        try:
+            wire = _Wire(self._listener.accept()[0], self._receive)
+        except (BlockingIOError, ConnectionError):
+            return
+        if self._wire:
+            self._wire.close()
+        self._wire = wire
+        for slot in self.slots:
+            slot.described = False
+        for slot in self.pending.values():
+            self._announce(slot)
+
+    def _announce(self, slot: Slot) -> None:
+        if self._wire and slot.segment:
+            layout = None if slot.described else (slot.segment.handle, slot.schema, slot.shape)
+            self._wire.send((slot.index, slot.number, slot.note, layout))
+            slot.described = True
+
+    def _receive(self, message: Any) -> None:
+        if message is None:
+            self._wire = None
+        else:
+            self.release(*message)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where an outlet is. Its actor offers `pull(name, after)` and `release(name, ...)`."""
+
+    actor: Actor
+    name: str
+    address: str
+
+    def connect(self, node: str) -> "Inlet":
+        """Open the consumer's end, from `node`. Raises ConnectionError if the producer is gone."""
+        return LocalInlet(self.address) if node == self.actor.node else RemoteInlet(self)
+
+
+class Inlet(ABC):
+    """The consumer's end. Await `get`, or take from `items` when `arrived` is called."""
+
+    def __init__(self) -> None:
+        self.items: deque[Slot] = deque()
+        self._signal = _Signal()
+        self.arrived: Callable[[], None] = self._signal.fire
+        self._ended = False
+
+    async def get(self) -> Slot:
+        """The next item. Raises ConnectionError once the producer is gone."""
+        while not self.items:
+            if self._ended:
+                raise ConnectionError("The queue's producer has ended.")
+            await self._signal.wait()
+        return self.items.popleft()
+
+    @abstractmethod
+    def release(self, item: Slot, reply: Any = None, arrays: Arrays | None = None) -> None:
+        """Give the slot back, with a reply, and with `arrays` written into it."""
+
+    def close(self) -> None:
+        self._ended = True
+        self._signal.fire()
+
+
+class LocalInlet(Inlet):
+    """The consumer's end on the producer's machine."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__()
+        self._slots: dict[int, Slot] = {}
+        connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            connection.connect(address)
+        except OSError:
+            connection.close()
+            raise
+        self._wire = _Wire(connection, self._receive)
+
+    def poll(self) -> None:
+        """Take an item that has come, without waiting for the loop to notice it."""
+        if not self._ended:
+            self._wire.read()
+
+    def release(self, item: Slot, reply: Any = None, arrays: Arrays | None = None) -> None:
+        if not self._ended:
+            for key, array in (arrays or {}).items():
+                item.arrays[key][...] = array
+            self._wire.send((item.number, reply))
+
+    def close(self) -> None:
+        super().close()
+        self._wire.close()
+        self._slots.clear()
+
+    def _receive(self, message: Any) -> None:
+        if message is None:
+            self.close()
+            return
+        index, number, note, layout = message
+        if layout is not None:
+            handle, schema, shape = layout
+            segment = self._slots[index].segment if index in self._slots else None
+            try:
+                segment = segment if segment and segment.handle == handle else Segment.open(handle)
+            except ConnectionError:
+                self.close()
+                return
+            arrays = Block(schema, math.prod(shape)).views(segment.bytes, shape)
+            self._slots[index] = Slot(index, number, note, schema, shape, arrays, segment)
+        slot = self._slots[index]
+        slot.number, slot.note = number, note
+        self.items.append(slot)
+        self.arrived()
+
+
+class RemoteInlet(Inlet):
+    """The consumer's end on another machine. Its items' arrays are read-only."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self._source = source
+        self._tasks = {asyncio.ensure_future(self._pull())}
+
+    async def _pull(self) -> None:
+        after = -1
+        with contextlib.suppress(ActorLostError):
+            while True:
+                if item := await self._source.actor.call("pull", self._source.name, after):
+                    after = item.number
+                    self.items.append(item)
+                    self.arrived()
+        self.close()
+
+    def release(self, item: Slot, reply: Any = None, arrays: Arrays | None = None) -> None:
+        copies = arrays and {key: array.copy() for key, array in arrays.items()}
+        task = asyncio.ensure_future(self._release(item.number, reply, copies))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _release(self, *message: Any) -> None:
+        with contextlib.suppress(ActorLostError):
+            await self._source.actor.call("release", self._source.name, *message)
+
+    def close(self) -> None:
+        super().close()
+        for task in self._tasks:
+            task.cancel()

@@ -1,0 +1,1 @@
+"""Starting a pipeline's actors, watching them, and restarting them."""

@@ -1,0 +1,88 @@
+"""What the collectors have reported, added up for `stats()` and `episodes()`."""
+
+import logging
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from headrace.actors.collect.rollout import Finished
+from headrace.stats import Episode, Times
+from headrace.storage.schema import Array
+
+_KEPT = 200_000  # Episodes that wait for an `episodes()` iterator.
+_RECENT = 5.0  # Seconds over which the bottleneck is judged.
+_EPISODE = np.dtype(list(zip(Finished._fields, ("f8", "i8", "i8", "i8"), strict=True)))
+
+_log = logging.getLogger("headrace")
+
+
+class _Episodes:
+    """The newest episodes, numbered `[first, end)`, in one array whose entries never change.
+
+    They are copied: a report's own arrays hold on to Ray's buffers, kilobytes for each rollout.
+    """
+
+    def __init__(self) -> None:
+        self.first = self.end = 0
+        self._entries = np.empty(0, _EPISODE)
+
+    def add(self, chunk: Finished) -> None:
+        count = len(chunk.returns)
+        if self.end + count > self.first + len(self._entries):
+            kept = self.since(self.end - _KEPT)
+            self._entries = np.empty(2 * len(kept) + count, _EPISODE)
+            self._entries[: len(kept)], self.first = kept, self.end - len(kept)
+        for name, column in chunk._asdict().items():
+            self._entries[name][self.end - self.first :][:count] = column
+        self.end += count
+
+    def since(self, number: int) -> Array:
+        return self._entries[max(0, number - self.first) : self.end - self.first]
+
+
+class Progress:
+    """Written on the background loop, and read from anywhere."""
+
+    def __init__(self) -> None:
+        self.episodes = 0
+        self.recent_returns: deque[float] = deque(maxlen=100)
+        self.began = monotonic()
+        self.rate_limited: Callable[[], bool] = bool
+        self._lock = threading.Lock()
+        self._kept = _Episodes()
+        self._times = Counter[str]()
+        self._history: deque[tuple[float, dict[str, float]]] = deque([(self.began, {})])
+
+    def add(self, finished: list[Finished], times: dict[str, float]) -> None:
+        if times and self.rate_limited():  # Collectors learn why only when the wait is over.
+            times = times | {"shards": 0.0, "learner": times["learner"] + times["shards"]}
+        with self._lock:
+            for chunk in finished:
+                if count := len(chunk.returns):
+                    self._kept.add(chunk)
+                    self.episodes += count
+                    self.recent_returns.extend(chunk.returns[-100:].tolist())
+            self._times.update(times)
+            self._history.append((now := monotonic(), dict(self._times)))
+            while len(self._history) > 2 and now - self._history[1][0] > _RECENT:
+                self._history.popleft()
+
+    def summary(self) -> tuple[int, tuple[float, ...], Times, Any]:
+        """The episodes, the recent returns, the times and the bottleneck."""
+        with self._lock:
+            before = self._history[0][1]
+            lately = {k: v - before.get(k, 0) for k, v in self._times.items() if k != "paused"}
+            slowest = max(lately, key=lately.__getitem__) if any(lately.values()) else None
+            return self.episodes, tuple(self.recent_returns), Times(**self._times), slowest
+
+    def since(self, cursor: int) -> tuple[int, Iterator[Episode]]:
+        """The episodes from number `cursor` on, and the number after them."""
+        with self._lock:
+            if (missed := self._kept.first - cursor) > 0:
+                _log.warning("episodes() missed %d episodes: only %d are kept.", missed, _KEPT)
+            end, entries = self._kept.end, self._kept.since(cursor)
+        return end, (Episode(*row) for row in entries.tolist())

@@ -1,0 +1,146 @@
+"""The checkpoint's container: arrays and a JSON manifest in one checksummed file.
+
+Invariant: a path holds a whole archive or what it held before. An archive is written to a
+temporary file beside it, synced, and renamed. Reading one runs none of its content.
+docs/checkpoints.md describes the format.
+"""
+
+import contextlib
+import json
+import math
+import os
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from headrace.storage.errors import CheckpointError, CheckpointNotFoundError, DiskError
+from headrace.storage.schema import Array, Field, aligned
+from headrace.storage.shm.memory import claim_file
+
+VERSION = 1
+_MAGIC = b"HEADRACE"
+_HEADER = struct.Struct("<8sQ")  # Magic, version.
+_TRAILER = struct.Struct("<QQ8s")  # The manifest's offset, XXH3-64 of all before this, magic.
+_STEP = 8 << 20
+
+Entry = dict[str, Any]
+
+
+class ArchiveWriter:
+    """Streams arrays to a temporary file. Call `commit` or `abandon`. Every call blocks."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path)
+        if self._path.is_dir():
+            raise CheckpointError(f"{str(path)!r} is a folder. A checkpoint is one file.")
+        try:
+            descriptor, self._temporary = claim_file(self._path.parent, ".partial", 0o666)
+        except OSError as error:
+            raise self._failure(error) from error
+        self._file = os.fdopen(descriptor, "wb", buffering=0)
+        self._hash = xxhash.xxh3_64()
+        self._offset = 0
+        try:
+            self._write(_HEADER.pack(_MAGIC, VERSION))
+        except DiskError:
+            self.abandon()
+            raise
+
+    def add(self, array: Array, dtype: str | None = None) -> Entry:
+        """Append an array. Returns what the manifest needs to find it again."""
+        self._write(bytes(aligned(self._offset) - self._offset))
+        entry = {"offset": self._offset, "shape": array.shape, "dtype": dtype or array.dtype.name}
+        self._write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return entry
+
+    def commit(self, manifest: dict[str, Any]) -> None:
+        offset = self._offset
+        self._write(json.dumps(manifest).encode())
+        self._write(_TRAILER.pack(offset, self._hash.intdigest(), _MAGIC))
+        try:
+            os.fsync(self._file.fileno())
+            self._temporary.replace(self._path)
+            folder = os.open(self._path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+        except OSError as error:
+            raise self._failure(error) from error
+
+    def abandon(self) -> None:
+        """Remove the temporary file, if `commit` hasn't renamed it."""
+        self._temporary.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+    def _write(self, data: bytes | memoryview) -> None:
+        self._hash.update(data)
+        self._offset += len(data)
+        rest = memoryview(data)
+        try:
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except OSError as error:
+            raise self._failure(error) from error
+
+    def _failure(self, error: OSError) -> DiskError:
+        return DiskError(f"Could not write the checkpoint {str(self._path)!r}: {error}.")
+
+
+class Archive:
+    """An archive whose checksum has been verified. Opening one reads all of it, and blocks."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.name = repr(os.fspath(path))
+        try:
+            self._file = open(path, "rb")  # noqa: SIM115 (closed by close())
+        except FileNotFoundError:
+            raise CheckpointNotFoundError(f"There is no checkpoint at {self.name}.") from None
+        except OSError as error:
+            raise CheckpointError(f"Could not read the checkpoint {self.name}: {error}.") from error
+        try:
+            self.manifest: dict[str, Any] = self._verify()
+        except BaseException:
+            self.close()
+            raise
+
+    def _verify(self) -> Any:
+        end = os.fstat(self._file.fileno()).st_size - _TRAILER.size
+        header = self._file.read(_HEADER.size)
+        if not _MAGIC.startswith(header[:8]):
+            raise CheckpointError(f"{self.name} is not a Headrace checkpoint.")
+        if end >= _HEADER.size and (version := _HEADER.unpack(header)[1]) > VERSION:
+            raise CheckpointError(
+                f"The checkpoint {self.name} has format version {version}, newer than the "
+                f"{VERSION} that this Headrace reads. Upgrade Headrace."
+            )
+        trailer = os.pread(self._file.fileno(), _TRAILER.size, max(0, end))
+        if end < _HEADER.size or not trailer.endswith(_MAGIC):
+            raise CheckpointError(f"The checkpoint {self.name} is cut short: its end is missing.")
+        offset, checksum, _ = _TRAILER.unpack(trailer)
+        found = xxhash.xxh3_64()
+        for start in range(0, end, _STEP):
+            found.update(os.pread(self._file.fileno(), min(_STEP, end - start), start))
+        if found.intdigest() == checksum and offset < end:
+            with contextlib.suppress(ValueError):
+                manifest = json.loads(os.pread(self._file.fileno(), end - offset, offset))
+                if isinstance(manifest, dict):
+                    return manifest
+        raise CheckpointError(f"The checkpoint {self.name} is corrupt: its checksum doesn't match.")
+
+    def array(self, entry: Entry) -> Array:
+        """Read an array, in its carrier type if numpy lacks its own."""
+        field = Field(tuple(entry["shape"]), entry["dtype"])
+        self._file.seek(entry["offset"])
+        if field.numpy.kind in "biufc":
+            array = np.fromfile(self._file, field.numpy, math.prod(field.shape))
+            if array.nbytes == field.nbytes:
+                return array.reshape(field.shape)
+        raise CheckpointError(f"The checkpoint {self.name} is corrupt: an array can't be read.")
+
+    def close(self) -> None:
+        self._file.close()

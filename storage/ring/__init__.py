@@ -1,0 +1,1 @@
+"""One shard's rows, their links and their priorities."""

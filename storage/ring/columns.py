@@ -1,0 +1,148 @@
+"""A ring's data in host memory or a file, and the gather over such rings."""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from headrace.storage.ring import kernels
+from headrace.storage.ring.layout import Layout, Pool
+from headrace.storage.ring.rows import Leaf
+from headrace.storage.schema import REWARD, Array, Field, Key
+from headrace.storage.shm.memory import Segment
+
+NO_KEYS = np.empty(0, np.int64)
+
+
+class Columns(Protocol):
+    """What a ring needs from the memory that holds its data."""
+
+    def write(self, leaves: Mapping[Key, Leaf], select: Array, slots: Array) -> None:
+        """Start copying the selected rows into consecutive slots, which may wrap once."""
+
+    def write_frames(self, pool: Pool, sources: Array, numbers: Array) -> None:
+        """Start copying the frames at host addresses into the pool."""
+
+    def read_frames(self, pool: Pool, numbers: Array) -> Array:
+        """Copy frames to the host."""
+
+    def finish(self) -> None:
+        """Return once every copy that was started has landed."""
+
+
+class Gather(Protocol):
+    """Copies rows out of this machine's rings. The copies have landed when a call returns."""
+
+    def __call__(
+        self, keys: Array, lasts: Array | None = None, only: tuple[Key, ...] | None = None
+    ) -> dict[Key, Any]:
+        """Gather `keys`, of any shape, with zeros for -1. `"next"` keys come from `lasts`."""
+
+    def returns(self, windows: Array, gamma: float) -> Any:
+        """The discounted sum of the rewards in each row of keys."""
+
+
+class HostColumns:
+    """Columns that the CPU copies into, so that a write has landed when it returns."""
+
+    def __init__(self, layout: Layout, segment: Segment) -> None:
+        self._segment = segment
+        self._targets = {
+            key: (column.offset, column.stride, layout.schema[key].nbytes)
+            for key, column in layout.columns.items()
+        }
+
+    def write(self, leaves: Mapping[Key, Leaf], select: Array, slots: Array) -> None:
+        if plan := [leaves[key].place + target for key, target in self._targets.items()]:
+            inner = next(iter(leaves.values())).grid[1]
+            kernels.scatter_rows(np.array(plan), inner, select, slots, self._segment.bytes, True)
+
+    def write_frames(self, pool: Pool, sources: Array, numbers: Array) -> None:
+        nbytes = pool.frame.nbytes
+        kernels.scatter(sources, self._segment.address + pool.data, nbytes, nbytes, numbers)
+
+    def read_frames(self, pool: Pool, numbers: Array) -> Array:
+        frames = self._segment.array(pool.data, (pool.limit, pool.frame.nbytes), np.uint8)
+        return frames.take(numbers, 0)
+
+    def finish(self) -> None:
+        pass
+
+
+Allocate = Callable[[], tuple[list[Any], list[int]]]
+"""Makes an array or tensor for each field, and gives their addresses."""
+
+
+def numpy_outputs(fields: Sequence[Field], shape: tuple[int, ...]) -> Allocate:
+    def allocate() -> tuple[list[Any], list[int]]:
+        arrays = [np.empty(shape + field.shape, field.numpy) for field in fields]
+        return arrays, [array.ctypes.data for array in arrays]
+
+    return allocate
+
+
+class HostGather:
+    """Copies rows from all of this machine's host rings in one kernel call, into `outputs`."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        table: Array,
+        outputs: Callable[[Sequence[Field], tuple[int, ...]], Allocate] = numpy_outputs,
+    ) -> None:
+        self._shift = layout.spec.shift
+        self._record_bytes = layout.record_bytes
+        self._table = table
+
+        @lru_cache(16)
+        def planned(
+            shape: tuple[int, ...], only: tuple[Key, ...] | None
+        ) -> tuple[Any, Array, Allocate]:
+            keys = only or tuple(layout.schema)
+            return keys, _plan(layout, keys), outputs([layout.schema[key] for key in keys], shape)
+
+        self._planned = planned
+
+    def __call__(
+        self, keys: Array, lasts: Array | None = None, only: tuple[Key, ...] | None = None
+    ) -> dict[Key, Any]:
+        names, plan, allocate = self._planned(keys.shape, only)
+        leaves, addresses = allocate()
+        if keys.ndim > 1 and -1 in keys[:, -1].tolist():
+            for leaf, address in zip(leaves, addresses, strict=True):
+                ctypes.memset(address, 0, leaf.nbytes)
+        lasts = NO_KEYS if lasts is None else lasts.ravel()
+        kernels.gather(
+            self._table,
+            self._shift,
+            keys.ravel(),
+            lasts,
+            plan,
+            self._record_bytes,
+            np.array(addresses),
+        )
+        return dict(zip(names, leaves, strict=True))
+
+    def returns(self, windows: Array, gamma: float) -> Array:
+        rewards = self(windows, None, (REWARD,))[REWARD]
+        rewards = rewards if isinstance(rewards, np.ndarray) else rewards.numpy()
+        total: Array = np.einsum("ij...,j->i...", rewards, gamma ** np.arange(windows.shape[1]))
+        return total.astype(rewards.dtype if rewards.dtype.kind == "f" else np.float32)
+
+
+def _plan(layout: Layout, keys: tuple[Key, ...]) -> Array:
+    pools = {pool.key: pool for pool in layout.pools}
+    runs = []
+    for output, key in enumerate(keys):
+        size, is_next = layout.schema[key].nbytes, key[0] == "next"
+        if column := layout.columns.get(key):
+            runs.append((column.offset, column.stride, size, output, 0, size, is_next, 0, 0))
+            continue
+        pool = pools[key[is_next:]]
+        nbytes = pool.frame.nbytes
+        for frame in range(pool.stack):
+            refs = pool.refs + (is_next * pool.stack + frame) * 4, pool.stack * 8
+            runs.append((pool.data, nbytes, nbytes, output, frame * nbytes, size, is_next, *refs))
+    return np.array(runs, np.int64)

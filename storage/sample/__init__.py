@@ -1,0 +1,1 @@
+"""Samplers choose rows, windows form items from them, and the reader gathers those."""

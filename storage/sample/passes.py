@@ -1,0 +1,80 @@
+"""The order of rows for sampling without replacement, in constant memory."""
+
+import threading
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from headrace.storage.ring.ring import Status
+from headrace.storage.schema import Array
+
+_BLOCK = 16384  # Places of the order that are worked out at a time.
+
+
+class Passes:
+    """One caller's place in its pass.
+
+    A pass's order is a keyed permutation of its rows: a Feistel network over the next even power
+    of two, whose values beyond the last row are skipped.
+    """
+
+    def __init__(self, shift: int, seed: int, statuses: Callable[[], Sequence[Status]]) -> None:
+        self.number = 0
+        self._shift = shift
+        self._random = np.random.default_rng(seed)
+        self._statuses = statuses
+        self._lock = threading.Lock()
+        self._ready = np.empty(0, np.int64)
+        self._place = self._half_bits = 0
+        self._tails = self._heads = self._ends = np.zeros(1, np.int64)
+
+    def take(self, count: int) -> Array:
+        """Up to `count` keys, all of one pass. Some may have been evicted since."""
+        with self._lock:
+            while not len(self._ready):
+                if self._over() and not self._begin():
+                    break
+                self._ready = self._next_block()
+            keys, self._ready = self._ready[:count], self._ready[count:]
+            return keys
+
+    def give_back(self, keys: Array) -> None:
+        """Return keys that the caller never got, so that they come next."""
+        with self._lock:
+            self._ready = np.concatenate([keys, self._ready])
+
+    def _over(self) -> bool:
+        if not self.number or self._place >= 1 << 2 * self._half_bits:
+            return True
+        return all(s.tail >= h for s, h in zip(self._statuses(), self._heads, strict=True))
+
+    def _begin(self) -> bool:
+        statuses = self._statuses()
+        sizes = np.array([max(0, s.head - s.tail) if s.size else 0 for s in statuses], np.int64)
+        if not sizes.any():
+            return False
+        self._heads = np.array([status.head for status in statuses], np.int64)
+        self._tails, self._ends = self._heads - sizes, sizes.cumsum()
+        # Small networks permute poorly, so even a few rows get 256 places.
+        self._half_bits = max(4, (int(self._ends[-1] - 1).bit_length() + 1) // 2)
+        self._round_keys = self._random.integers(1 << 63, size=6, dtype=np.uint64)
+        self._place = 0
+        self.number += 1
+        return True
+
+    def _next_block(self) -> Array:
+        bits = self._half_bits
+        end = min(self._place + _BLOCK, 1 << 2 * bits)
+        left, right = np.divmod(np.arange(self._place, end, dtype=np.uint64), 1 << bits)
+        self._place = end
+        for key in self._round_keys:
+            mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ mixed >> 32) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ mixed >> 64 - bits
+        places = (left << bits | right).astype(np.int64)
+        places = places[places < self._ends[-1]]
+        shards = self._ends.searchsorted(places, "right")
+        serials = places - self._ends[shards] + self._heads[shards]
+        tails = np.array([status.tail for status in self._statuses()], np.int64)
+        keys: Array = (serials << self._shift | shards)[serials >= tails[shards]]
+        return keys

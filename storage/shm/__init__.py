@@ -1,0 +1,1 @@
+"""Every call into Linux: shared memory, its locks, and waking other processes."""

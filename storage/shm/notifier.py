@@ -1,0 +1,87 @@
+"""Waking waiters in any process, thread or event loop of this machine.
+
+Invariant: no ring is missed. A waiter reads `heard()`, then tests its condition, then waits with
+what it heard. A ringer changes the condition, then rings. The bell is a futex, so nobody
+registers, and a dead waiter or ringer leaves nothing behind.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import platform
+import threading
+import time
+
+import numpy as np
+
+from headrace.storage.shm.memory import Segment
+
+NBYTES = 64
+_FUTEX = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221}[platform.machine()]
+_WAIT, _WAKE, _EVERYONE = 0, 1, 2**31 - 1
+_LINGER = 1.0  # Seconds that the listening thread stays without a waiter.
+
+_quick = ctypes.PyDLL(None)
+_blocking = ctypes.CDLL(None)
+
+
+class Bell:
+    """The bell at `offset` in `segment`."""
+
+    def __init__(self, segment: Segment, offset: int) -> None:
+        self._word = segment.array(offset, (1,), np.int32).data
+        self._pointer = ctypes.c_void_p(segment.address + offset)
+        self._waiters: dict[asyncio.Future[None], int] = {}
+        self._changed = threading.Condition()
+        self._listening = False
+
+    def heard(self) -> int:
+        return self._word[0]
+
+    def ring(self) -> None:
+        # A clock reading, unlike a counter, stays new when two ringers race.
+        self._word[0] = time.monotonic_ns() & _EVERYONE
+        _quick.syscall(_FUTEX, self._pointer, _WAKE, _EVERYONE, None, None, 0)
+
+    async def wait(self, heard: int, timeout: float) -> None:
+        """Return once the bell has rung since `heard`, or after `timeout` seconds."""
+        if heard != self.heard():
+            await asyncio.sleep(0)
+            return
+        loop = asyncio.get_running_loop()
+        waiter = loop.create_future()
+        timer = loop.call_later(timeout, _wake, waiter)
+        with self._changed:
+            self._waiters[waiter] = heard
+            self._changed.notify()
+            if not self._listening:
+                self._listening = True
+                threading.Thread(target=self._listen, name="headrace-bell", daemon=True).start()
+        try:
+            await waiter
+        finally:
+            timer.cancel()
+            with self._changed:
+                self._waiters.pop(waiter, None)
+
+    def _listen(self) -> None:
+        """One thread sleeps on the futex for all of this object's waiters."""
+        timeout = (ctypes.c_long * 2)(int(_LINGER), 0)
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._waiters, _LINGER):
+                    self._listening = False
+                    return
+                now = self.heard()
+                for waiter in [w for w, heard in self._waiters.items() if heard != now]:
+                    del self._waiters[waiter]
+                    with contextlib.suppress(RuntimeError):  # Its loop has closed.
+                        waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+                if not self._waiters:
+                    continue
+            _blocking.syscall(_FUTEX, self._pointer, _WAIT, now, timeout, None, 0)
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)

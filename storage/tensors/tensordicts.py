@@ -1,0 +1,298 @@
+"""Between TensorDicts and the arrays that storage works on.
+
+This is the one module that uses private names of tensordict and PyTorch. `_new_unsafe` builds a
+batch in a quarter of the constructor's time. `_tensordict` reads a lazy stack's members without a
+method call for each leaf, and `TensorGuards` compares their shapes, strides and types in a fifth of
+the time that Python takes. `_empty_strided_cpu` makes a tensor in under half the time of
+`torch.empty`. `tests/storage/tensors/test_tensordicts.py` fails if any of them changes.
+"""
+
+import math
+import struct
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import chain, count, starmap
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorData,
+    TensorDict,
+    TensorDictBase,
+    is_tensorclass,
+)
+from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ignore[attr-defined]
+
+from headrace.storage.errors import SchemaError, key_name, missing_key
+from headrace.storage.ring.columns import Allocate
+from headrace.storage.ring.rows import Leaf, Rows
+from headrace.storage.schema import Arrays, Field, Key, Schema, under
+from headrace.storage.tensors.arrays import field_of, to_array, to_tensor
+
+_LEVEL = attrgetter("_tensordict")
+
+
+def nest(
+    leaves: Mapping[Key, torch.Tensor], shape: Sequence[int], device: torch.device | None = None
+) -> TensorDict:
+    """A TensorDict of tensors that are known to start with `shape` and to be on `device`."""
+    batch_size, values = torch.Size(shape), list(leaves.values())
+    for names, pick in _levels(tuple(leaves)):
+        level = dict(zip(names, pick(values), strict=False))
+        values.append(TensorDict._new_unsafe(level, batch_size, device, nested=False))  # type: ignore[arg-type]
+    return values[-1]  # type: ignore[return-value]
+
+
+@lru_cache(64)
+def _levels(keys: tuple[Key, ...]) -> list[tuple[list[str], Callable[[list[Any]], Any]]]:
+    """Each nested level, inner ones first: its names, and a picker of their values.
+
+    The values are the leaves, followed by the levels that are made so far.
+    """
+    levels: list[tuple[list[str], Callable[[list[Any]], Any]]] = []
+
+    def place(prefix: Key) -> int:
+        if prefix in keys:
+            return keys.index(prefix)
+        names = list(dict.fromkeys(key[len(prefix)] for key in keys if under(key, prefix)))
+        places = [place((*prefix, name)) for name in names]
+        levels.append((names, itemgetter(*places, 0)))  # With one place it would give no tuple.
+        return len(keys) + len(levels) - 1
+
+    place(())
+    return levels
+
+
+def torch_outputs(fields: Sequence[Field], shape: tuple[int, ...]) -> Allocate:
+    """For a gather whose results go straight into a batch."""
+    forms = []
+    for field in fields:
+        size = shape + field.shape
+        strides = tuple(math.prod(size[axis + 1 :]) for axis in range(len(size)))
+        forms.append((size, strides, getattr(torch, field.dtype)))
+
+    def allocate() -> tuple[list[Any], list[int]]:
+        made = list(starmap(_empty_strided_cpu, forms))
+        return made, list(map(torch.Tensor.data_ptr, made))
+
+    return allocate
+
+
+def from_arrays(arrays: Arrays, schema: Schema, shape: Sequence[int]) -> TensorDict:
+    """A TensorDict that shares the arrays' memory."""
+    return nest({key: to_tensor(arrays[key], field) for key, field in schema.items()}, shape)
+
+
+def flatten(data: Any, prefix: Key = ()) -> dict[Key, torch.Tensor]:
+    """The leaves of a TensorDict or a nested mapping, as tensors. Refuses anything else."""
+    leaves = {}
+    for name, value in _items(data):
+        key = prefix + (name if isinstance(name, tuple) else (name,))
+        if type(name) is not str and not all(isinstance(part, str) for part in key):
+            raise SchemaError(f"Keys must be strings, not {name!r}.")
+        if isinstance(value, torch.Tensor):
+            leaves[key] = value
+        elif _is_branch(value):
+            leaves.update(flatten(value, key))
+        else:
+            leaves[key] = _as_tensor(key, value)
+    return leaves
+
+
+def _is_branch(value: Any) -> bool:
+    if type(value) in (TensorDict, LazyStackedTensorDict):
+        return True
+    if isinstance(value, NonTensorData) or type(value).__name__ == "NonTensorStack":
+        return False
+    return isinstance(value, Mapping | TensorDictBase) or is_tensorclass(value)
+
+
+def _items(data: Any) -> Any:
+    if type(data) is TensorDict:
+        return data._tensordict.items()
+    if isinstance(data, LazyStackedTensorDict):  # Its own items() hides what one member lacks.
+        columns = _columns(data.tensordicts, ())
+        for key, pieces in columns.items():
+            _check_alike(key, pieces)
+        return [(key, torch.stack(list(pieces), data.stack_dim)) for key, pieces in columns.items()]
+    return data.items()
+
+
+def _as_tensor(key: Key, value: Any) -> torch.Tensor:
+    try:
+        if isinstance(value, np.ndarray | np.generic):
+            native = value.dtype.newbyteorder("=")
+            return torch.from_numpy(np.require(value, native, ["C", "W", "E"]))
+        if isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray):
+            return torch.from_numpy(np.stack(value))
+        if isinstance(value, bool | int | float | list | tuple):
+            return torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
+    raise SchemaError(
+        f"{key_name(key)} holds {kind}, but only numbers of a fixed shape can be stored. Encode "
+        "it as a tensor, or leave it out."
+    )
+
+
+def as_rows(data: Any, *, single: bool = False) -> Rows:
+    """Describe a user's data without copying it. `single` is for one row with no batch axis."""
+    if not _is_branch(data):
+        raise SchemaError(f"Rows must be a TensorDict or a dict, not {type(data).__name__}.")
+    shape = None if isinstance(data, dict) else getattr(data, "batch_size", None)
+    if shape is not None and len(shape) not in ((0,) if single else (1, 2)):
+        wanted = "add() takes one row, []" if single else "extend() takes [rows] or [envs, time]"
+        raise SchemaError(f"The data's batch_size is {list(shape)}, but {wanted}.")
+    if shape is not None and 0 in shape:
+        return Rows({}, (1, 0))
+    if isinstance(data, LazyStackedTensorDict):
+        return _lazy_rows(data)
+    leaves = flatten(data)
+    if not leaves:
+        raise SchemaError("The rows have no key to store.")
+    if shape is None:
+        shape = () if single else _common_length(leaves)
+    grid = _grid(shape)
+    rows = Rows({}, grid, timed=len(shape) == 2)
+    for key, value in leaves.items():
+        field = field_of(key, value, len(shape))
+        array = to_array(value)[(None,) * (2 - len(shape))]
+        in_place = value.is_cpu and not (value.is_conj() or value.is_neg())
+        rows.leaves[key] = Leaf.dense(array, field, value.data_ptr() if in_place else 0)
+    return rows
+
+
+def _grid(shape: Sequence[int]) -> tuple[int, int]:
+    *_, outer, inner = 1, 1, *shape
+    return outer, inner
+
+
+def _common_length(leaves: Mapping[Key, torch.Tensor]) -> tuple[int]:
+    first, length = next((key, value.shape[:1]) for key, value in leaves.items())
+    for key, value in leaves.items():
+        if not value.ndim:
+            raise SchemaError(f"{key_name(key)} has no axis of rows. To write one row, use add().")
+        if value.shape[:1] != length:
+            raise SchemaError(
+                f"{key_name(key)} has {len(value)} rows, but {key_name(first)} has {length[0]}."
+            )
+    return (length[0],)
+
+
+def _lazy_rows(data: LazyStackedTensorDict) -> Rows:
+    """Point at each member's tensors. Members that are lazy stacks themselves are opened too."""
+    grid = _grid(data.batch_size)
+    axis, members = data.stack_dim + 2 - data.ndim, data.tensordicts
+    pieces_shape, inner_dims = [1, 1], data.ndim - 1
+    pieces_shape[axis] = len(members)
+    if inner_dims and all(isinstance(member, LazyStackedTensorDict) for member in members):
+        nested = [member.tensordicts for member in members]
+        members = [row for line in (zip(*nested, strict=True) if axis else nested) for row in line]
+        pieces_shape, inner_dims = list(grid), 0
+    columns = _columns(members, ())
+    if not columns:
+        raise SchemaError("The rows have no key to store.")
+    forms = _forms(columns, inner_dims)
+    table, pieces = np.empty((len(columns), len(members)), np.int64), list(columns.values())
+    struct.pack_into(f"{table.size}q", table.data, 0, *map(torch.Tensor.data_ptr, chain(*pieces)))
+    outer, inner = 8 * pieces_shape[1] * (pieces_shape[0] > 1), 8 * (pieces_shape[1] > 1)
+    bases: Iterable[int] = count(table.ctypes.data, table.strides[0])
+    if len(members) == 1:
+        bases = table[:, 0].tolist()
+    rows, owner = Rows({}, grid, timed=data.ndim == 2), (table, pieces)
+    for key, base, (field, step) in zip(columns, bases, forms, strict=False):
+        place = (base, outer, inner, step, 0) if axis else (base, outer, inner, 0, step)
+        rows.leaves[key] = Leaf(field, grid, place, owner)
+    return rows
+
+
+def _forms(columns: dict[Key, Sequence[torch.Tensor]], batch_dims: int) -> list[tuple[Field, int]]:
+    """Each key's field, and the bytes between a piece's rows. Replaces pieces that need a copy."""
+    memo = _memo(tuple(columns), batch_dims)
+    if (known := memo[0]) and _all_match(known[0], columns):
+        return known[1]
+    first = [pieces[0] for pieces in columns.values()]
+    fields = [field_of(key, piece, batch_dims) for key, piece in zip(columns, first, strict=True)]
+    guards = TensorGuards(*first, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    alike = in_place = _all_match(guards, columns)
+    forms = []
+    for (key, pieces), field in zip(columns.items(), fields, strict=True):
+        if not alike:
+            _check_alike(key, pieces)
+        if not _readable(pieces[:1] if alike else pieces, batch_dims):
+            pieces = [p.detach().cpu().resolve_conj().resolve_neg().contiguous() for p in pieces]
+            columns[key], in_place = pieces, False
+        forms.append((field, pieces[0].stride(0) * field.numpy.itemsize if batch_dims else 0))
+    if in_place:
+        memo[0] = guards, forms
+    return forms
+
+
+@lru_cache(16)
+def _memo(keys: tuple[Key, ...], batch_dims: int) -> list[tuple[Any, list[Any]] | None]:
+    """A cell for what `_forms` last found for such columns, and the guards that it needs."""
+    return [None]
+
+
+def _all_match(guards: Any, columns: Mapping[Key, Sequence[torch.Tensor]]) -> bool:
+    """Whether each member's tensors have the guards' shapes, strides, types and devices."""
+    return all(starmap(guards.check, zip(*columns.values(), strict=True)))
+
+
+def _readable(pieces: Sequence[torch.Tensor], batch_dims: int) -> bool:
+    """Whether the pieces' rows can be copied from where they lie, with one step between rows."""
+    for piece in pieces:
+        if not piece.is_cpu or piece.is_conj() or piece.is_neg():
+            return False
+        if not (piece.is_contiguous() or (batch_dims and piece[0].is_contiguous())):
+            return False
+    return not batch_dims or len({piece.stride(0) for piece in pieces}) == 1
+
+
+def _columns(members: Sequence[Any], prefix: Key) -> dict[Key, Sequence[torch.Tensor]]:
+    """Each key's tensor in every member. Refuses members whose keys differ."""
+    if (columns := _plain_columns(members, prefix)) is not None:
+        return columns
+    flats = [flatten(member, prefix) for member in members]
+    for key in dict.fromkeys(chain(*flats)):
+        for place, flat in enumerate(flats):
+            if key not in flat:
+                raise missing_key(key, f"Like the others, member {place} of the lazy stack", flat)
+    return {key: [flat[key] for flat in flats] for key in flats[0]}
+
+
+def _plain_columns(members: Sequence[Any], prefix: Key) -> dict[Key, Sequence[torch.Tensor]] | None:
+    """The same with no Python call for each member. None unless all is plain and alike."""
+    if set(map(type, members)) != {TensorDict}:
+        return None
+    levels = list(map(_LEVEL, members))
+    if len(set(map(len, levels))) > 1:
+        return None
+    columns: dict[Key, Sequence[torch.Tensor]] = {}
+    for name in levels[0]:
+        try:
+            values = list(map(itemgetter(name), levels))
+        except KeyError:
+            return None
+        if type(values[0]) is torch.Tensor:  # The others are checked with their shapes.
+            columns[*prefix, name] = values
+        elif (nested := _plain_columns(values, (*prefix, name))) is not None:
+            columns.update(nested)
+        else:
+            return None
+    return columns
+
+
+def _check_alike(key: Key, pieces: Sequence[torch.Tensor]) -> None:
+    """Refuse pieces of different shapes or types."""
+    if not all(isinstance(piece, torch.Tensor) for piece in pieces):
+        raise SchemaError(f"{key_name(key)} is a tensor in only some members of the lazy stack.")
+    if len(kinds := {str(field_of(key, piece, 0)) for piece in pieces}) > 1:
+        raise SchemaError(
+            f"{key_name(key)} differs between the members of the lazy stack: "
+            f"{' and '.join(sorted(kinds))}. Pad or convert them to one shape and type."
+        )

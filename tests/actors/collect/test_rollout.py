@@ -1,0 +1,50 @@
+"""Episode ids and returns run on from tape to tape, and blocks hold only real steps."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from headrace.actors.collect.rollout import DERIVED, FLAGS, Backlog, Tally
+from headrace.storage.schema import IS_INIT, REWARD, SKIP, TERMINATED, TRAJ_IDS, TRUNCATED, Field
+
+FLAG = Field((1,), "bool")
+SCHEMA = DERIVED | {IS_INIT: FLAG, TERMINATED: FLAG, TRUNCATED: FLAG, REWARD: Field((1,), "f4")}
+SERIAL = ("serial",)
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 7))
+def test_episodes_do_not_depend_on_where_tapes_are_cut(lengths, steps):
+    tally, lengths = Tally(len(lengths), first_env=10, stream=1), np.array(lengths)
+    times = np.arange(4 * steps)[:, None] % lengths
+    tape = {key: np.zeros(times.shape + f.shape, f.numpy) for key, f in SCHEMA.items()}
+    tape[IS_INIT][..., 0], tape[TRUNCATED][..., 0] = times == 0, times == lengths - 1
+    tape[REWARD][:] = 0.5
+    finished = [
+        tally.complete({key: array[first : first + steps] for key, array in tape.items()})
+        for first in range(0, len(times), steps)
+    ]
+    returns, sizes, _, envs = map(np.concatenate, zip(*finished, strict=True))
+    assert len(sizes) == (len(times) // lengths).sum()
+    assert (sizes == lengths[envs - 10]).all()
+    assert (returns == sizes / 2).all()
+    assert len(np.unique(tape[TRAJ_IDS])) == (times == 0).sum()
+    assert ((np.diff(tape[TRAJ_IDS], axis=0) != 0) == (times[1:] == 0)).all()
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 7), st.booleans())
+def test_a_block_is_consecutive_steps_and_every_gap_before_it_is_reported(lengths, steps, carry):
+    backlog, lengths = Backlog(len(lengths), steps, carry * steps, skips=True), np.array(lengths)
+    tape = backlog.fit({FLAGS: DERIVED[FLAGS], SERIAL: Field((), "int64")})
+    clock, last = 0, np.full(len(lengths), -1)
+    for _ in range(12):
+        while missing := backlog.missing():
+            for _ in range(missing):
+                episode, time = np.divmod(clock, lengths + 1)
+                tape[FLAGS][backlog.cursor] = SKIP * (time == lengths)
+                tape[SERIAL][backlog.cursor] = episode * lengths + time
+                clock, backlog.cursor = clock + 1, backlog.cursor + 1
+        block, broken = backlog.cut()
+        assert not block[FLAGS].any()
+        assert (np.diff(block[SERIAL]) == 1).all()
+        assert broken == np.flatnonzero(block[SERIAL][:, 0] != last + 1).tolist()
+        last = block[SERIAL][:, -1]

@@ -1,0 +1,77 @@
+import dataclasses
+import math
+import re
+from pathlib import Path
+
+import pytest
+
+import headrace as hr
+from headrace.cli.config import resolve, to_toml
+from headrace.cli.options import RunOptions, ServeOptions
+
+CLEAN = '# Größe\nenv = "Acrobot-v1"\nnum_collectors = 3\nprioritized = true\ntotal_steps = 1e5\n'
+EXPECTED = RunOptions(env="Acrobot-v1", num_collectors=3, prioritized=True, total_steps=100_000)
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(content):
+        path = tmp_path / "run.toml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"], ids=repr)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_reads_the_same_however_it_was_saved(config, encoding, newline):
+    path = config(CLEAN.replace("\n", newline).encode(encoding))
+    assert resolve(RunOptions, {}, path) == EXPECTED
+
+
+def test_flags_win_over_the_config_which_wins_over_the_resumed_run(config, tmp_path):
+    (tmp_path / "config.toml").write_text("seed = 7\nnum_collectors = 9\nshards = 2")
+    flags = {"resume": str(tmp_path), "prioritized": False, "env": None}
+    assert resolve(RunOptions, flags, config(CLEAN)) == dataclasses.replace(
+        EXPECTED, prioritized=False, seed=7, shards=2, resume=str(tmp_path), run_dir=str(tmp_path)
+    )
+
+
+def test_saved_options_read_back(config):
+    options = RunOptions(name='a "b" \\ [c] é 🙂\n', target_return=math.inf, learning_rate=1e-7)
+    assert resolve(RunOptions, {}, config(to_toml(options))) == options
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("num_colectors = 2", "unknown key 'num_colectors'. Did you mean 'num_collectors'?"),
+        ("total-steps = 2", "Did you mean 'total_steps'?"),
+        ("min_size = 2", "an option of `headrace serve` only"),
+        ("[run]\nseed = 2", "unknown table [run]"),
+        ('seed = "one"', "seed must be a whole number, not 'one'"),
+        ("seed = true", "seed must be a whole number, not True"),
+        ("seed = 1.5", "seed must be a whole number, not 1.5"),
+        ("env = 3", "env must be text"),
+        ("gamma = nan", "gamma must be a number"),
+        ("gamma = 2", "gamma must be at most 1"),
+        ("shards = 0", "shards must be at least 1"),
+        ('inference = "remote"', "inference must be 'local' or 'central'"),
+        ("seed = 1\nenv = CartPole", "line 2"),
+        ("seed =\xa01", r"'seed =\xa01'"),
+        ("seed = 1\n# caf\xe9".encode("latin-1"), "line 2 isn't UTF-8"),
+        pytest.param("#" * 1_000_001, "larger than 1 MB", id="huge"),
+    ],
+)
+def test_a_wrong_config_is_named_with_its_fault(config, content, message):
+    with pytest.raises(hr.OptionError) as caught:
+        resolve(RunOptions, {}, config(content))
+    assert "run.toml" in str(caught.value)
+    assert message in str(caught.value)
+
+
+def test_the_manual_lists_every_flag():
+    manual = (Path(__file__).parents[3] / "docs/command-line.md").read_text()
+    for field in dataclasses.fields(RunOptions) + dataclasses.fields(ServeOptions):
+        assert re.search(f"`--{field.name.replace('_', '-')}[ `]", manual), field.name

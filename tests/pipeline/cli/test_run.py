@@ -1,0 +1,91 @@
+"""`headrace run`, with the actors in this process."""
+
+import json
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+BRIEF = (
+    "run --runtime inline --json --num-collectors 1 --envs-per-collector 2 --rollout-length 16 "
+    "--random-steps 64 --batch-size 16 --samples-per-insert 2 --eval-episodes 2 --capacity 1000"
+)
+
+
+def result_of(outcome):
+    assert outcome.status == 0, outcome.err
+    return json.loads(outcome.out)
+
+
+def test_a_users_env_and_network_train_to_the_target(headrace, project):
+    (project / "echo.toml").write_text(
+        'env = "lab:make_env"\npolicy = "lab:make_network"\ntarget_return = 10\n'
+        "learning_rate = 0.05\nn_step = 1\ngamma = 0\neval_episodes = 99"
+    )
+    outcome = headrace(BRIEF, "--config", "echo.toml", "--run-dir", "[b]run")
+    result = result_of(outcome)
+    assert (result["stopped_by"], result["eval_return"]) == ("target", 10)
+    assert "made an env" in outcome.err
+    assert "[b]run" in outcome.err
+
+    saved = torch.load(result["policy"], weights_only=True)
+    assert saved["weight"].argmax(dim=1).tolist() == [0, 1]
+    events = EventAccumulator(result["run_dir"]).Reload()
+    assert events.Scalars("return/eval")[-1].value == 10
+    assert {"return/train", "learner/loss", "time/envs"} <= set(events.Tags()["scalars"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "learner"),
+    [
+        ("--env Pendulum-v1 --prioritized --shards 2", "SAC"),
+        ("--env Blackjack-v1 --inference central", "DQN"),
+        ("--env CartPole-v1 --compact --buffer-directory .", "DQN"),
+    ],
+)
+def test_a_run_ends_at_its_budget(headrace, flags, learner):
+    result = result_of(headrace(f"{BRIEF} --total-steps 256 {flags}"))
+    assert (result["learner"], result["stopped_by"], result["steps"]) == (learner, "budget", 256)
+    assert result["updates"] > 0
+    assert result["steps_per_second"] > 0
+    assert math.isfinite(result["eval_return"])
+
+
+def test_a_budget_too_small_to_learn_from_is_still_evaluated(headrace):
+    status, out, _ = headrace(f"{BRIEF} --total-steps 1 --no-json")
+    printed = dict(line.split(maxsplit=1) for line in out.splitlines())
+    assert (status, printed["steps"], printed["updates"]) == (0, "32", "0")
+    assert float(printed["eval_return"]) >= 8
+
+
+def test_a_run_goes_on_only_when_asked_to(headrace):
+    first = result_of(headrace(f"{BRIEF} --env lab:Echo --total-steps 256 --run-dir a"))
+
+    refused = headrace(f"{BRIEF} --run-dir a")
+    assert refused.status == 2
+    assert "--resume" in refused.err
+
+    second = result_of(headrace("run --resume a --total-steps 320 --json"))
+    assert (second["env"], second["steps"], second["run_dir"]) == ("lab:Echo", 320, "a")
+    assert second["updates"] > first["updates"]
+
+
+def test_the_manuals_code_loads_a_saved_policy(headrace):
+    result_of(headrace(f"{BRIEF} --total-steps 128 --run-dir runs/cartpole"))
+    manual = (Path(__file__).parents[3] / "docs/command-line.md").read_text()
+    (code,) = re.findall(r"```py\n(.*?)```", manual, re.DOTALL)
+    names = {}
+    exec(code, names)
+    assert names["action"].item() in (0, 1)
+
+
+def test_a_damaged_checkpoint_gets_a_message(headrace, project):
+    (project / "config.toml").write_text('runtime = "inline"')
+    (project / "checkpoint").write_bytes(b"cut short")
+    status, _, err = headrace("run --resume .")
+    assert status == 1
+    assert err.splitlines()[-1].startswith("Error: ")
+    assert "checkpoint" in err

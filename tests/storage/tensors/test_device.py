@@ -1,0 +1,116 @@
+"""The order of copies and counters, on a stream that copies only when it is waited for."""
+
+import numpy as np
+import pytest
+import torch
+
+from headrace.storage.errors import DeviceError
+from headrace.storage.ring.ring import Ring
+from headrace.storage.sample.samplers import Request
+from headrace.storage.schema import Field
+from headrace.storage.tensors import cuda
+from tests.buffers import LateStream
+from tests.storage.rings import NEXT, SEEN, WIDE, counting, new_ring, reader_of, steps_in
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "compact"])
+def ring(request, monkeypatch):
+    monkeypatch.setattr(cuda, "Stream", LateStream)
+    ring = new_ring(8, devices=("cpu",), compact=request.param)
+    ring.write(counting(0, 8), wait=True)
+    return ring
+
+
+def test_tail_moves_before_a_copy_is_queued_and_head_after_it_has_landed(ring, monkeypatch):
+    queued_at_move, move = [], Ring._move
+
+    def note(self, counter, serial):
+        queued_at_move.append(len(ring.columns.stream.queued))
+        move(self, counter, serial)
+
+    def landing():
+        counters.append((ring.tail, ring.head))
+
+    counters, stream = [], ring.columns.stream
+    monkeypatch.setattr(Ring, "_move", note)
+    stream.run = lambda work: stream.queued.extend([work, landing])
+    ring.write(counting(8, 11), wait=True)
+    assert queued_at_move == [0, 0]
+    reads = len(ring.frames)  # Of the frames to compare with, before anything changes.
+    assert set(counters[reads:]) == {(3, 8)}
+
+
+def test_the_source_may_be_reused_once_a_write_returns(ring):
+    write = counting(8, 14)
+    ring.write(write, wait=True)
+    for leaf in write.rows.leaves.values():
+        leaf.owner[...] = -1
+    assert steps_in(ring) == list(range(6, 14))
+
+
+def test_these_checks_notice_a_write_that_does_not_wait(ring, monkeypatch):
+    monkeypatch.setattr(ring.columns, "finish", lambda: None)
+    with pytest.raises(AssertionError):
+        test_the_source_may_be_reused_once_a_write_returns(ring)
+
+
+def test_a_reader_checks_tail_only_after_its_copies_have_landed(ring):
+    stream = ring.columns.stream
+
+    def overtaken():
+        del stream.wait
+        copies, stream.queued = stream.queued, type(stream.queued)()
+        ring.write(counting(8, 12), wait=True)
+        stream.queued = copies
+        stream.wait()
+
+    stream.wait = overtaken
+    part = reader_of(ring).draw(Request(), 64, patient=True).on_host()
+    assert part.keys.min() == 4
+    assert (part.leaves[SEEN] == part.keys).all()
+    assert (part.leaves[NEXT] == part.keys + 1).all()
+    assert (part.leaves[WIDE] == part.keys[:, None]).all()
+
+
+@pytest.mark.parametrize("stream", [cuda.Stream, LateStream])
+def test_staging_memory_is_reused_only_after_its_transfer(stream, monkeypatch):
+    monkeypatch.setattr(cuda, "Stream", stream)
+    staging, schema = cuda.Staging(torch.device("cpu")), {("half",): Field((), "bfloat16")}
+    summed = staging.send({("reward",): np.float32([0.5])}, {("reward",): Field((), "int32")})
+    assert summed["reward",].item() == 0.5  # n-step returns of integer rewards are floats.
+    half = torch.tensor([1.5, 2.5]).bfloat16()
+    arrays = {("odd",): np.ones(3, bool), ("half",): half.view(torch.uint16).numpy()}
+    first = staging.send(arrays, schema)
+    second = staging.send({("odd",): np.zeros((2, 2))[:, 0]}, schema)
+    assert first["odd",].tolist() == [True] * 3
+    assert torch.equal(first["half",], half)
+    assert second["odd",].tolist() == [0.0, 0.0]
+
+
+class Gpu:
+    """What the reader takes for a GPU. Tests let the CPU do its work."""
+
+    type = "cuda"
+
+
+def test_a_gather_over_mapped_host_memory_reads_the_packed_records(monkeypatch):
+    monkeypatch.setattr(cuda, "pin_and_map", lambda segment, _: torch.from_numpy(segment.bytes))
+    ring = new_ring(8)
+    gather = reader_of(ring)._device_gather(torch.device("cpu"))
+    ring.write(counting(0, 11), wait=True)
+    leaves = gather(np.array([[7, 8], [10, -1]]))
+    assert leaves[SEEN].tolist() == leaves[WIDE][..., -1].tolist() == [[7, 8], [10, 0]]
+    assert leaves[NEXT].tolist() == [[8, 9], [11, 0]]
+
+
+def test_where_pinning_fails_the_host_gathers_unless_pinning_was_demanded(monkeypatch, caplog):
+    def refuse(segment, device):
+        raise DeviceError("CUDA could not pin.")
+
+    monkeypatch.setattr(cuda, "pin_and_map", refuse)
+    ring = new_ring(8)
+    ring.write(counting(5, 6), wait=True)
+    assert reader_of(ring).draw(Request(), 2, Gpu(), patient=True).leaves[SEEN].tolist() == [5, 5]
+    assert "staging buffer" in caplog.text
+    with pytest.raises(DeviceError):
+        reader_of(new_ring(8, pin_memory=True)).draw(Request(), 2, Gpu(), patient=True)
