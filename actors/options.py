@@ -117,9 +117,9 @@ def call(function: Callable[..., Any], context: Context, *args: Any) -> Any:
 
 @dataclass(frozen=True)
 class PolicyRecipe:
-    """How an actor gets its policy. `parcel` gives the policy, or its factory."""
+    """How an actor gets its policy. `copier` gives the policy, or its factory."""
 
-    parcel: Callable[[], Any]
+    copier: Callable[[], Any]
     is_factory: bool
     acting: Acting
     seed: int

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from headrace.actors.policy.relay import Relay
-from headrace.actors.policy.weight_store import CLOSED, Address, Station
+from headrace.actors.policy.weight_store import CLOSED, Address, WeightStore
 from headrace.actors.runtime import cluster, ray_connection
-from headrace.actors.runtime.deadline import Patience
+from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.actors.runtime.inline import Inline
 from headrace.actors.runtime.ray_runtime import Ray
@@ -31,7 +31,7 @@ class Notice:
     """What a named pipeline tells the programs that connect to it."""
 
     stats: PipelineStats
-    station: Address
+    store: Address
     buffer: tuple[About, Actor] | None
 
 
@@ -53,7 +53,7 @@ async def advertise(
     shared = (buffer._portable(), buffer._home) if buffer and buffer._home else None
     with contextlib.suppress(ActorLostError):
         while True:
-            await relay.call("post", Notice(run.snapshot(), run.station.address, shared))
+            await relay.call("post", Notice(run.snapshot(), run.store.address, shared))
             if once:
                 return
             await asyncio.sleep(_POST_EVERY)
@@ -66,13 +66,13 @@ class AttachedPipeline(Service):
 
     def __init__(self, runtime: Runtime, relay: Actor, notice: Notice) -> None:
         super().__init__()
-        self._runtime, self._relay, self._address = runtime, relay, notice.station
+        self._runtime, self._relay, self._address = runtime, relay, notice.store
         self.buffer = ReplayBuffer._copy(*notice.buffer) if notice.buffer else None
 
     async def _open(self) -> None:
         await self._acquire(self._runtime)
         local = self._relay.node == self._runtime.here()
-        self._station = Station.open(self._address) if local else None
+        self._store = WeightStore.open(self._address) if local else None
         if self.buffer:
             self._undo.push_async_callback(self.buffer.close)
             await self.buffer.start()
@@ -104,10 +104,10 @@ class AttachedPipeline(Service):
 
     async def update_policy(self, weights: Any) -> int:
         """`Pipeline.update_policy`. All publishers share one series of versions."""
-        if self._running and self._station and self._address.handle.alive():
-            if self._station.words[CLOSED]:
+        if self._running and self._store and self._address.handle.alive():
+            if self._store.words[CLOSED]:
                 raise ClosedError("The pipeline is closed.")
-            return await publish(self._station, weights)
+            return await publish(self._store, weights)
         version: int = await self._ask("publish", checked(weights, self._address.fields))
         return version
 
@@ -139,10 +139,10 @@ async def connect(name: str, address: str | None = None) -> Any:
     async with runtime:
         if (actor := await runtime.find(name)) is None:
             raise _unknown(name)
-        patience = Patience("connect()")
+        deadline = Deadline("connect()")
         try:
             while (found := await actor.call("describe"))[1] is None:
-                await asyncio.sleep(min(0.1, patience.allow(f"the pipeline {name!r} to start.")))
+                await asyncio.sleep(min(0.1, deadline.allow(f"the pipeline {name!r} to start.")))
         except ActorLostError:
             raise _unknown(name) from None
         kind, about = found

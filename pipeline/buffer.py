@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, Literal, Self
 
-from headrace.actors.replay import rate_limiter as ledger
+from headrace.actors.replay import rate_limiter
 from headrace.actors.replay.client import Link
 from headrace.actors.replay.keeper import Home, gpu_of
 from headrace.actors.replay.sampling import Guard, Sampling
@@ -22,20 +23,20 @@ from headrace.replay.batch import Batcher, Order, priority_update
 from headrace.replay.options import configure
 from headrace.replay.prefetch import Fetched, Prefetcher
 from headrace.replay.shards import Shards
-from headrace.service import Service, Stream, import_tensordict, together
+from headrace.service import Service, Stream, import_tensordict
 from headrace.stats import BufferStats
 from headrace.storage import allocation, checks
-from headrace.storage.errors import FinishedError, OptionError
+from headrace.storage.errors import ClosedError, FinishedError, OptionError
 from headrace.storage.ring.tree import masses_of
 from headrace.storage.sample.items import Part
 from headrace.storage.sample.samplers import Sampler, Uniform, WithoutReplacement
-from headrace.storage.threads import background, in_thread, outcome
+from headrace.storage.threads import in_thread, shielded, together
 
 Boundary = Literal["strict", "pad", "cross"]
 Transform = Callable[[Any], Any]
 
 _YIELD_EVERY = 0.002  # Seconds after which a call that needn't wait still lets others run.
-_CLOSED = Failure("ClosedError", "The buffer is closed.")
+_CLOSED = Failure(ClosedError, "The buffer is closed.")
 _UNIFORM = Uniform()
 
 
@@ -133,7 +134,7 @@ class ReplayBuffer(Service):
         assert about.runtime is not None
         if self._is_copy or about.runtime.shares_process:
             return about
-        return replace(about, transforms=about.runtime.parcel(about.transforms(), "transform"))
+        return replace(about, transforms=about.runtime.copier(about.transforms(), "transform"))
 
     def _adopt(self, runtime: Runtime, step_timeout: float | None, seed: int | None) -> bool:
         """Take a pipeline's settings, unless already started. Returns whether it took them."""
@@ -170,7 +171,7 @@ class ReplayBuffer(Service):
             await link.refresh()
             self._undo.callback(link.board.end, _CLOSED)
             self._keep(shards.supervise())
-        self._as_rows = (await outcome(imported)).as_rows
+        self._as_rows = (await shielded(imported)).as_rows
         transform, factory = about.transforms()
         self._batcher = Batcher(
             about.config.spec, about.sampler, factory() if factory else transform
@@ -181,11 +182,7 @@ class ReplayBuffer(Service):
         about = None if self._name is None else self._portable()
         home = await runtime.spawn(
             "keeper",
-            Home,
-            config,
-            here,
-            runtime,
-            about,
+            functools.partial(Home, config, here, runtime, about),
             node=here,
             name=self._name,
             device=gpu_of(config),
@@ -354,14 +351,14 @@ class ReplayBuffer(Service):
     async def clear(self) -> None:
         """Drop every row. The schema stays, and no `index` is used again."""
         link = await self._ready()
-        await background().finish(self._clear(link))
+        await shielded(self._clear(link))
 
     async def _clear(self, link: Link) -> None:
         await link.sync()
         if link.reader:
             await checkpoint.on_rings(link, "clear")
         link.board.ledger.restart(0)
-        link.board.bell.ring()
+        link.board.notifier.notify()
         await link.sync()
 
     async def save(self, path: str | os.PathLike[str]) -> None:
@@ -380,7 +377,7 @@ class ReplayBuffer(Service):
             CheckpointError: The file is missing, damaged or too new. The buffer is unchanged.
             SchemaError: It has another schema. The buffer is unchanged.
         """
-        await background().finish(self._restore(await self._ready(), path))
+        await shielded(self._restore(await self._ready(), path))
 
     async def _restore(self, link: Link, path: str | os.PathLike[str]) -> None:
         async with checkpoint.reading(path) as archive:
@@ -398,7 +395,7 @@ def stats_of(link: Link) -> BufferStats:
         size=sum(sizes),
         capacity=link.config.spec.capacity,
         inserted=checkpoint.inserted(link),
-        sampled=link.board.ledger.total(ledger.SAMPLED),
+        sampled=link.board.ledger.total(rate_limiter.SAMPLED),
         nbytes=sum(int(status.nbytes) for status in statuses),
         shard_sizes=sizes,
     )

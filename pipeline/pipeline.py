@@ -12,9 +12,9 @@ import torch
 
 from headrace.actors.collect.collector import Job
 from headrace.actors.options import Acting, Central, PolicyRecipe, Recording
-from headrace.actors.policy import weight_store as station
+from headrace.actors.policy import weight_store
 from headrace.actors.policy.policy import weights_of
-from headrace.actors.runtime.deadline import Patience
+from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.ray_runtime import Ray
 from headrace.actors.runtime.runtime import Runtime
 from headrace.attached import advertise, name_tag
@@ -24,12 +24,12 @@ from headrace.control.run import NEW, Run
 from headrace.control.supervisor import Plan
 from headrace.control.weights import as_tensors, publish
 from headrace.replay import checkpoint
-from headrace.service import Service, Stream, import_tensordict, together
+from headrace.service import Service, Stream, import_tensordict
 from headrace.stats import Episode, PipelineStats
 from headrace.storage import checks
 from headrace.storage.errors import CheckpointError, OptionError
 from headrace.storage.tensors import cuda
-from headrace.storage.threads import background, in_thread, outcome
+from headrace.storage.threads import background, in_thread, shielded, together
 
 _ACTING, _RECORDING = Acting(), Recording()
 
@@ -163,7 +163,7 @@ class Pipeline(Service):
         """Take copies of the user's objects, as they are now, for the actors."""
         runtime, job = self._runtime, self._job
         if self._policy is not None:
-            parcel = runtime.parcel(sources.on_host(self._policy), "The policy")
+            parcel = runtime.copier(sources.on_host(self._policy), "The policy")
             recipe = PolicyRecipe(
                 parcel,
                 self._is_factory,
@@ -173,8 +173,8 @@ class Pipeline(Service):
             )
             job = replace(job, policy=recipe)
         if self._postprocess is not None:
-            job = replace(job, postprocess=runtime.parcel(self._postprocess, "postprocess"))
-        return [replace(job, env=runtime.parcel(env, "The env")) for env in self._envs]
+            job = replace(job, postprocess=runtime.copier(self._postprocess, "postprocess"))
+        return [replace(job, env=runtime.copier(env, "The env")) for env in self._envs]
 
     async def _open(self) -> None:
         jobs, saved, initial = await in_thread(self._jobs), NEW, {}
@@ -209,7 +209,7 @@ class Pipeline(Service):
         await run.begin(link, owns, initial)
         self._undo.callback(self._keep_stats)
         if self._tag:
-            await self._tag.call("open", run.station.fields, run.station.address)
+            await self._tag.call("open", run.store.fields, run.store.address)
             await advertise(self._tag, run, self.buffer, once=True)
             self._keep(advertise(self._tag, run, self.buffer))
 
@@ -230,7 +230,9 @@ class Pipeline(Service):
             self._tag = await name_tag(self._runtime, self._name, self._undo)
             await run.supervisor.launch()
 
-        await together(acquired, actors(), outcome(imported), *([buffer.start()] if buffer else []))
+        await together(
+            acquired, actors(), shielded(imported), *([buffer.start()] if buffer else [])
+        )
         return owns
 
     def _keep_stats(self) -> None:
@@ -271,13 +273,13 @@ class Pipeline(Service):
         Raises:
             SchemaError: A key is unknown, or has another shape. Nothing was updated.
         """
-        version = await publish(self._live().station, weights)
+        version = await publish(self._live().store, weights)
         await asyncio.sleep(0)
         return version
 
     async def weights(self) -> dict[str, torch.Tensor]:
         """A copy of the newest weights. Of a factory's policy, only those ever published."""
-        home = self._live().station
+        home = self._live().store
         return as_tensors((await in_thread(home.copy))[1], home.fields)
 
     def rollouts(self, *, lazy: bool = False, timeout: float | None = None) -> Stream[Any]:
@@ -297,9 +299,9 @@ class Pipeline(Service):
         async def step() -> Any:
             feed.give_back()
             await asyncio.sleep(0)
-            patience = Patience("rollouts()", timeout)
+            deadline = Deadline("rollouts()", timeout)
             while True:
-                heard = run.changed.heard()
+                mark = run.changed.mark()
                 run.guard()
                 if (rollout := feed.take(lazy=lazy)) is not None:
                     run.note_taken()
@@ -308,7 +310,7 @@ class Pipeline(Service):
                     return rollout
                 if run.delivered:
                     raise StopAsyncIteration
-                await run.changed.wait(heard, patience.allow(run.holdup()))
+                await run.changed.wait(mark, deadline.allow(run.holdup()))
 
         return Stream(step)
 
@@ -320,34 +322,34 @@ class Pipeline(Service):
         async def step() -> Episode:
             nonlocal cursor, ahead
             await asyncio.sleep(0)
-            patience = Patience("episodes()")
+            deadline = Deadline("episodes()")
             while (episode := next(ahead, None)) is None:
-                heard, finished, before = run.changed.heard(), run.finished, cursor
+                mark, finished, before = run.changed.mark(), run.finished, cursor
                 cursor, ahead = run.supervisor.progress.since(cursor)
                 if cursor == before:
                     if finished:
                         raise StopAsyncIteration
                     run.guard()
-                    await run.changed.wait(heard, patience.allow(run.holdup()))
+                    await run.changed.wait(mark, deadline.allow(run.holdup()))
             return episode
 
         return Stream(step)
 
     async def pause(self) -> None:
         """Stop every collector before its next step. Returns once they have stopped."""
-        run, patience = self._live(), Patience("pause()")
-        run.station.set(station.PAUSED, 1)
+        run, deadline = self._live(), Deadline("pause()")
+        run.store.set(weight_store.PAUSED, 1)
         old = run.last_old_reports()
-        while run.station.words[station.PAUSED]:
+        while run.store.words[weight_store.PAUSED]:
             await background().run(run.supervisor.poll())
             run.guard()
             if run.at_rest(old):
                 return
-            await asyncio.sleep(min(0.005, patience.allow("the collectors to finish their step.")))
+            await asyncio.sleep(min(0.005, deadline.allow("the collectors to finish their step.")))
 
     async def resume(self) -> None:
         """Undo `pause`."""
-        self._live().station.set(station.PAUSED, 0)
+        self._live().store.set(weight_store.PAUSED, 0)
 
     async def join(self, timeout: float | None = None) -> None:
         """Return once `total_steps`, rounded up to whole rollouts, are stored.
@@ -355,18 +357,18 @@ class Pipeline(Service):
         The buffer can still be sampled. With no `total_steps`, it waits for a failure or `close`.
         """
         run, steps = self._live(), -1
-        deadline = Patience(
+        limit = Deadline(
             "join()", None if timeout is None else checks.number("timeout", timeout), quiet=True
         )
         while True:
-            heard = run.changed.heard()
+            mark = run.changed.mark()
             run.guard()
             if run.finished:
                 return
             if run.steps != steps:  # Only a standstill is worth a log line.
-                steps, standstill = run.steps, Patience("join()")
+                steps, standstill = run.steps, Deadline("join()")
             reason = run.holdup()
-            await run.changed.wait(heard, min(deadline.allow(reason), standstill.allow(reason)))
+            await run.changed.wait(mark, min(limit.allow(reason), standstill.allow(reason)))
 
     async def stats(self) -> PipelineStats:
         """The counters, fresh from the collectors. It also works after a failure or `close`."""

@@ -17,7 +17,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from headrace.actors.runtime.runtime import Runtime
 from headrace.storage.errors import ClosedError
-from headrace.storage.threads import background, in_thread, outcome, start_thread
+from headrace.storage.threads import background, in_thread, shielded, start_thread, stop
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ class Service(ABC):
             if self._starting is None:
                 self._starting = background().submit(self._start())
         try:
-            await outcome(self._starting)
+            await shielded(self._starting)
         except BaseException:
             if self._starting.cancelled():
                 raise ClosedError(f"The {self._what} was closed while it started.") from None
@@ -63,7 +63,7 @@ class Service(ABC):
 
     async def close(self) -> None:
         """End the actors and free the memory. Calls that are waiting raise ClosedError."""
-        await outcome(self._begin_closing())
+        await shielded(self._begin_closing())
 
     def _begin_closing(self) -> concurrent.futures.Future[None]:
         with self._transition:
@@ -101,7 +101,7 @@ class Service(ABC):
                 runtime.release()
 
         self._undo.push_async_callback(in_thread, release)
-        await outcome(acquiring)
+        await shielded(acquiring)
         atexit.unregister(_close_all)
         atexit.register(_close_all)  # After Ray's own hook is registered, so that it runs first.
 
@@ -125,23 +125,8 @@ async def import_tensordict(runtime: Runtime) -> concurrent.futures.Future[Any]:
     """
     imported = start_thread(lambda: importlib.import_module("headrace.storage.tensors.tensordicts"))
     if runtime.shares_process:
-        await outcome(imported)
+        await shielded(imported)
     return imported
-
-
-async def stop(*tasks: asyncio.Future[Any]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
-
-
-async def together(*work: Awaitable[Any]) -> list[Any]:
-    """Like `gather`, but the first error ends the others before it is raised."""
-    tasks = [asyncio.ensure_future(item) for item in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        await stop(*tasks)
 
 
 class Stream(Generic[T]):

@@ -1,28 +1,30 @@
-"""Keeping blocking work off the caller's event loop.
+"""Keeping blocking work off the caller's event loop, and work that has begun from being cancelled.
 
 These use daemon threads, not executors: executors refuse work once the interpreter starts to
 exit, which is when a pipeline that was left open has to close its envs.
 """
 
 import asyncio
-import concurrent.futures
+import os
 import threading
-from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, ParamSpec, TypeVar
 
 import uvloop
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def start_thread(function: Callable[..., T], *args: Any) -> concurrent.futures.Future[T]:
+def start_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
     """Call `function` in a new thread. It runs to its end even if nobody waits for it."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
     def work() -> None:
         try:
-            future.set_result(function(*args))
+            future.set_result(function(*args, **kwargs))
         except BaseException as error:
             future.set_exception(error)
 
@@ -30,9 +32,56 @@ def start_thread(function: Callable[..., T], *args: Any) -> concurrent.futures.F
     return future
 
 
-async def in_thread(function: Callable[..., T], *args: Any) -> T:
+async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Await `start_thread`."""
-    return await asyncio.wrap_future(start_thread(function, *args))
+    return await shielded(start_thread(function, *args, **kwargs))
+
+
+def settled(future: Future[Any]) -> asyncio.Future[None]:
+    """Is done, on the running loop, when `future` is. Cancelling it leaves `future` alone."""
+    signal: Future[None] = Future()
+    signal.set_running_or_notify_cancel()
+    future.add_done_callback(lambda _: signal.set_result(None))
+    return asyncio.wrap_future(signal)
+
+
+async def shielded(work: Future[T] | Coroutine[Any, Any, T], *, grace: float | None = 0) -> T:
+    """Await work that runs to its end even if this wait is cancelled.
+
+    Args:
+        work: A future, or a coroutine for the background loop.
+        grace: Seconds that a cancelled caller still waits for the end, or None for no limit.
+    """
+    future = work if isinstance(work, Future) else background().submit(work)
+    try:
+        await settled(future)
+    except asyncio.CancelledError:
+        if grace != 0:
+            try:
+                await asyncio.wait_for(settled(future), grace)
+            except TimeoutError:
+                raise asyncio.CancelledError from None
+        raise
+    return future.result()
+
+
+async def stop(*tasks: asyncio.Future[Any]) -> None:
+    """Cancel tasks, and wait until they have ended."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def together(*work: Awaitable[T]) -> list[T]:
+    """Like `gather`, but the first error ends the others before it is raised."""
+    if len(work) == 1:  # A task would cost two more turns of the loop.
+        return [await work[0]]
+    tasks = [asyncio.ensure_future(item) for item in work]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        await stop(*tasks)
+        raise
 
 
 class LoopThread:
@@ -46,14 +95,12 @@ class LoopThread:
         try:
             self.loop.run_forever()
             while tasks := asyncio.all_tasks(self.loop):
-                for task in tasks:
-                    task.cancel()
-                self.loop.run_until_complete(asyncio.wait(tasks))
+                self.loop.run_until_complete(stop(*tasks))
             self.loop.run_until_complete(asyncio.sleep(0))  # Tasks that just ended pass on results.
         finally:
             self.loop.close()
 
-    def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         try:
             return asyncio.run_coroutine_threadsafe(work, self.loop)
         except RuntimeError:
@@ -64,38 +111,22 @@ class LoopThread:
         """Await `work` from any loop. Cancelling the wait cancels it."""
         return await asyncio.wrap_future(self.submit(work))
 
-    async def finish(self, work: Coroutine[Any, Any, T]) -> T:
-        """Await `work` from any loop. It runs to its end even if the wait is cancelled."""
-        return await outcome(self.submit(work))
-
     def stop(self) -> None:
         """Cancel the loop's tasks and end the thread, without waiting for either."""
         if not self.loop.is_closed():
             self.loop.call_soon_threadsafe(self.loop.stop)
 
 
-async def outcome(future: concurrent.futures.Future[T]) -> T:
-    """Await a future from any loop, without ever cancelling it."""
-    relay: concurrent.futures.Future[T] = concurrent.futures.Future()
-    relay.set_running_or_notify_cancel()
-
-    def copy(done: concurrent.futures.Future[T]) -> None:
-        try:
-            relay.set_result(done.result())
-        except BaseException as error:
-            relay.set_exception(error)
-
-    future.add_done_callback(copy)
-    return await asyncio.wrap_future(relay)
+_lasting: dict[tuple[int, str], LoopThread] = {}  # By process, as a fork inherits no thread.
 
 
-_background: list[LoopThread] = []
-_starting = threading.Lock()
+def background(name: str = "headrace") -> LoopThread:
+    """This process's loop for supervision and for work that must not be cut short.
 
-
-def background() -> LoopThread:
-    """This process's loop for supervision and for work that must not be cut short."""
-    with _starting:
-        if not _background:
-            _background.append(LoopThread("headrace"))
-        return _background[0]
+    Each other `name` is another such loop.
+    """
+    if (key := (os.getpid(), name)) not in _lasting:
+        thread = LoopThread(name)
+        if _lasting.setdefault(key, thread) is not thread:  # Another thread was quicker.
+            thread.stop()
+    return _lasting[key]

@@ -1,7 +1,7 @@
 """The collector actor: it steps envs, and emits each rollout as a slot of its queue.
 
-The supervisor calls `setup`, connects the consumers, calls `start`, then `beat` again and again,
-and at last `stop` and `close`. Everything runs on one loop, so a beat that goes unanswered means
+The supervisor calls `setup`, connects the consumers, calls `start`, then `heartbeat` again and
+again, and at last `stop` and `close`. Everything runs on one loop, so an unanswered heartbeat means
 that an env or the policy is stuck, while a wait for a full queue answers as usual.
 """
 
@@ -19,15 +19,22 @@ from gymnasium.vector import VectorEnv
 from headrace.actors.collect import envs
 from headrace.actors.collect.group import Group
 from headrace.actors.collect.recorder import Recorder
-from headrace.actors.collect.rollout import FLAGS, Backlog, Finished, Note, Tally, fill_time_major
+from headrace.actors.collect.rollout import (
+    FLAGS,
+    Backlog,
+    EpisodeTracker,
+    Finished,
+    Note,
+    fill_time_major,
+)
 from headrace.actors.collect.stopwatch import Stopwatch
 from headrace.actors.options import Context, PolicyRecipe, Recording, wants_context
-from headrace.actors.policy import weight_store as station
+from headrace.actors.policy import weight_store
 from headrace.actors.policy.signature import Interface, Signature
-from headrace.actors.policy.weight_store import Address, Station
+from headrace.actors.policy.weight_store import Address, WeightStore
 from headrace.actors.runtime.failure import Failure
-from headrace.actors.runtime.heartbeat import Beat
-from headrace.actors.transport.queue import Outlet, Slot
+from headrace.actors.runtime.heartbeat import Heartbeat
+from headrace.actors.transport.queue import Outlet, Producer, Slot
 from headrace.storage.errors import OptionError
 from headrace.storage.schema import POLICY_VERSION, SKIP, Schema
 
@@ -41,7 +48,7 @@ _log = logging.getLogger("headrace")
 
 @dataclass(frozen=True)
 class Job:
-    """What a collector is to do. `env` and `postprocess` are parcels.
+    """What a collector is to do. `env` and `postprocess` give the actor its copies.
 
     Attributes:
         overlap: Whether half the envs step while the others wait for central inference.
@@ -73,14 +80,14 @@ class Ready:
 
 
 @dataclass(frozen=True)
-class Shift:
+class Assignment:
     """A collector's place in the run. Counts are of its own steps.
 
     Attributes:
         stream: A number that no other collector has had, for its episode ids.
     """
 
-    station: Address
+    store: Address
     signature: Signature
     first_env: int
     stream: int
@@ -91,7 +98,7 @@ class Shift:
 
 @dataclass(frozen=True)
 class Report:
-    """A beat's answer. `episodes` are those stored since the last one."""
+    """A heartbeat's answer. `episodes` are those stored since the last one."""
 
     number: int
     position: int
@@ -103,11 +110,11 @@ class Report:
     failure: Failure | None
 
 
-class Collector:
+class Collector(Producer):
     def __init__(self, job: Job, context: Context) -> None:
         self._job, self._context = job, context
         self._opened: list[Any] = []
-        self._outlets = {"rollouts": Outlet(DEPTH, self._stored)}
+        self.outlets = {"rollouts": Outlet(DEPTH, self._stored)}
         self._policy: Policy | None = None
         self._clock = Stopwatch()
         self._task: asyncio.Task[None] | None = None
@@ -118,7 +125,7 @@ class Collector:
         self._episodes: list[Finished] = []
         self._oldest_version: int | None = None
         self._position = self._reports = 0
-        self._beat = Beat()
+        self._heartbeat = Heartbeat()
 
     async def setup(self) -> Ready:
         """Build and reset the envs, and try the policy on them."""
@@ -139,7 +146,7 @@ class Collector:
         if job.policy is None:
             signature = Signature(first.observation.schema, first.action.schema)
         elif job.central:
-            self._outlets["requests"] = Outlet(len(self._envs), eager=not job.shares_process)
+            self.outlets["requests"] = Outlet(len(self._envs), eager=not job.shares_process)
         self._postprocess = job.postprocess and job.postprocess()
         wants_policy = self._postprocess is not None and wants_context(self._postprocess)
         if job.policy and (wants_policy or not job.central):
@@ -153,7 +160,7 @@ class Collector:
             from headrace.actors.policy.randomness import seeded
 
             self._scope = seeded(self._context.seed, shares_process=job.shares_process)
-        addresses = {name: outlet.address for name, outlet in self._outlets.items()}
+        addresses = {name: outlet.address for name, outlet in self.outlets.items()}
         return Ready(
             sum(group.count for group in self._envs), self._interface, signature, addresses
         )
@@ -177,26 +184,28 @@ class Collector:
                 groups[-1].reset(seeds[part])
         return groups
 
-    async def plan(self, shift: Shift) -> Schema | None:
+    async def plan(self, assignment: Assignment) -> Schema | None:
         """Get ready to collect. Returns what a row will hold, if that is known before a step."""
-        self._shift, self._position = shift, shift.position
+        self._assignment, self._position = assignment, assignment.position
         if self._job.central:
-            shift.signature.check_serves(self._interface, self._context.index)
-        switches, groups, lane = Station.open(shift.station), [], 0
+            assignment.signature.check_serves(self._interface, self._context.index)
+        store, groups, lane = WeightStore.open(assignment.store), [], 0
         for group in self._envs:
             lanes = slice(lane, lane := lane + group.count)
-            groups.append(Group(group, lanes, shift.first_env + lanes.start, shift.signature))
+            groups.append(
+                Group(group, lanes, assignment.first_env + lanes.start, assignment.signature)
+            )
         if self._policy:
-            self._policy.station = switches
+            self._policy.store = store
         self._count = lane
-        self._tally = Tally(lane, shift.first_env, shift.stream)
+        self._tracker = EpisodeTracker(lane, assignment.first_env, assignment.stream)
         self._recorder = Recorder(
             groups,
-            shift.signature,
+            assignment.signature,
             None if self._job.central else self._policy,
-            self._outlets.get("requests"),
-            switches,
-            shift.random_steps - shift.position,
+            self.outlets.get("requests"),
+            store,
+            assignment.random_steps - assignment.position,
             self._clock,
         )
         if self._postprocess or self._job.recording.info_keys:
@@ -216,13 +225,13 @@ class Collector:
         self._news.set()
 
     async def _collect(self) -> None:
-        job, outlet = self._job, self._outlets["rollouts"]
+        job, outlet = self._job, self.outlets["rollouts"]
         position, size = self._position, self._count * job.rollout_length
         skips, backlog = self._envs[0].skips, None
         if self._postprocess or (skips and (job.in_rounds or not job.buffered)):
             carry = 0 if job.in_rounds else job.rollout_length
             backlog = Backlog(self._count, job.rollout_length, carry, skips)
-        while position < self._shift.quota:
+        while position < self._assignment.quota:
             self._clock.switch(self._blocked_by)
             slot = await outlet.reserve()
             await self._recorder.wait_until(
@@ -243,10 +252,10 @@ class Collector:
         shape = self._job.rollout_length, self._count
         tape = await self._recorder.record(lambda schema: slot.fit(schema, shape), 0, shape[0])
         flags = tape[FLAGS].ravel()
-        steps, room = len(flags) - int(np.count_nonzero(flags)), self._shift.quota - position
+        steps, room = len(flags) - int(np.count_nonzero(flags)), self._assignment.quota - position
         if steps > room:
             flags[np.flatnonzero(flags == 0)[room:]] = SKIP
-        self._sent[slot.index] = [self._tally.complete(tape)], _oldest(tape[POLICY_VERSION])
+        self._sent[slot.index] = [self._tracker.complete(tape)], _oldest(tape[POLICY_VERSION])
         return Note(position + min(steps, room), True, [])
 
     async def _cut(self, slot: Slot, position: int, backlog: Backlog) -> Note:
@@ -257,7 +266,7 @@ class Collector:
             first, end = backlog.cursor, backlog.cursor + missing
             tape = await self._recorder.record(backlog.fit, first, end)
             episodes.append(
-                self._tally.complete({k: array[first:end] for k, array in tape.items()})
+                self._tracker.complete({k: array[first:end] for k, array in tape.items()})
             )
             backlog.cursor = end
         block, broken = backlog.cut()
@@ -288,14 +297,14 @@ class Collector:
         if self._job.buffered:
             self._blocked_by = "learner" if slot.reply else "shards"
 
-    async def beat(self, least: float, most: float) -> Report:
-        """Report `least` seconds after the last beat, or up to `most` while nothing is stored.
+    async def heartbeat(self, least: float, most: float) -> Report:
+        """Report `least` seconds after the last report, or up to `most` if nothing is stored.
 
         When collecting is over, it reports at once.
         """
-        await self._beat.wait(least, self._over)
-        await self._beat.wait(most, self._news)
-        self._beat.answer()
+        await self._heartbeat.wait(least, self._over)
+        await self._heartbeat.wait(most, self._news)
+        self._heartbeat.answer()
         if not self._over.is_set():
             self._news.clear()
         return await self.report()
@@ -310,21 +319,15 @@ class Collector:
             episodes,
             self._clock.totals(),
             self._clock.activity,
-            len(self._outlets["rollouts"].pending),
+            len(self.outlets["rollouts"].pending),
             self._failure,
         )
-
-    async def pull(self, name: str, after: int) -> Slot | None:
-        return await self._outlets[name].pull(after)
-
-    async def release(self, name: str, *message: Any) -> None:
-        self._outlets[name].release(*message)
 
     async def stop(self) -> None:
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
-        for outlet in self._outlets.values():
+        for outlet in self.outlets.values():
             outlet.close()
 
     async def close(self) -> bool:
@@ -340,7 +343,7 @@ class Collector:
 
 
 def _may_begin(rounds: int, words: memoryview) -> bool:
-    return rounds < words[station.ROUNDS]
+    return rounds < words[weight_store.ROUNDS]
 
 
 def _oldest(versions: Any) -> int | None:

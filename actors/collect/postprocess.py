@@ -10,7 +10,7 @@ from headrace.actors.options import Context, call
 from headrace.actors.transport.queue import Slot
 from headrace.storage.errors import SchemaError
 from headrace.storage.schema import DONE, TERMINATED, Arrays, Schema
-from headrace.storage.tensors import tensordicts as tensors
+from headrace.storage.tensors import tensordicts
 from headrace.storage.tensors.arrays import field_of, to_array
 
 
@@ -20,14 +20,14 @@ def postprocess(
     """Returns whether the result is still `[envs, time]`, and so went in as `[time, envs]`."""
     flags = block.pop(FLAGS)
     with torch.no_grad():
-        data = tensors.from_arrays(block, {key: schema[key] for key in block}, flags.shape)
+        data = tensordicts.from_arrays(block, {key: schema[key] for key in block}, flags.shape)
         result = call(function, context, data)
     if len(shape := tuple(getattr(result, "batch_size", ()))) not in (1, 2):
         raise SchemaError(
             "postprocess must return a TensorDict of batch size [envs, time] or [rows], not "
             f"{type(result).__name__}{f' {list(shape)}' if hasattr(result, 'batch_size') else ''}."
         )
-    leaves = tensors.flatten(result)
+    leaves = tensordicts.flatten(result)
     fields = {key: field_of(key, value, len(shape)) for key, value in leaves.items()}
     arrays = {key: to_array(value) for key, value in leaves.items()}
     if shape != flags.shape:

@@ -10,9 +10,9 @@ import numpy as np
 from headrace.actors.collect.group import Group
 from headrace.actors.collect.rollout import FLAGS
 from headrace.actors.collect.stopwatch import Stopwatch
-from headrace.actors.policy import weight_store as station
+from headrace.actors.policy import weight_store
 from headrace.actors.policy.signature import Signature
-from headrace.actors.policy.weight_store import Station
+from headrace.actors.policy.weight_store import WeightStore
 from headrace.actors.transport.queue import Outlet
 from headrace.storage.schema import POLICY_VERSION, Arrays, Schema
 
@@ -34,14 +34,14 @@ class Recorder:
         signature: Signature,
         policy: "Policy | None",
         requests: Outlet | None,
-        switches: Station,
+        store: WeightStore,
         random_steps: int,
         clock: Stopwatch,
     ) -> None:
         self.schema = groups[0].schema
         self._groups, self._signature, self._policy = groups, signature, policy
-        self._requests, self._switches, self._clock = requests, switches, clock
-        self._random_steps = random_steps if policy or requests else station.UNLIMITED
+        self._requests, self._store, self._clock = requests, store, clock
+        self._random_steps = random_steps if policy or requests else weight_store.UNLIMITED
         self._results = len(groups[0].envs.results)
         self._yielded = perf_counter()
         for group, slot in zip(groups, requests.slots if requests else (), strict=False):
@@ -49,13 +49,13 @@ class Recorder:
 
     async def record(self, fit: Callable[[Schema], Arrays], first: int, end: int) -> Arrays:
         """Record the steps `[first, end)` of the tape that `fit` gives. Returns that tape."""
-        tape, switch, words = fit(self.schema), self._clock.switch, self._switches.words
+        tape, switch, words = fit(self.schema), self._clock.switch, self._store.words
         tape[FLAGS][first:end] = 0
         for group in self._groups:
             group.attach(tape)
         asked, versions = False, [-2] * len(self._groups)
         for step in range(first, end):
-            if words[station.PAUSED] or perf_counter() - self._yielded > _YIELD_EVERY:
+            if words[weight_store.PAUSED] or perf_counter() - self._yielded > _YIELD_EVERY:
                 await self._breathe()
             at_random = self._random_steps > 0
             if self._requests and not at_random and not asked:
@@ -112,17 +112,17 @@ class Recorder:
         return tape
 
     async def _breathe(self) -> None:
-        await self.wait_until(lambda words: not words[station.PAUSED], "paused")
+        await self.wait_until(lambda words: not words[weight_store.PAUSED], "paused")
         for _ in range(4):  # A call from outside takes a few turns of the loop.
             await asyncio.sleep(0)
         self._yielded = perf_counter()
 
     async def wait_until(self, condition: Callable[[memoryview], bool], activity: str) -> None:
-        bell, before = self._switches.bell, self._clock.activity
+        notifier, before = self._store.notifier, self._clock.activity
         while True:
-            heard = bell.heard()
-            if condition(self._switches.words):
+            mark = notifier.mark()
+            if condition(self._store.words):
                 self._clock.switch(before)
                 return
             self._clock.switch(activity)
-            await bell.wait(heard, 1.0)
+            await notifier.wait(mark, 1.0)

@@ -58,7 +58,7 @@ class Finished(NamedTuple):
     envs: Array
 
 
-class Tally:
+class EpisodeTracker:
     """Follows each env's episodes from tape to tape. `stream` makes its ids unique."""
 
     def __init__(self, envs: int, first_env: int, stream: int) -> None:

@@ -11,9 +11,9 @@ import numpy as np
 
 from headrace.actors.options import Central, Context, PolicyRecipe
 from headrace.actors.policy.signature import Interface, Signature
-from headrace.actors.policy.weight_store import Address, Station
+from headrace.actors.policy.weight_store import Address, WeightStore
 from headrace.actors.runtime.failure import Failure
-from headrace.actors.runtime.heartbeat import Beat
+from headrace.actors.runtime.heartbeat import Heartbeat
 from headrace.actors.transport.polling import Polling
 from headrace.actors.transport.queue import Inlet, LocalInlet, Slot, Source
 
@@ -34,7 +34,7 @@ class Inference:
         self._due = False
         self._failure: Failure | None = None
         self._failed = asyncio.Event()
-        self._beat = Beat()
+        self._heartbeat = Heartbeat()
 
     async def setup(self) -> None:
         from headrace.actors.policy.policy import Policy
@@ -44,8 +44,8 @@ class Inference:
     async def probe(self, interface: Interface) -> Signature:
         return self._policy.probe(interface)
 
-    async def start(self, station: Address) -> None:
-        self._policy.station = Station.open(station)
+    async def start(self, store: Address) -> None:
+        self._policy.store = WeightStore.open(store)
 
     async def serve(self, collector: int, source: Source, node: str) -> None:
         """Answer a collector's requests from now on, in place of its predecessor's."""
@@ -122,10 +122,10 @@ class Inference:
             inlet.release(item, policy.version, {key: out[rows] for key, out in outputs.items()})
             self._answered[inlet] = now
 
-    async def beat(self, least: float, most: float) -> None:
+    async def heartbeat(self, least: float, most: float) -> None:
         """Answer after `least` seconds, as the run can't finish while this call is outstanding."""
-        await self._beat.wait(least, self._failed)
-        self._beat.answer()
+        await self._heartbeat.wait(least, self._failed)
+        self._heartbeat.answer()
         if self._failure:
             raise self._failure.error()
 

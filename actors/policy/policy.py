@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 from headrace.actors.options import Context, PolicyRecipe, call
-from headrace.actors.policy import randomness
-from headrace.actors.policy import weight_store as station
+from headrace.actors.policy import randomness, weight_store
 from headrace.actors.policy.signature import (
     ENV_INDEX,
     PREVIOUS_ACTION,
@@ -20,7 +19,7 @@ from headrace.actors.policy.signature import (
     Interface,
     Signature,
 )
-from headrace.actors.policy.weight_store import Station
+from headrace.actors.policy.weight_store import WeightStore
 from headrace.actors.spaces import exact
 from headrace.storage.errors import OptionError, SchemaError, key_name, missing_key
 from headrace.storage.schema import (
@@ -48,9 +47,9 @@ _RECORDED = (REWARD, DONE, TERMINATED, TRUNCATED, TRAJ_IDS, POLICY_VERSION, ("ne
 
 
 class Policy:
-    """A private copy of the policy. Make it, call `probe`, set `station`, then call `act`."""
+    """A private copy of the policy. Make it, call `probe`, set `store`, then call `act`."""
 
-    station: Station
+    store: WeightStore
 
     def __init__(self, recipe: PolicyRecipe, context: Context) -> None:
         torch.set_grad_enabled(False)  # For this actor's thread only.
@@ -59,7 +58,7 @@ class Policy:
         seeded = functools.partial(
             randomness.seeded, device=self._device, shares_process=recipe.shares_process
         )
-        self.module = recipe.parcel()
+        self.module = recipe.copier()
         if recipe.is_factory:
             with seeded(recipe.seed)():  # The same in every actor, so version 0 is one policy.
                 self.module = call(self.module, context)
@@ -164,12 +163,12 @@ class Policy:
 
     def refresh(self) -> None:
         """Load the newest weights, if there are newer ones."""
-        if self.station.words[station.VERSION] != self.version:
-            self.version = self.station.load(self.version, self._load)
+        if self.store.words[weight_store.VERSION] != self.version:
+            self.version = self.store.load(self.version, self._load)
 
     def _load(self, weights: dict[str, Any]) -> None:
         if weights:
-            loaded, fields = self.module.state_dict(), self.station.fields
+            loaded, fields = self.module.state_dict(), self.store.fields
             loaded.update({name: to_tensor(array, fields[name]) for name, array in weights.items()})
             self.module.load_state_dict(loaded)
 
@@ -224,11 +223,11 @@ class Policy:
         return self._staging.send({key: inputs[key] for key in fields}, fields)
 
     def _call_keyed(self, inputs: Arrays, count: int) -> dict[Key, Any]:
-        from headrace.storage.tensors import tensordicts as tensors
+        from headrace.storage.tensors import tensordicts
 
-        data = tensors.nest(self._tensors(inputs), (count,))
+        data = tensordicts.nest(self._tensors(inputs), (count,))
         with self.scope():
-            return tensors.flatten(self._forward(data))
+            return tensordicts.flatten(self._forward(data))
 
 
 def _finite(values: Any) -> bool:

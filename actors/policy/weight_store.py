@@ -16,11 +16,11 @@ import numpy as np
 from headrace.storage.schema import Array, Block, Field, Schema, aligned
 from headrace.storage.shm.memory import Handle, Segment
 from headrace.storage.shm.mutex import Mutex
-from headrace.storage.shm.notifier import Bell
+from headrace.storage.shm.notifier import Notifier
 
 VERSION, PAUSED, ROUNDS, ROUNDS_LIMIT, CLOSED, _BANK, _BEGUN = range(7)
 UNLIMITED = 1 << 62
-_MUTEX, _BELL, _BANKS = 64, 128, 192
+_MUTEX, _NOTIFIER, _BANKS = 64, 128, 192
 _STAMPS = ("", "stamps")
 
 Fields = dict[str, Field]
@@ -28,13 +28,13 @@ Fields = dict[str, Field]
 
 @dataclass(frozen=True)
 class Address:
-    """What a process on the station's machine needs to open it."""
+    """What a process on the weight store's machine needs to open it."""
 
     fields: Fields
     handle: Handle
 
 
-class Station:
+class WeightStore:
     """`words` holds, by the names above:
 
     VERSION: The newest version.
@@ -50,7 +50,7 @@ class Station:
         segment = Segment.open(handle) if handle else Segment.create(_BANKS + 2 * nbytes)
         self.fields, self.address = fields, Address(fields, segment.handle)
         self.words = segment.array(0, (8,), np.int64).data
-        self.bell = Bell(segment, _BELL)
+        self.notifier = Notifier(segment, _NOTIFIER)
         self._mutex = Mutex(segment, _MUTEX, "the weights' lock", create=handle is None)
         self._banks = [block.views(segment.bytes[_BANKS + n * nbytes :], ()) for n in range(2)]
         if handle is None:
@@ -58,12 +58,12 @@ class Station:
             self.words[ROUNDS] = self.words[ROUNDS_LIMIT] = UNLIMITED
 
     @classmethod
-    def open(cls, address: Address) -> "Station":
+    def open(cls, address: Address) -> "WeightStore":
         return cls(address.fields, address.handle)
 
     def set(self, word: int, value: int) -> None:
         self.words[word] = value
-        self.bell.ring()
+        self.notifier.notify()
 
     def publish(
         self, weights: Mapping[str, Array], version: int | None = None, *, wait: bool
@@ -87,7 +87,7 @@ class Station:
                 self.words[ROUNDS] = min(self.words[ROUNDS] + 1, self.words[ROUNDS_LIMIT])
         finally:
             self._mutex.release()
-        self.bell.ring()
+        self.notifier.notify()
         return version
 
     def load(self, after: int, use: Callable[[dict[str, Array]], None]) -> int:

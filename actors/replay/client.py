@@ -9,13 +9,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from headrace.actors.replay import state as board
+from headrace.actors.replay import state
 from headrace.actors.replay.keeper import Directory, Place
 from headrace.actors.replay.state import Board, Config
-from headrace.actors.runtime.deadline import Patience
+from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError, Failure
 from headrace.actors.runtime.runtime import Actor
-from headrace.actors.transport.direct import Line
 from headrace.actors.transport.packing import unpack
 from headrace.storage import allocation
 from headrace.storage.allocation import RingHandle
@@ -27,7 +26,7 @@ from headrace.storage.schema import Schema
 from headrace.storage.shm.memory import Segment
 from headrace.storage.threads import in_thread
 
-_GONE = Failure("ClosedError", "The buffer is gone: its program has ended, or its keeper died.")
+_GONE = Failure(ClosedError, "The buffer is gone: its program has ended, or its keeper died.")
 
 
 class Link:
@@ -43,7 +42,7 @@ class Link:
         self.rings: dict[int, Ring] = {}
         self.remote: list[int] = []
         self._keeper = keeper
-        self._lines: dict[int, Line] = {}
+        self._lines: dict[int, Channel] = {}
         self._ending: Failure | None = None
         self._looked = time.monotonic()
 
@@ -67,8 +66,8 @@ class Link:
     def current(self) -> bool:
         """Whether the buffer is open and this link knows its directory."""
         words = self.board.words
-        return words[board.EPOCH] == self.directory.epoch and not (
-            words[board.ENDED] or self._ending
+        return words[state.EPOCH] == self.directory.epoch and not (
+            words[state.ENDED] or self._ending
         )
 
     def check(self) -> None:
@@ -83,7 +82,7 @@ class Link:
 
     def _look(self) -> Failure | None:
         ending = self._ending or self.board.ending
-        if ending and ending.kind == "ClosedError" and not self._ending:
+        if ending and ending.kind == ClosedError and not self._ending:
             self.detach(ending)
         elif (now := time.monotonic()) - self._looked > 0.25:
             self._looked = now
@@ -94,7 +93,7 @@ class Link:
     def detach(self, ending: Failure) -> None:
         """Drop the rings. Calls that are under way keep them mapped until they return."""
         self._ending, self.reader, self.rings, self._lines = ending, None, {}, {}
-        self.board.bell.ring()
+        self.board.notifier.notify()
 
     async def ask(self, actor: Actor, method: str, *args: Any) -> Any:
         """Call a keeper. If it is gone, raise why the buffer ended."""
@@ -106,7 +105,7 @@ class Link:
     async def refresh(self) -> None:
         """Raise if the buffer has closed, and follow any change of the directory."""
         self.check_open()
-        while self.board.words[board.EPOCH] > self.directory.epoch:
+        while self.board.words[state.EPOCH] > self.directory.epoch:
             directory, handles = await self.ask(
                 self._keeper, "directory", os.getpid(), set(self.rings)
             )
@@ -165,7 +164,7 @@ class Link:
             call = _through_ray(place.actor, method, *args)
         else:
             if (line := self._lines.get(shard)) is None or line.port != place.port:
-                line = self._lines[shard] = Line(place.port, f"shard {shard}")
+                line = self._lines[shard] = Channel(place.port, f"shard {shard}")
             call = line.call(functools.partial(_through_ray, place.actor), method, *args)
         result, status, stamp = await call
         self.board.mirror(shard, status, stamp)
@@ -175,7 +174,7 @@ class Link:
         self, shard: int, local: Callable[[Ring], Any], method: str, *args: Any
     ) -> Any:
         """Run `local` in a thread if the ring is here, else call the shard until it answers."""
-        patience = Patience("A call to the buffer")
+        deadline = Deadline("A call to the buffer")
         while True:
             await self.refresh()
             if ring := self.rings.get(shard):
@@ -183,11 +182,11 @@ class Link:
             call = asyncio.ensure_future(self.call_shard(shard, method, *args))
             try:
                 while not call.done():
-                    await asyncio.wait([call], timeout=patience.allow(f"shard {shard} to answer."))
+                    await asyncio.wait([call], timeout=deadline.allow(f"shard {shard} to answer."))
                     self.check_open()
                 return call.result()
             except (ActorLostError, ClosedError):
-                await asyncio.sleep(min(0.1, patience.allow(f"shard {shard} to restart.")))
+                await asyncio.sleep(min(0.1, deadline.allow(f"shard {shard} to restart.")))
             finally:
                 call.cancel()
 

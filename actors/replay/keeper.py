@@ -6,13 +6,13 @@ starts the other machines' keepers, and carries counters between all boards.
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from headrace.actors.replay import rate_limiter as ledger
-from headrace.actors.replay import state as board
+from headrace.actors.replay import rate_limiter, state
 from headrace.actors.replay.state import Board, Config
 from headrace.actors.runtime.failure import ActorLostError, Failure
 from headrace.actors.runtime.runtime import Actor, Runtime
@@ -79,15 +79,15 @@ class Keeper:
         layout, places = Layout(self._config.spec, schema), directory.places
         new = [s for s, p in enumerate(places) if p.node == self._node and s not in self._rings]
         allocation.check_room_for(layout, new)
-        firsts = {shard: places[shard].generation << board.GENERATION_BITS for shard in new}
+        firsts = {shard: places[shard].generation << state.GENERATION_BITS for shard in new}
         return {shard: allocation.create_ring(layout, shard, firsts[shard]) for shard in new}
 
     async def adopt(self, directory: Directory) -> None:
         rings = self._rings | self._reserved
         self._rings = {s: r for s, r in rings.items() if directory.places[s].node == self._node}
         self._directory, self._reserved = directory, {}
-        self._board.words[board.EPOCH] = directory.epoch
-        self._board.bell.ring()
+        self._board.words[state.EPOCH] = directory.epoch
+        self._board.notifier.notify()
 
     async def exchange(
         self, words: list[int], ending: Failure | None, others: Array, statuses: Stamped
@@ -96,11 +96,11 @@ class Keeper:
         for shard, stamped in statuses.items():
             self._board.mirror(shard, *stamped)
         self._board.ledger.others[:] = others
-        for word in (board.FEEDERS, board.FINISHED, board.INSERTED_ELSEWHERE):
+        for word in (state.FEEDERS, state.FINISHED, state.INSERTED_ELSEWHERE):
             self._board.words[word] = words[word]
         if ending:
             self._board.end(ending)
-        self._board.bell.ring()
+        self._board.notifier.notify()
         return self._board.ledger.own.copy(), self._own_statuses()
 
     def _own_statuses(self) -> Stamped:
@@ -143,7 +143,7 @@ class Home(Keeper):
             return
         device = gpu_of(self._config)
         keeper = await self._runtime.spawn(
-            "keeper", Keeper, self._config, node, node=node, device=device
+            "keeper", functools.partial(Keeper, self._config, node), node=node, device=device
         )
         await keeper.call("adopt", self._directory)
         await self._exchange(keeper)
@@ -160,8 +160,8 @@ class Home(Keeper):
             inserted = self._statuses()[shard][0].inserted
             await self._publish(replace(self._directory, places=tuple(places)))
             if old.node != actor.node:
-                self._board.words[board.INSERTED_ELSEWHERE] += int(inserted)
-                first = generation << board.GENERATION_BITS
+                self._board.words[state.INSERTED_ELSEWHERE] += int(inserted)
+                first = generation << state.GENERATION_BITS
                 self._board.mirror(shard, Status(tail=first, head=first), 0.0)
 
     async def fix_schema(self, schema: Schema) -> None:
@@ -194,7 +194,7 @@ class Home(Keeper):
         await self.sync()
         self._board.words[word] += amount
         value = self._board.words[word]
-        self._board.bell.ring()
+        self._board.notifier.notify()
         await self.sync()
         return value
 
@@ -216,15 +216,15 @@ class Home(Keeper):
 
     async def _exchange(self, keeper: Actor) -> None:
         own = self._board.ledger
-        others = ledger.combined(
+        others = rate_limiter.combined(
             [own.own, *(v for k, v in self._ledgers.items() if k is not keeper)]
         )
         news = self._board.words.tolist(), self._board.ending, others, self._statuses()
         self._ledgers[keeper], statuses = await keeper.call("exchange", *news)
-        own.others[:] = ledger.combined(list(self._ledgers.values()))
+        own.others[:] = rate_limiter.combined(list(self._ledgers.values()))
         for shard, stamped in statuses.items():
             self._board.mirror(shard, *stamped)
-        self._board.bell.ring()
+        self._board.notifier.notify()
 
     async def _follow(self, keeper: Actor) -> None:
         with contextlib.suppress(ActorLostError):
@@ -249,7 +249,7 @@ class Home(Keeper):
             if place.node == node:
                 status = self._board.status(shard)._replace(size=0, mass=0, least=0, nbytes=0)
                 self._board.mirror(shard, status, self._board.stamp(shard))
-        self._board.bell.ring()
+        self._board.notifier.notify()
 
     async def close(self, ending: Failure) -> None:
         for task in self._tasks:

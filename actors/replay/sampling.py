@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from headrace.actors.replay import state as board
+from headrace.actors.replay import state
 from headrace.actors.replay.client import Link
-from headrace.actors.runtime.deadline import Patience
+from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.storage.errors import ClosedError, FinishedError
 from headrace.storage.ring.ring import Ring
@@ -23,7 +23,7 @@ from headrace.storage.sample.reader import Reader, check_request
 from headrace.storage.sample.samplers import Request
 from headrace.storage.schema import Array
 from headrace.storage.shm.mutex import BusyError
-from headrace.storage.threads import background, in_thread
+from headrace.storage.threads import in_thread, shielded
 
 _INLINE_BYTES = 32 << 20  # Up to here a gather takes a few milliseconds, and runs on the loop.
 _ANSWER = 5.0  # Seconds that a remote shard gets before the others take its share.
@@ -84,7 +84,7 @@ class Sampling:
         shared = self._link.board
         shared.ledger.sampled(rows)
         if shared.ledger.ratio is not None and (rows < 0 or shared.ledger.may_write()):
-            shared.bell.ring()
+            shared.notifier.notify()
 
     def give_back(self, request: Request, keys: Array) -> None:
         """Undo a batch that its caller never got."""
@@ -95,11 +95,11 @@ class Sampling:
     async def sample(
         self, request: Request, count: int, device: Any, timeout: float | None, guard: Guard
     ) -> Part:
-        link, patience = self._link, Patience("A learner", timeout)
+        link, deadline = self._link, Deadline("A learner", timeout)
         while True:
-            heard = link.board.bell.heard()
+            mark = link.board.notifier.mark()
             words = link.board.words
-            finished = guard() or (words[board.FINISHED] and not words[board.FEEDERS])
+            finished = guard() or (words[state.FINISHED] and not words[state.FEEDERS])
             await link.refresh()
             link.check()
             if part := self.at_once(request, count, device):
@@ -125,14 +125,14 @@ class Sampling:
                 raise FinishedError(
                     f"Collection has finished, so there is no use waiting for {reason}"
                 )
-            allowed = patience.allow(reason)
+            allowed = deadline.allow(reason)
             await asyncio.sleep(min(rest, allowed))
-            await link.board.bell.wait(heard, max(0.0, allowed - rest))
+            await link.board.notifier.wait(mark, max(0.0, allowed - rest))
 
     def _let_writers_on(self) -> None:
         if not self._link.board.ledger.may_write():
             self._link.board.ledger.set_balance(0)
-            self._link.board.bell.ring()
+            self._link.board.notifier.notify()
 
     def _too_few(self, size: int) -> str:
         return (
@@ -289,7 +289,7 @@ class Sampling:
             except BusyError:
                 slow.append(shard)
         if slow:
-            await background().finish(self._update(slow, keys.copy(), masses))
+            await shielded(self._update(slow, keys.copy(), masses))
 
     async def _update(self, shards: list[int], keys: Array, masses: Array) -> None:
         owners, calls = keys & ((1 << self._link.config.spec.shift) - 1), {}

@@ -27,7 +27,7 @@ from headrace.actors.transport.queue import Inlet, Slot, Source
 from headrace.storage import allocation
 from headrace.storage.checkpoint import snapshot
 from headrace.storage.errors import ClosedError, DeviceError
-from headrace.storage.ring.ring import Status, Ticket
+from headrace.storage.ring.ring import Status, WriteId
 from headrace.storage.ring.rows import Rows
 from headrace.storage.sample.reader import Reader
 from headrace.storage.schema import SKIP
@@ -57,7 +57,7 @@ class Shard:
         self._open.set()
         return self._listener.port if self._listener else None
 
-    async def beat(self, wait: float) -> None:
+    async def heartbeat(self, wait: float) -> None:
         await asyncio.sleep(wait)
         if not self._link.board.segment.handle.alive():
             raise ClosedError("The keeper of its rows has died.")
@@ -101,7 +101,7 @@ class Shard:
                     writer = by_lane if note.lanes else by_episode
                     repeat = note.position <= stored and isinstance(writer.dealer, Dealer)
                     limited = not repeat and await self._write(
-                        writer, item, Ticket(stream, note.position)
+                        writer, item, WriteId(stream, note.position)
                     )
                 except Exception as error:
                     inlet.release(item, Failure.of(error))
@@ -109,7 +109,7 @@ class Shard:
                     inlet.release(item, limited)
                 await asyncio.sleep(0)
 
-    async def _write(self, writer: Writer, item: Slot, ticket: Ticket) -> bool:
+    async def _write(self, writer: Writer, item: Slot, ticket: WriteId) -> bool:
         """Write a slot's steps as one block. Returns whether the rate limit held them back."""
         if 0 in item.shape:
             return False
@@ -184,7 +184,7 @@ class Shard:
                 "eligible_mass": reader.eligible_mass,
             }
             result = await in_thread(special.get(method) or getattr(ring, method), *args)
-            self._link.board.bell.ring()
+            self._link.board.notifier.notify()
         return result, ring.status(), time.monotonic()
 
     async def close(self) -> None:
@@ -192,5 +192,5 @@ class Shard:
             await self.unfeed(stream)
         if self._listener:
             await self._listener.close()
-        self._link.detach(Failure("ClosedError", "The buffer is closed."))
+        self._link.detach(Failure(ClosedError, "The buffer is closed."))
         self._reader = None

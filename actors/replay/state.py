@@ -1,25 +1,25 @@
 """What every process on a machine can see of a buffer without asking anyone.
 
 The machine's keeper owns the board, and copies onto it what happens on other machines. Whoever
-changes something that others may be waiting for rings the bell.
+changes something that others may be waiting for rings the notifier.
 """
 
-import json
-from dataclasses import asdict, dataclass
+import pickle
+from dataclasses import dataclass
 
 import numpy as np
 
-from headrace.actors.replay import rate_limiter as ledger
+from headrace.actors.replay import rate_limiter
 from headrace.actors.runtime.failure import Failure
 from headrace.storage.ring.layout import Spec
 from headrace.storage.ring.ring import Status
 from headrace.storage.schema import Key
 from headrace.storage.shm.memory import Segment
-from headrace.storage.shm.notifier import Bell
+from headrace.storage.shm.notifier import Notifier
 
 GENERATION_BITS = 40  # A ring that replaces a lost one starts its serials this much later.
 ENDED, EPOCH, FEEDERS, FINISHED, INSERTED_ELSEWHERE, STREAMS = range(6)
-_BELL, _LEDGER, _TEXT = 64, 128, 128 + ledger.NBYTES
+_NOTIFIER, _LEDGER, _TEXT = 64, 128, 128 + rate_limiter.NBYTES
 _TEXT_BYTES = 1 << 17
 _STATUSES = _TEXT + _TEXT_BYTES
 
@@ -49,8 +49,8 @@ class Board:
         shape = (config.spec.shards, len(Status._fields) + 1)
         self.segment = segment or Segment.create(_STATUSES + 8 * shape[0] * shape[1])
         self.words = self.segment.array(0, (8,), np.int64).data
-        self.bell = Bell(self.segment, _BELL)
-        self.ledger = ledger.Ledger(
+        self.notifier = Notifier(self.segment, _NOTIFIER)
+        self.ledger = rate_limiter.Ledger(
             self.segment, _LEDGER, config.samples_per_insert, config.min_size
         )
         self._statuses = self.segment.array(_STATUSES, shape, np.float64)
@@ -58,16 +58,16 @@ class Board:
     def end(self, failure: Failure) -> None:
         """Make every call raise this, unless the buffer has ended already."""
         if not self.words[ENDED]:
-            text = json.dumps(asdict(failure), ensure_ascii=False).encode(errors="replace")
+            text = pickle.dumps(failure)
             self.segment.bytes[_TEXT : _TEXT + len(text)] = np.frombuffer(text, np.uint8)
             self.words[ENDED] = len(text)
-            self.bell.ring()
+            self.notifier.notify()
 
     @property
     def ending(self) -> Failure | None:
         if not (length := self.words[ENDED]):
             return None
-        return Failure(**json.loads(self.segment.bytes[_TEXT : _TEXT + length].tobytes()))
+        return pickle.loads(self.segment.bytes[_TEXT : _TEXT + length].tobytes())
 
     def status(self, shard: int) -> Status:
         """The last that was heard of a shard on another machine."""

@@ -15,12 +15,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.actors.replay.client import Link
-from headrace.actors.runtime.deadline import Patience
-from headrace.storage.ring.ring import Ring, Ticket, Write
+from headrace.actors.runtime.deadline import Deadline
+from headrace.storage.ring.ring import Ring, Write, WriteId
 from headrace.storage.ring.rows import Rows
 from headrace.storage.schema import SKIP, Array, Arrays, Schema
 from headrace.storage.shm.mutex import BusyError
-from headrace.storage.threads import background, in_thread, outcome
+from headrace.storage.threads import background, in_thread, shielded
 from headrace.storage.write import bookkeeping
 from headrace.storage.write.bookkeeping import Prepared
 from headrace.storage.write.router import Dealer, Lanes
@@ -39,7 +39,7 @@ class Parcel:
     chains: Array
     last: Array
     masses: Array | float | None
-    ticket: Ticket | None
+    ticket: WriteId | None
 
     def open(self, ring: Ring) -> Write:
         rows = Rows.of(self.arrays, ring.layout.schema)
@@ -79,16 +79,16 @@ class Writer:
 
     async def admitted(self, timeout: float | None = None) -> bool:
         """Wait for the rate limit. Returns whether there was a wait."""
-        link, patience = self._link, None
+        link, deadline = self._link, None
         while True:
-            heard = link.board.bell.heard()
+            mark = link.board.notifier.mark()
             if link.board.ledger.may_write():
-                return patience is not None
+                return deadline is not None
             link.check()
-            patience = patience or Patience("A writer", timeout)
-            await link.board.bell.wait(heard, patience.allow(owed(link)))
+            deadline = deadline or Deadline("A writer", timeout)
+            await link.board.notifier.wait(mark, deadline.allow(owed(link)))
 
-    async def commit(self, data: Prepared, *, counted: bool, ticket: Ticket | None = None) -> None:
+    async def commit(self, data: Prepared, *, counted: bool, ticket: WriteId | None = None) -> None:
         while not self._turn.acquire(blocking=False):
             if (finishing := self._finishing) and not finishing.done():
                 await asyncio.wait([asyncio.ensure_future(_ended(finishing))])
@@ -113,7 +113,7 @@ class Writer:
         self._finishing = background().submit(self._finish(data, writes, counted, ticket))
         await _through_cancel(self._finishing)
 
-    def _deal(self, data: Prepared, ticket: Ticket | None) -> dict[int, Write]:
+    def _deal(self, data: Prepared, ticket: WriteId | None) -> dict[int, Write]:
         statuses = self._link.statuses()
         largest = max(status.largest for status in statuses) or 1.0
         writes = self.dealer.deal(data, statuses)
@@ -132,7 +132,7 @@ class Writer:
         return True
 
     async def _finish(
-        self, data: Prepared, writes: dict[int, Write] | None, counted: bool, ticket: Ticket | None
+        self, data: Prepared, writes: dict[int, Write] | None, counted: bool, ticket: WriteId | None
     ) -> None:
         try:
             await self.store(writes or await in_thread(self._deal, data, ticket))
@@ -143,7 +143,7 @@ class Writer:
     def _done(self, rows: int, counted: bool) -> None:
         self.dealer.record()
         self._link.board.ledger.wrote(rows, counted=counted)
-        self._link.board.bell.ring()
+        self._link.board.notifier.notify()
 
     async def store(self, writes: dict[int, Write]) -> None:
         """Carry out writes that are already dealt, waiting as long as it takes."""
@@ -161,7 +161,7 @@ class Writer:
         used, chains = np.unique(write.chains, return_inverse=True)
         leaves = write.rows.leaves
         arrays = await in_thread(lambda: {k: leaf.take(write.select) for k, leaf in leaves.items()})
-        ticket = write.ticket or Ticket(self._stream, next(self._positions))
+        ticket = write.ticket or WriteId(self._stream, next(self._positions))
         parcel = Parcel(arrays, write.flags, chains, write.last[used], write.masses, ticket)
         write.last[used] = await self._link.on_shard(shard, unpacking(parcel), "write", parcel)
 
@@ -186,12 +186,12 @@ def owed(link: Link) -> str:
 
 
 async def _ended(future: concurrent.futures.Future[None]) -> None:
-    await asyncio.gather(outcome(future), return_exceptions=True)
+    await asyncio.gather(shielded(future), return_exceptions=True)
 
 
 async def _through_cancel(future: concurrent.futures.Future[None]) -> None:
     try:
-        await outcome(future)
+        await shielded(future)
     except asyncio.CancelledError:
         await asyncio.wait([asyncio.ensure_future(_ended(future))], timeout=_GRACE)
         raise

@@ -1,42 +1,57 @@
-"""Making a long wait say why it waits."""
+"""Making a long wait say why it waits, and end when its timeout has passed."""
 
 import asyncio
 import logging
 import math
-import time
 from collections.abc import Awaitable
+from time import monotonic
 from typing import TypeVar
 
 from headrace.storage.errors import StallError
 
 FIRST_REPORT = 10.0  # Seconds until a wait is logged. The gap then doubles.
-_RECHECK = 0.5  # Seconds after which a waiter looks again, as a dead process rings no bell.
+_RECHECK = 0.5  # Seconds after which a waiter looks again, as a dead process notifies nobody.
 
 T = TypeVar("T")
 
 _log = logging.getLogger("headrace")
 
 
-class Patience:
-    """The clock of one wait by `who`. A `quiet` one never logs, and a `slow` one logs later."""
+class Deadline:
+    """The clock of one wait by `who`. A `quiet` one never logs, and a `slow` one logs later.
+
+    Attributes:
+        reason: What the wait was last for, as the end of "waited for".
+    """
 
     def __init__(
         self, who: str, timeout: float | None = None, *, quiet: bool = False, slow: bool = False
     ) -> None:
+        self.timeout = timeout
+        self.reason: str | None = None
         self._who = who
-        self._timeout = timeout
-        self._began = time.monotonic()
+        self._began = monotonic()
         self._report_at = math.inf if quiet else FIRST_REPORT * (3 if slow else 1)
 
     def allow(self, reason: str) -> float:
         """How long to sleep before looking again. Logs or raises StallError when it is time."""
-        waited = time.monotonic() - self._began
-        if self._timeout is not None and waited >= self._timeout:
+        self.reason, waited = reason, monotonic() - self._began
+        if self.timeout is not None and waited >= self.timeout:
             raise StallError(f"{self._who} waited {waited:.1f} s for {reason}")
         if waited >= self._report_at:
             self._report_at *= 2
             _log.warning("%s has waited %.0f s for %s", self._who, waited, reason)
-        return _RECHECK if self._timeout is None else min(_RECHECK, self._timeout - waited)
+        return _RECHECK if self.timeout is None else min(_RECHECK, self.timeout - waited)
+
+    async def wait(self, work: Awaitable[T], reason: str) -> T:
+        """Await another process's answer. It gets half a second even if the time is up."""
+        task, allowed = asyncio.ensure_future(work), _RECHECK
+        try:
+            while not (await asyncio.wait([task], timeout=allowed))[0]:
+                allowed = self.allow(reason)
+            return task.result()
+        finally:
+            task.cancel()
 
 
 async def answered(call: Awaitable[T], who: str, what: str, limit: float | None) -> T:
@@ -46,13 +61,13 @@ async def answered(call: Awaitable[T], who: str, what: str, limit: float | None)
     process that stood still.
     """
     task, waited = asyncio.ensure_future(call), 0.0
-    patience = Patience("The supervisor", slow=True)
+    deadline = Deadline("The supervisor", slow=True)
     try:
         while not (await asyncio.wait([task], timeout=_RECHECK))[0]:
             waited += _RECHECK
             if limit is not None and waited > limit + _RECHECK:
                 raise StallError(f"It hung: it took more than {limit:g} s to {what}.")
-            patience.allow(f"{who} to {what}.")
+            deadline.allow(f"{who} to {what}.")
         return task.result()
     finally:
         task.cancel()

@@ -5,10 +5,10 @@ import contextlib
 from time import monotonic
 
 
-class Beat:
+class Heartbeat:
     """Times are counted from the last answer.
 
-    Waiting anew after a long step would make one beat take two steps, and look like a hang.
+    Waiting anew after a long step would make one heartbeat take two steps, and look like a hang.
     """
 
     def __init__(self) -> None:

@@ -1,74 +1,64 @@
 """The runtime that keeps every actor in the caller's process."""
 
-import asyncio
-import concurrent.futures
 import contextlib
 import contextvars
 import copy
 import os
 import secrets
 from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-from headrace.actors.runtime.failure import ActorLostError, Failure
-from headrace.actors.runtime.runtime import Actor, Role, Runtime
+from headrace.actors.runtime.failure import ActorLostError
+from headrace.actors.runtime.runtime import Actor, Answer, Host, Role, Runtime
 from headrace.storage.errors import OptionError
-from headrace.storage.threads import LoopThread
+from headrace.storage.threads import LoopThread, shielded
 
 _NODE = "inline"
 
 
-class _Host:
-    """An actor, its thread, and the calls that it has yet to answer."""
+class _Thread(LoopThread):
+    """An actor's thread, its host, and the calls that it has yet to answer."""
 
     def __init__(self, role: str) -> None:
-        self.thread = LoopThread(f"headrace-{role}")
-        self.instance: Any = None
-        self.calls: set[concurrent.futures.Future[Any]] = set()
+        super().__init__(f"headrace-{role}")
+        self.calls: set[Future[Answer]] = set()
+        self._host = Host()
 
-    async def build(self, cls: type, args: tuple[Any, ...]) -> None:
-        self.instance = cls(*args)
-
-    async def answer(self, reply: concurrent.futures.Future[Any], method: str, args: Any) -> None:
-        with contextlib.suppress(concurrent.futures.InvalidStateError):  # Killed meanwhile.
-            try:
-                result = await getattr(self.instance, method)(*args)
-            except (Exception, SystemExit) as error:
-                reply.set_exception(Failure.of(error).error())
-            else:
-                reply.set_result(result)
+    async def answer(self, reply: Future[Answer], *call: Any) -> None:
+        with contextlib.suppress(InvalidStateError):  # Killed meanwhile.
+            reply.set_result(await self._host.answer(*call))
 
 
-_hosts: dict[str, _Host] = {}
+_threads: dict[str, _Thread] = {}
 
 
-class _InlineActor(Actor):
+class _InlineActor(Actor[Any]):
     def __init__(self, key: str) -> None:
         self._key, self.node, self.pid = key, _NODE, os.getpid()
 
-    async def call(self, method: str, *args: Any) -> Any:
+    async def _send(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
         if self.pid != os.getpid():
             raise OptionError("hr.Inline() works within one process. Use hr.Ray() to share.")
-        if (host := _hosts.get(self._key)) is None:
+        if (thread := _threads.get(self._key)) is None:
             raise ActorLostError("The actor has ended.")
-        reply: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        reply.set_running_or_notify_cancel()
-        host.calls.add(reply)
+        reply: Future[Answer] = Future()
+        thread.calls.add(reply)
         try:
-            if _hosts.get(self._key) is not host:
+            if _threads.get(self._key) is not thread:
                 raise ActorLostError("The actor has ended.")
             # An actor sees none of its caller's context variables, as in a process of its own.
-            contextvars.Context().run(host.thread.submit, host.answer(reply, method, args))
-            return await asyncio.wrap_future(reply)
+            contextvars.Context().run(thread.submit, thread.answer(reply, method, args, kwargs))
+            return await shielded(reply)
         finally:
-            host.calls.discard(reply)
+            thread.calls.discard(reply)
 
     def kill(self) -> None:
-        if host := _hosts.pop(self._key, None):
-            for reply in host.calls.copy():
-                with contextlib.suppress(concurrent.futures.InvalidStateError):
+        if thread := _threads.pop(self._key, None):
+            for reply in thread.calls.copy():
+                with contextlib.suppress(InvalidStateError):
                     reply.set_exception(ActorLostError("The actor has ended."))
-            host.thread.stop()
+            thread.stop()
 
 
 class Inline(Runtime):
@@ -92,36 +82,21 @@ class Inline(Runtime):
     def nodes(self) -> list[str]:
         return [_NODE]
 
-    def parcel(self, value: Any, what: str) -> Callable[[], Any]:
+    def copier(self, value: Any, what: str) -> Callable[[], Any]:
         if callable(value) and not hasattr(value, "state_dict"):
             return lambda: value
         original = copy.deepcopy(value)
         return lambda: copy.deepcopy(original)
 
-    async def spawn(
-        self,
-        role: Role,
-        cls: type,
-        *args: Any,
-        index: int = 0,
-        node: str | None = None,
-        name: str | None = None,
-        device: str = "cpu",
-    ) -> Actor:
+    async def _place(
+        self, role: Role, index: int, node: str | None, name: str | None, device: str
+    ) -> Actor[Any]:
         key = secrets.token_hex(8) if name is None else f"name:{name}"
-        if key in _hosts:
-            raise OptionError(f"name={name!r} is taken by another buffer or pipeline.")
-        host = _hosts[key] = _Host(role)
-        actor = _InlineActor(key)
-        try:
-            await host.thread.run(host.build(cls, args))
-        except BaseException:
-            actor.kill()
-            raise
-        return actor
+        _threads[key] = _Thread(role)
+        return _InlineActor(key)
 
-    async def find(self, name: str) -> Actor | None:
-        return _InlineActor(f"name:{name}") if f"name:{name}" in _hosts else None
+    async def find(self, name: str) -> Actor[Any] | None:
+        return _InlineActor(f"name:{name}") if f"name:{name}" in _threads else None
 
     def __repr__(self) -> str:
         return "Inline()"

@@ -16,12 +16,12 @@ from typing import Any
 import cloudpickle
 
 from headrace.actors.runtime import ray_connection
-from headrace.actors.runtime.deadline import Patience
-from headrace.actors.runtime.failure import ActorLostError, Failure
-from headrace.actors.runtime.runtime import Actor, Role, Runtime
+from headrace.actors.runtime.deadline import Deadline
+from headrace.actors.runtime.failure import ActorLostError
+from headrace.actors.runtime.runtime import Actor, Answer, Host, Role, Runtime
 from headrace.storage import checks
 from headrace.storage.errors import OptionError
-from headrace.storage.threads import in_thread, outcome
+from headrace.storage.threads import in_thread, shielded
 
 _NAMESPACE = "headrace"  # Another program finds a name only in the same namespace.
 _GPU_SHARE = 0.01
@@ -42,25 +42,16 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
-class HeadraceActor:
+class HeadraceActor(Host):
     """Holds one actor in a Ray worker, which runs async actors on uvloop."""
 
     def __init__(self, path: list[str]) -> None:
+        super().__init__()
         sys.path.extend(entry for entry in path if entry not in sys.path)
         keep_freed_memory()
-        self._instance: Any = self
 
     async def where(self) -> tuple[str, int]:
         return ray_connection.import_ray().get_runtime_context().get_node_id(), os.getpid()
-
-    async def build(self, cls: type, args: tuple[Any, ...]) -> None:
-        self._instance = cls(*args)
-
-    async def call(self, method: str, args: tuple[Any, ...]) -> tuple[Any, Failure | None]:
-        try:
-            return await getattr(self._instance, method)(*args), None
-        except (Exception, SystemExit) as error:
-            return None, Failure.of(error)
 
 
 @functools.cache
@@ -73,13 +64,13 @@ async def _result(submit: Callable[[], Any]) -> Any:
         raise ActorLostError("Ray has been shut down.")
     exceptions = sys.modules["ray"].exceptions
     try:
-        return await outcome(submit().future())
+        return await shielded(submit().future())
     except exceptions.RayError as error:
         cause = " ".join(line for line in str(error).splitlines() if not line.startswith("\t"))
         raise ActorLostError(f"Its process is gone. Ray says: {cause}") from None
 
 
-class _RayActor(Actor):
+class _RayActor(Actor[Any]):
     def __init__(self, handle: Any, node: str = "", pid: int = 0) -> None:
         self._handle, self.node, self.pid = handle, node, pid
         self.marker: Path | None = None
@@ -87,11 +78,9 @@ class _RayActor(Actor):
     async def locate(self) -> None:
         self.node, self.pid = await _result(self._handle.where.remote)
 
-    async def call(self, method: str, *args: Any) -> Any:
-        value, failure = await _result(lambda: self._handle.call.remote(method, args))
-        if failure is not None:
-            raise failure.error()
-        return value
+    async def _send(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+        answer: Answer = await _result(lambda: self._handle.answer.remote(method, args, kwargs))
+        return answer
 
     def kill(self) -> None:
         if self.marker:
@@ -166,7 +155,7 @@ class Ray(Runtime):
         nodes = sys.modules["ray"].nodes() if self.direct_sampling else ()
         return next((each["NodeManagerAddress"] for each in nodes if each["NodeID"] == node), None)
 
-    def parcel(self, value: Any, what: str) -> Callable[[], Any]:
+    def copier(self, value: Any, what: str) -> Callable[[], Any]:
         try:
             return functools.partial(pickle.loads, cloudpickle.dumps(value))
         except Exception as error:
@@ -175,20 +164,11 @@ class Ray(Runtime):
                 "a factory that builds it, and that refers to nothing unpicklable."
             ) from error
 
-    async def spawn(
-        self,
-        role: Role,
-        cls: type,
-        *args: Any,
-        index: int = 0,
-        node: str | None = None,
-        name: str | None = None,
-        device: str = "cpu",
-    ) -> Actor:
+    async def _place(
+        self, role: Role, index: int, node: str | None, name: str | None, device: str
+    ) -> Actor[Any]:
         options = await in_thread(self._options, role, index, node, device)
         if name is not None:
-            if await self.find(name):
-                raise OptionError(f"name={name!r} is taken by another buffer or pipeline.")
             options |= {"name": name, "namespace": _NAMESPACE}
         path = [os.path.abspath(entry) for entry in sys.path]
         try:
@@ -200,14 +180,13 @@ class Ray(Runtime):
                 actor.marker = access.marker(name)
                 actor.marker.touch()
             await _placed(actor, f"{role} {index}", options)
-            await actor.call("build", cls, args)
         except BaseException as error:
             actor.kill()
             # Ray takes seconds to notice a lost node. With soft affinity it would place at random.
             chosen = getattr(options["scheduling_strategy"], "node_id", None)
             movable = chosen and node is None and "scheduling_strategy" not in self._given(role)
             if movable and isinstance(error, ActorLostError) and await self._is_lost(chosen):
-                return await self.spawn(role, cls, *args, index=index, name=name, device=device)
+                return await self._place(role, index, node, name, device)
             raise
         return actor
 
@@ -243,7 +222,7 @@ class Ray(Runtime):
             )
         return options
 
-    async def find(self, name: str) -> Actor | None:
+    async def find(self, name: str) -> Actor[Any] | None:
         try:
             actor = _RayActor(await in_thread(sys.modules["ray"].get_actor, name, _NAMESPACE))
             await actor.locate()
@@ -264,7 +243,7 @@ async def _placed(actor: _RayActor, who: str, options: Mapping[str, Any]) -> Non
     if "placementgroup" in type(options["scheduling_strategy"]).__name__.lower():
         demand = {}
     located = asyncio.ensure_future(actor.locate())
-    patience, began = Patience("The supervisor", slow=True), time.monotonic()
+    deadline, began = Deadline("The supervisor", slow=True), time.monotonic()
     try:
         while not (await asyncio.wait([located], timeout=1.0))[0]:
             if demand and time.monotonic() - began > _PLACING:
@@ -277,7 +256,7 @@ async def _placed(actor: _RayActor, who: str, options: Mapping[str, Any]) -> Non
                         f"and {free.get(short[0], 0):g} is free. Ask for less in hr.Ray's "
                         "options, use fewer actors, or add nodes."
                     )
-            patience.allow(f"Ray to start {who}{f' with {demand}' if demand else ''}.")
+            deadline.allow(f"Ray to start {who}{f' with {demand}' if demand else ''}.")
         located.result()
     finally:
         located.cancel()

@@ -5,26 +5,63 @@ gives others an `Actor` to call it through.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, Literal, Self
+from collections.abc import Awaitable, Callable
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar
 
+from headrace.actors.runtime.failure import Failure
+from headrace.storage.errors import OptionError
 from headrace.storage.threads import in_thread
 
 Role = Literal["collector", "inference", "shard", "keeper", "relay"]
+Answer = tuple[Any, Failure | None]
+
+A = TypeVar("A", covariant=True)
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-class Actor(ABC):
-    """A handle to a running actor. It can be pickled, and used from any loop."""
+class Host:
+    """Holds one actor where it runs, and turns whatever the actor raises into a Failure."""
+
+    def __init__(self) -> None:
+        self._instance: object = self
+
+    async def build(self, factory: Callable[[], object]) -> None:
+        """The first call, which makes the actor that answers all later ones."""
+        self._instance = factory()
+
+    async def answer(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+        try:
+            return await getattr(self._instance, method)(*args, **kwargs), None
+        except (Exception, SystemExit) as error:
+            return None, Failure.of(error)
+
+
+class Actor(ABC, Generic[A]):
+    """A handle to a running actor of the class `A`. It can be pickled, and used from any loop."""
 
     node: str
     pid: int
 
-    @abstractmethod
-    async def call(self, method: str, *args: Any) -> Any:
-        """Raises ActorLostError if the actor is gone, or the method's error as `Failure` has it.
+    async def call(
+        self, method: Callable[Concatenate[A, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Run one of the actor's methods, as in `await shard.call(Shard.close)`.
 
         Calls may arrive out of order, and a cancelled call may still run.
+
+        Raises:
+            ActorLostError: The actor is gone.
+            HeadraceError: The method raised. The error is as `Failure` has it.
         """
+        value, failure = await self._send(getattr(method, "__name__", method), args, kwargs)
+        if failure is not None:
+            raise failure.error()
+        return value  # type: ignore[no-any-return]
+
+    @abstractmethod
+    async def _send(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+        """Have the actor's `Host` answer."""
 
     @abstractmethod
     def kill(self) -> None:
@@ -62,24 +99,38 @@ class Runtime(ABC):
         return None
 
     @abstractmethod
-    def parcel(self, value: Any, what: str) -> Callable[[], Any]:
+    def copier(self, value: Any, what: str) -> Callable[[], Any]:
         """Wrap a user's object for actors. Each call of the result gives the actor its copy."""
 
-    @abstractmethod
     async def spawn(
         self,
         role: Role,
-        cls: type,
-        *args: Any,
+        factory: Callable[[], T],
+        *,
         index: int = 0,
         node: str | None = None,
         name: str | None = None,
         device: str = "cpu",
-    ) -> Actor:
-        """Start `cls(*args)` on `node`, or else spread over the nodes by `index`."""
+    ) -> Actor[T]:
+        """Start `factory()` on `node`, or else spread over the nodes by `index`."""
+        if name is not None and await self.find(name):
+            raise OptionError(f"name={name!r} is taken by another buffer or pipeline.")
+        host = await self._place(role, index, node, name, device)
+        try:
+            await host.call(Host.build, factory)
+        except BaseException:
+            host.kill()
+            raise
+        return host
 
     @abstractmethod
-    async def find(self, name: str) -> Actor | None:
+    async def _place(
+        self, role: Role, index: int, node: str | None, name: str | None, device: str
+    ) -> Actor[Any]:
+        """Start an empty `Host`."""
+
+    @abstractmethod
+    async def find(self, name: str) -> Actor[Any] | None:
         """The actor that was spawned with `name`."""
 
     def __enter__(self) -> Self:

@@ -99,7 +99,7 @@ class Listener:
         self._socket.close()
 
 
-class Line:
+class Channel:
     """One process's connections to a port. It can be used from any thread or loop."""
 
     def __init__(self, port: Port, who: str) -> None:

@@ -224,11 +224,23 @@ class Outlet:
             self.release(*message)
 
 
+class Producer:
+    """An actor with outlets, as consumers on other machines call it."""
+
+    outlets: dict[str, Outlet]
+
+    async def pull(self, name: str, after: int) -> Slot | None:
+        return await self.outlets[name].pull(after)
+
+    async def release(self, name: str, number: int, reply: Any, arrays: Arrays | None) -> None:
+        self.outlets[name].release(number, reply, arrays)
+
+
 @dataclass(frozen=True)
 class Source:
-    """Where an outlet is. Its actor offers `pull(name, after)` and `release(name, ...)`."""
+    """Where an outlet is."""
 
-    actor: Actor
+    actor: Actor[Producer]
     name: str
     address: str
 
@@ -326,7 +338,7 @@ class RemoteInlet(Inlet):
         after = -1
         with contextlib.suppress(ActorLostError):
             while True:
-                if item := await self._source.actor.call("pull", self._source.name, after):
+                if item := await self._source.actor.call(Producer.pull, self._source.name, after):
                     after = item.number
                     self.items.append(item)
                     self.arrived()
@@ -338,9 +350,11 @@ class RemoteInlet(Inlet):
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _release(self, *message: Any) -> None:
+    async def _release(self, number: int, reply: Any, arrays: Arrays | None) -> None:
         with contextlib.suppress(ActorLostError):
-            await self._source.actor.call("release", self._source.name, *message)
+            await self._source.actor.call(
+                Producer.release, self._source.name, number, reply, arrays
+            )
 
     def close(self) -> None:
         super().close()

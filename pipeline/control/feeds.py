@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from headrace.actors.replay import state as board
+from headrace.actors.replay import state
 from headrace.actors.replay.client import Link
-from headrace.actors.runtime.deadline import Patience
+from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.actors.transport.queue import Inlet, Slot, Source
 from headrace.control import placement
@@ -49,11 +49,11 @@ class BufferFeed(Feed):
         self._routes: dict[int, tuple[int, Source, int, int]] = {}
 
     async def new_streams(self, count: int) -> range:
-        last = await self._link.ask(self._link.home, "add", board.STREAMS, count)
+        last = await self._link.ask(self._link.home, "add", state.STREAMS, count)
         return range(last - count + 1, last + 1)
 
     async def connect(self, collector: int, stream: int, source: Source) -> int:
-        link, patience = self._link, Patience(f"Collector {collector}")
+        link, deadline = self._link, Deadline(f"Collector {collector}")
         while True:
             await link.refresh()
             link.check()
@@ -71,7 +71,7 @@ class BufferFeed(Feed):
                     position: int = await actor.call("feed", stream, source, own)
                     self._routes[collector] = stream, source, shard, places[shard].restarts
                     return position
-            await asyncio.sleep(min(0.1, patience.allow(f"shard {shard} to restart.")))
+            await asyncio.sleep(min(0.1, deadline.allow(f"shard {shard} to restart.")))
 
     def check(self) -> None:
         self._link.check()

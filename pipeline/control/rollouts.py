@@ -10,7 +10,7 @@ from headrace.actors.collect.rollout import FLAGS
 from headrace.actors.transport.queue import Slot
 from headrace.storage.errors import SchemaError
 from headrace.storage.schema import Arrays, Schema
-from headrace.storage.tensors import tensordicts as tensors
+from headrace.storage.tensors import tensordicts
 
 
 def _by_env(item: Slot) -> tuple[Arrays, Schema, tuple[int, ...]]:
@@ -32,7 +32,7 @@ def copied(items: list[Slot]) -> Any:
     arrays = {key: np.empty(shape + field.shape, field.numpy) for key, field in schemas[0].items()}
     for key, array in arrays.items():
         np.concatenate([part[key] for part in parts], out=array)
-    return tensors.from_arrays(arrays, schemas[0], shape)
+    return tensordicts.from_arrays(arrays, schemas[0], shape)
 
 
 def lent(items: list[Slot]) -> Any:
@@ -42,7 +42,7 @@ def lent(items: list[Slot]) -> Any:
         if item.cache is None:  # Once a slot: building one takes longer than copying would.
             arrays, schema, shape = _by_env(item)
             arrays = {key: np.require(arrays[key], requirements="W") for key in schema}
-            members = tensors.from_arrays(arrays, schema, shape).unbind(stack_dim)
+            members = tensordicts.from_arrays(arrays, schema, shape).unbind(stack_dim)
             item.cache = LazyStackedTensorDict(*members, stack_dim=stack_dim).lock_()
     if len(items) == 1:
         return items[0].cache

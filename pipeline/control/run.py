@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from headrace.actors.policy import weight_store as station
-from headrace.actors.replay import state as board
+from headrace.actors.policy import weight_store
+from headrace.actors.replay import state
 from headrace.actors.replay.client import Link
 from headrace.actors.replay.writing import owed
 from headrace.actors.runtime.failure import Failure
@@ -21,12 +21,11 @@ from headrace.control import weights
 from headrace.control.feeds import BufferFeed, LearnerFeed
 from headrace.control.supervisor import Plan, Supervisor
 from headrace.replay import checkpoint
-from headrace.service import stop
 from headrace.stats import ActorInfo, PipelineStats
-from headrace.storage.errors import HeadraceError, SchemaError
+from headrace.storage.errors import ClosedError, HeadraceError, SchemaError
 from headrace.storage.shm.memory import Segment
-from headrace.storage.shm.notifier import Bell
-from headrace.storage.threads import in_thread
+from headrace.storage.shm.notifier import Notifier
+from headrace.storage.threads import in_thread, stop
 
 _log = logging.getLogger("headrace")
 
@@ -40,8 +39,8 @@ class Run:
     def __init__(
         self, runtime: Runtime, plan: Plan, max_policy_lag: int | None, saved: Mapping[str, Any]
     ) -> None:
-        self.changed = Bell(Segment.create(1), 0)
-        self.supervisor = Supervisor(runtime, plan, self.changed.ring)
+        self.changed = Notifier(Segment.create(1), 0)
+        self.supervisor = Supervisor(runtime, plan, self.changed.notify)
         self.link: Link | None = None
         self.learner: LearnerFeed | None = None
         self.ending: Failure | None = None
@@ -54,29 +53,31 @@ class Run:
         """Start collecting, with launched actors, from the weights `initial`."""
         supervisor, progress = self.supervisor, self.supervisor.progress
         self.link, self._owns_buffer = link, owns_buffer
-        stations = supervisor.stations = weights.Stations(
+        stores = supervisor.stores = weights.WeightStores(
             self._runtime, supervisor.signature.weights
         )
-        self._undo.push_async_callback(stations.close)
-        self.station = stations.home
-        self._undo.callback(self.station.set, station.CLOSED, 1)
+        self._undo.push_async_callback(stores.close)
+        self.store = stores.home
+        self._undo.callback(self.store.set, weight_store.CLOSED, 1)
         try:
-            arrays = weights.checked(initial, self.station.fields)
+            arrays = weights.checked(initial, self.store.fields)
         except SchemaError as error:
             raise SchemaError(f"The checkpoint's weights don't fit the policy: {error}") from None
-        self.station.publish(arrays, self._saved["version"], wait=True)
+        self.store.publish(arrays, self._saved["version"], wait=True)
         if link:
             supervisor.feed = BufferFeed(link)
             progress.rate_limited = lambda: not link.board.ledger.may_write()
-            await link.ask(link.home, "add", board.FEEDERS, 1)
+            await link.ask(link.home, "add", state.FEEDERS, 1)
             self._feeding = True
         else:
             in_rounds = self._lag is not None
-            self.learner = LearnerFeed(self._runtime.here(), self.changed.ring, in_rounds=in_rounds)
+            self.learner = LearnerFeed(
+                self._runtime.here(), self.changed.notify, in_rounds=in_rounds
+            )
             self.learner.streams, supervisor.feed = self._saved["streams"], self.learner
         self._undo.push_async_callback(supervisor.feed.close)
         if self._lag is not None:
-            self.station.set(station.ROUNDS, self._lag + 1)
+            self.store.set(weight_store.ROUNDS, self._lag + 1)
             self.note_taken()
         progress.episodes = self._saved["episodes"]
         progress.recent_returns.extend(self._saved["returns"])
@@ -88,7 +89,7 @@ class Run:
     def note_taken(self) -> None:
         """Updates between two rollouts add one round at most, or rollouts would grow stale."""
         if self.learner and self._lag is not None:
-            self.station.set(station.ROUNDS_LIMIT, self.learner.taken + self._lag + 1)
+            self.store.set(weight_store.ROUNDS_LIMIT, self.learner.taken + self._lag + 1)
 
     async def _supervise(self) -> None:
         try:
@@ -97,9 +98,9 @@ class Run:
             self.finished = True
         except Exception as error:
             self.ending = Failure.of(error)
-            if self.ending.kind != "ClosedError":
+            if self.ending.kind != ClosedError:
                 _log.error("The pipeline has failed. %s", self.ending.message.partition("\n")[0])
-            self.station.set(station.PAUSED, 1)
+            self.store.set(weight_store.PAUSED, 1)
             if self.link and self._owns_buffer:
                 self.link.board.end(self.ending)
             await self._stop_feeding(finished=False)
@@ -107,23 +108,23 @@ class Run:
             self._ring()
 
     def _ring(self) -> None:
-        self.changed.ring()
+        self.changed.notify()
         if self.link:
-            self.link.board.bell.ring()
+            self.link.board.notifier.notify()
 
     async def _stop_feeding(self, *, finished: bool) -> None:
         if self.link and self._feeding:
             self._feeding = False
             with contextlib.suppress(HeadraceError):
-                await self.link.ask(self.link.home, "add", board.FEEDERS, -1)
+                await self.link.ask(self.link.home, "add", state.FEEDERS, -1)
                 if finished and self._owns_buffer:
-                    await self.link.ask(self.link.home, "add", board.FINISHED, 1)
+                    await self.link.ask(self.link.home, "add", state.FINISHED, 1)
 
     def guard(self) -> bool:
         """Raise if the run has failed or closed. Returns whether no pipeline will add more rows."""
         if self.ending:
             raise self.ending.error()
-        return self.finished and not (self.link and self.link.board.words[board.FEEDERS])
+        return self.finished and not (self.link and self.link.board.words[state.FEEDERS])
 
     @property
     def steps(self) -> int:
@@ -140,8 +141,8 @@ class Run:
 
     def holdup(self) -> str:
         """Why collection isn't getting on, as the end of "waited for"."""
-        members, words = self.supervisor.collectors, self.station.words
-        if words[station.PAUSED]:
+        members, words = self.supervisor.collectors, self.store.words
+        if words[weight_store.PAUSED]:
             return "resume(): the pipeline is paused."
         if restarting := [str(m) for m in members + self.supervisor.servers if m.restarting]:
             return f"{' and '.join(restarting)} to restart."
@@ -159,7 +160,7 @@ class Run:
     def last_old_reports(self) -> dict[tuple[int, int], int]:
         """The highest number that a report made before now can have, for each collector's actor.
 
-        Two may be on their way: its beat's and a poll's.
+        Two may be on their way: its heartbeat's and a poll's.
         """
         members = self.supervisor.collectors
         return {(m.index, m.restarts): (m.report.number if m.report else 0) + 2 for m in members}
@@ -188,7 +189,7 @@ class Run:
         return self.snapshot()
 
     def snapshot(self) -> PipelineStats:
-        supervisor, version = self.supervisor, self.station.words[station.VERSION]
+        supervisor, version = self.supervisor, self.store.words[weight_store.VERSION]
         members = supervisor.collectors + supervisor.servers
         actors = [ActorInfo(m.role, m.index, m.live.pid, m.live.node, m.restarts) for m in members]
         for index, place in enumerate(self.link.directory.places if self.link else ()):
@@ -198,9 +199,9 @@ class Run:
                 )
         acted = [m.report.oldest_version for m in members if m.report]
         episodes, returns, times, bottleneck = supervisor.progress.summary()
-        state: Any = "paused" if self.station.words[station.PAUSED] else "running"
+        state: Any = "paused" if self.store.words[weight_store.PAUSED] else "running"
         if self.ending:
-            state = "closed" if self.ending.kind == "ClosedError" else "failed"
+            state = "closed" if self.ending.kind == ClosedError else "failed"
         elif self.finished:
             state = "finished"
         total = self._plan.total_steps
@@ -223,7 +224,7 @@ class Run:
     async def save(self, path: str | os.PathLike[str], extra: Mapping[str, torch.Tensor]) -> None:
         async with checkpoint.writing(path) as (archive, manifest):
             stats = await self.stats()
-            version, arrays = await in_thread(self.station.copy)
+            version, arrays = await in_thread(self.store.copy)
             if self.link:
                 manifest["buffer"] = await checkpoint.save_buffer(self.link, archive)
             manifest["pipeline"] = {
@@ -233,13 +234,13 @@ class Run:
                 "version": version,
                 "streams": self.learner.streams if self.learner else 0,
                 "weights": await checkpoint.add_tensors(
-                    archive, weights.as_tensors(arrays, self.station.fields)
+                    archive, weights.as_tensors(arrays, self.store.fields)
                 ),
                 "extra": await checkpoint.add_tensors(archive, extra),
             }
 
     async def close(self) -> None:
-        self.ending = self.ending or Failure("ClosedError", "The pipeline is closed.")
+        self.ending = self.ending or Failure(ClosedError, "The pipeline is closed.")
         self._ring()
         try:
             await self._undo.aclose()

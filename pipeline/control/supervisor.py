@@ -1,12 +1,14 @@
 """Starting collectors and inference actors, watching them from outside, and restarting them.
 
 Ray's own restarts would replay the first arguments and miss an actor that hangs. Here each actor
-has one call outstanding at all times, its beat. An error from it, or no answer in time, starts a
+has one call outstanding at all times, its heartbeat. An error from it, or no answer in time,
+starts a
 successor with the current weights, a fresh seed, and the steps that its predecessor left undone.
 """
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +16,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from headrace.actors.collect.collector import Collector, Job, Ready, Report, Shift
+from headrace.actors.collect.collector import Assignment, Collector, Job, Ready, Report
 from headrace.actors.options import Central, Context
 from headrace.actors.policy.inference import Inference
 from headrace.actors.policy.signature import Signature
@@ -26,12 +28,19 @@ from headrace.actors.transport.queue import Source
 from headrace.control import placement
 from headrace.control.feeds import Feed
 from headrace.control.progress import Progress
-from headrace.control.weights import Stations
-from headrace.service import together
-from headrace.storage.errors import HeadraceError, WorkerError
+from headrace.control.weights import WeightStores
+from headrace.storage.errors import (
+    CapacityError,
+    DeviceError,
+    DiskError,
+    HeadraceError,
+    OptionError,
+    WorkerError,
+)
+from headrace.storage.threads import together
 
-_BEAT = 0.25  # Seconds between an actor's answers.
-_IDLE_BEAT = 1.0  # The same for a collector that has stored nothing meanwhile.
+_HEARTBEAT = 0.25  # Seconds between an actor's answers.
+_IDLE_HEARTBEAT = 1.0  # The same for a collector that has stored nothing meanwhile.
 _SET_UP = 60.0  # Seconds beyond `step_timeout` for imports, factories and compiling.
 _STOP = 5.0  # Seconds for a collector to finish its step when it is closed.
 _CLOSE = 30.0  # Seconds for one env to close.
@@ -60,7 +69,7 @@ class Member:
     index: int
     actor: Actor | None = None
     restarts: int = 0
-    station: Address | None = None
+    store: Address | None = None
     ready: Ready | None = None
     report: Report | None = None
     position: int = 0
@@ -85,10 +94,10 @@ class Member:
 
 
 class Supervisor:
-    """Call `launch`, set `feed` and `stations`, call `begin`, then run `supervise`."""
+    """Call `launch`, set `feed` and `stores`, call `begin`, then run `supervise`."""
 
     feed: Feed
-    stations: Stations
+    stores: WeightStores
     signature: Signature
 
     def __init__(self, runtime: Runtime, plan: Plan, changed: Callable[[], None]) -> None:
@@ -113,7 +122,7 @@ class Supervisor:
             await work
         except HeadraceError as error:
             failure = Failure.of(error)
-            if failure.kind in ("OptionError", "DeviceError", "CapacityError", "DiskError"):
+            if failure.kind in (OptionError, DeviceError, CapacityError, DiskError):
                 raise
             raise failure.blame(f"{str(member).capitalize()} failed to start").error() from None
 
@@ -133,7 +142,7 @@ class Supervisor:
             arguments = (Inference, job.policy, self._plan.central, context)
         member.hung, member.report, member.times = False, None, {}
         member.actor = await self._runtime.spawn(
-            member.role, *arguments, index=member.index, device=device
+            member.role, functools.partial(*arguments), index=member.index, device=device
         )
         member.ready = await self._ask(member, "set up", _SET_UP, "setup")
 
@@ -171,10 +180,10 @@ class Supervisor:
         placed = self.feed.placed = self._placed()
         stored = await self.feed.connect(member.index, member.stream, member.source("rollouts"))
         member.position, member.started = max(member.position, stored), False
-        member.station = await self.stations.on(member.live.node)
+        member.store = await self.stores.on(member.live.node)
         envs = [count for _, count in placed]
-        shift = Shift(
-            member.station,
+        shift = Assignment(
+            member.store,
             member.ready.signature or self.signature,
             sum(envs[: member.index]),
             id_stream,
@@ -188,8 +197,8 @@ class Supervisor:
             await self._introduce(member)
 
     async def _connect_server(self, server: Member) -> None:
-        server.station = await self.stations.on(server.live.node)
-        await server.live.call("start", server.station)
+        server.store = await self.stores.on(server.live.node)
+        await server.live.call("start", server.store)
         server.restarting = False
         for member in self.collectors[server.index :: len(self.servers)]:
             await self._introduce(member)
@@ -216,16 +225,21 @@ class Supervisor:
             try:
                 if not member.started:  # Here, as its first step may end or hang it.
                     member.started = True
-                    await self._ask(member, "take one step", _BEAT, "start")
+                    await self._ask(member, "take one step", _HEARTBEAT, "start")
                 report = await self._ask(
-                    member, "take one step", _IDLE_BEAT, "beat", _BEAT, _IDLE_BEAT
+                    member,
+                    "take one step",
+                    _IDLE_HEARTBEAT,
+                    "heartbeat",
+                    _HEARTBEAT,
+                    _IDLE_HEARTBEAT,
                 )
                 if report is not None:
                     self._absorb(member, report)
                     if report.failure:
                         raise report.failure.error()
-                assert member.station is not None
-                if not self.stations.serves(member.live.node, member.station):
+                assert member.store is not None
+                if not self.stores.serves(member.live.node, member.store):
                     raise WorkerError("The relay of its weights died.")
             except HeadraceError as error:
                 member.hung |= isinstance(error, ActorLostError)
@@ -233,7 +247,9 @@ class Supervisor:
             else:
                 if member.role == "collector":
                     self.feed.check()
-                    with contextlib.suppress(WorkerError):  # The next beat finds out what is wrong.
+                    with contextlib.suppress(
+                        WorkerError
+                    ):  # The next heartbeat finds out what is wrong.
                         await self.feed.follow(member.index)
 
     def _absorb(self, member: Member, report: Report) -> None:
@@ -264,7 +280,7 @@ class Supervisor:
                 self._polls[member.index] = task = asyncio.ensure_future(one(member))
                 task.add_done_callback(lambda _, index=member.index: self._polls.pop(index))  # type: ignore[misc]
         if self._polls:
-            await asyncio.wait(list(self._polls.values()), timeout=2 * _BEAT)
+            await asyncio.wait(list(self._polls.values()), timeout=2 * _HEARTBEAT)
 
     async def _restart(self, member: Member, failure: Failure) -> None:
         member.restarting, who = True, str(member).capitalize()

@@ -7,17 +7,16 @@ from typing import Any
 
 import torch
 
-from headrace.actors.policy import weight_store as station
+from headrace.actors.policy import weight_store
 from headrace.actors.policy.relay import Relay
-from headrace.actors.policy.weight_store import Address, Fields, Station
+from headrace.actors.policy.weight_store import Address, Fields, WeightStore
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.actors.runtime.runtime import Actor, Runtime
-from headrace.service import stop
 from headrace.storage.errors import MissingKeyError, OptionError, SchemaError, missing_key
 from headrace.storage.schema import Array
 from headrace.storage.shm.mutex import BusyError
 from headrace.storage.tensors.arrays import to_array, to_tensor
-from headrace.storage.threads import in_thread
+from headrace.storage.threads import in_thread, stop
 
 _INLINE_BYTES = 16 << 20
 
@@ -74,7 +73,7 @@ def as_tensors(arrays: Mapping[str, Array], fields: Fields) -> dict[str, torch.T
     return {name: to_tensor(array.copy(), fields[name]) for name, array in arrays.items()}
 
 
-async def publish(home: Station, weights: Any) -> int:
+async def publish(home: WeightStore, weights: Any) -> int:
     arrays = checked(weights, home.fields)
     if sum(field.nbytes for field in home.fields.values()) <= _INLINE_BYTES:  # All are copied.
         with contextlib.suppress(BusyError):
@@ -83,11 +82,11 @@ async def publish(home: Station, weights: Any) -> int:
     return await in_thread(lambda: home.publish(copies, wait=True))
 
 
-class Stations:
-    """The home station, and a relay that mirrors it on each other machine that has an actor."""
+class WeightStores:
+    """The home store, and a relay that mirrors it on each other machine that has an actor."""
 
     def __init__(self, runtime: Runtime, fields: Fields) -> None:
-        self.home = Station(fields)
+        self.home = WeightStore(fields)
         self._runtime = runtime
         self._relays: dict[str, tuple[Actor, Address]] = {}
         self._changing = asyncio.Lock()
@@ -101,10 +100,12 @@ class Stations:
             if node not in self._relays:
                 relay = await self._runtime.spawn("relay", Relay, node=node)
                 try:
-                    address = await relay.call("open", self.home.fields)
+                    address = await relay.call(Relay.open, self.home.fields)
                     words = self.home.words.tolist()
-                    await relay.call("mirror", *await in_thread(self.home.copy))
-                    await relay.call("switch", words[station.PAUSED], words[station.ROUNDS])
+                    await relay.call(Relay.mirror, *await in_thread(self.home.copy))
+                    await relay.call(
+                        Relay.switch, words[weight_store.PAUSED], words[weight_store.ROUNDS]
+                    )
                 except BaseException:
                     relay.kill()
                     raise
@@ -113,20 +114,22 @@ class Stations:
             return self._relays[node][1]
 
     def serves(self, node: str, address: Address) -> bool:
-        """Whether the station at `address` is still kept up to date."""
+        """Whether the weight store at `address` is still kept up to date."""
         return address is self.home.address or self._relays.get(node, (None, None))[1] is address
 
     async def _mirror(self) -> None:
         while True:
-            heard = self.home.bell.heard()
+            mark = self.home.notifier.mark()
             async with self._changing:
                 words = self.home.words.tolist()
-                if words[station.VERSION] != self._sent:
+                if words[weight_store.VERSION] != self._sent:
                     self._sent, weights = await in_thread(self.home.copy, self._sent)
-                    await self._tell("mirror", self._sent, weights)
+                    await self._tell(Relay.mirror, self._sent, weights)
                 # Only now, so that no collector begins a round before its weights are everywhere.
-                await self._tell("switch", words[station.PAUSED], words[station.ROUNDS])
-            await self.home.bell.wait(heard, 1.0)
+                await self._tell(
+                    Relay.switch, words[weight_store.PAUSED], words[weight_store.ROUNDS]
+                )
+            await self.home.notifier.wait(mark, 1.0)
 
     async def _tell(self, method: str, *args: Any) -> None:
         async def tell(node: str, relay: Actor) -> None:

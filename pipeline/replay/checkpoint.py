@@ -13,8 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from headrace.actors.replay import rate_limiter as ledger
-from headrace.actors.replay import state as board
+from headrace.actors.replay import rate_limiter, state
 from headrace.actors.replay.client import Link
 from headrace.actors.replay.writing import Writer
 from headrace.storage.checkpoint import snapshot
@@ -117,15 +116,15 @@ async def _counters(link: Link) -> dict[str, Any]:
         "largest_mass": max(status.largest for status in statuses),
         "next_key": max(int(status.head) for status in statuses) << spec.shift,
         "inserted": inserted(link),
-        "sampled": link.board.ledger.total(ledger.SAMPLED),
+        "sampled": link.board.ledger.total(rate_limiter.SAMPLED),
         "balance": link.board.ledger.balance,
-        "streams": await link.ask(link.home, "add", board.STREAMS, 0),
+        "streams": await link.ask(link.home, "add", state.STREAMS, 0),
     }
 
 
 def inserted(link: Link) -> int:
     present = sum(int(status.inserted) for status in link.statuses())
-    return present + link.board.words[board.INSERTED_ELSEWHERE]
+    return present + link.board.words[state.INSERTED_ELSEWHERE]
 
 
 async def restore_buffer(link: Link, archive: Archive) -> None:
@@ -158,7 +157,9 @@ async def restore_buffer(link: Link, archive: Archive) -> None:
         await on_rings(link, "raise_largest", rows.largest_mass)
     await link.sync()
     shared = link.board
-    shared.ledger.add(ledger.SAMPLED, saved["sampled"] - shared.ledger.total(ledger.SAMPLED))
+    shared.ledger.add(
+        rate_limiter.SAMPLED, saved["sampled"] - shared.ledger.total(rate_limiter.SAMPLED)
+    )
     shared.ledger.restart(rows.rows, saved["balance"])
-    await link.ask(link.home, "add", board.INSERTED_ELSEWHERE, saved["inserted"] - inserted(link))
-    await link.ask(link.home, "add", board.STREAMS, saved["streams"])
+    await link.ask(link.home, "add", state.INSERTED_ELSEWHERE, saved["inserted"] - inserted(link))
+    await link.ask(link.home, "add", state.STREAMS, saved["streams"])

@@ -9,7 +9,7 @@ from typing import Any
 
 from headrace.storage.errors import StallError
 from headrace.storage.schema import Array
-from headrace.storage.threads import LoopThread, outcome
+from headrace.storage.threads import LoopThread, shielded
 
 Fetched = tuple[Any, Array]  # A batch, and its keys.
 
@@ -63,4 +63,4 @@ class Prefetcher:
 
 
 async def _settled(future: concurrent.futures.Future[Fetched]) -> None:
-    await asyncio.gather(outcome(future), return_exceptions=True)
+    await asyncio.gather(shielded(future), return_exceptions=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 
 from headrace.actors.replay.client import Link
@@ -9,11 +10,10 @@ from headrace.actors.replay.shard import Shard
 from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.runtime import Actor, Runtime
-from headrace.service import together
 from headrace.storage.errors import HeadraceError
-from headrace.storage.threads import in_thread
+from headrace.storage.threads import in_thread, together
 
-_BEAT = 1.0
+_HEARTBEAT = 1.0
 _ATTEMPTS = 5  # Starts in a row that may fail before the buffer does.
 
 _log = logging.getLogger("headrace")
@@ -33,7 +33,11 @@ class Shards:
         config, home = self._link.config, self._link.home
         device = config.spec.devices[index] if config.spec.devices else "cpu"
         actor = self._actors[index] = await self._runtime.spawn(
-            "shard", Shard, config, home, index, index=index, node=node, device=device
+            "shard",
+            functools.partial(Shard, config, home, index),
+            index=index,
+            node=node,
+            device=device,
         )
         host = await in_thread(self._runtime.sampling_host, actor.node)
         await home.call("place", index, actor, await actor.call("start", actor.node, host))
@@ -47,16 +51,19 @@ class Shards:
 
     async def _watch_home(self) -> None:
         while self._link.board.segment.handle.alive():
-            await asyncio.sleep(_BEAT / 2)
-        lost = Failure("", "Its process is gone, and the rows on this machine with it.")
+            await asyncio.sleep(_HEARTBEAT / 2)
+        lost = Failure(None, "Its process is gone, and the rows on this machine with it.")
         raise lost.blame("The buffer's keeper died").error()
 
     async def _watch(self, index: int) -> None:
         while True:
-            limit = self._timeout and self._timeout + _BEAT
+            limit = self._timeout and self._timeout + _HEARTBEAT
             try:
                 await answered(
-                    self._actors[index].call("beat", _BEAT), f"shard {index}", "answer", limit
+                    self._actors[index].call("heartbeat", _HEARTBEAT),
+                    f"shard {index}",
+                    "answer",
+                    limit,
                 )
             except HeadraceError as error:
                 _log.warning("Restarting shard %d: %s", index, Failure.of(error).message)

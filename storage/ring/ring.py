@@ -37,7 +37,7 @@ _LEASE_NS = 30 * 10**9
 _log = logging.getLogger("headrace")
 
 
-class Ticket(NamedTuple):
+class WriteId(NamedTuple):
     """Names a write, so that a repeat is dropped. A stream's positions grow, from above 0."""
 
     stream: int
@@ -62,7 +62,7 @@ class Write:
     chains: Array
     last: Array
     masses: Array | float | None = None
-    ticket: Ticket | None = None
+    ticket: WriteId | None = None
 
     def newest(self, count: int) -> "Write":
         """The same without its older rows, for a ring that can't hold them all."""
@@ -249,7 +249,7 @@ class Ring:
         """The position of the stream's latest write here, or 0."""
         return int(self._tickets[_POSITION, self._tickets[_STREAM] == stream].max(initial=0))
 
-    def _punch(self, ticket: Ticket, head_after: int) -> None:
+    def _punch(self, ticket: WriteId, head_after: int) -> None:
         places = np.flatnonzero(self._tickets[_STREAM] == ticket.stream)
         entry = self._tickets[:, places[0] if len(places) else self._tickets[_HEAD_AFTER].argmin()]
         entry[_POSITION_BEFORE] = entry[_POSITION] if len(places) else 0

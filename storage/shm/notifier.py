@@ -1,8 +1,8 @@
 """Waking waiters in any process, thread or event loop of this machine.
 
-Invariant: no ring is missed. A waiter reads `heard()`, then tests its condition, then waits with
-what it heard. A ringer changes the condition, then rings. The bell is a futex, so nobody
-registers, and a dead waiter or ringer leaves nothing behind.
+Invariant: no notification is missed. A waiter takes a `mark()`, then tests its condition, then
+waits with that mark. Whoever changes the condition notifies afterwards. The notifier is a futex, so
+nobody registers, and a process that dies leaves nothing behind.
 """
 
 import asyncio
@@ -25,8 +25,8 @@ _quick = ctypes.PyDLL(None)
 _blocking = ctypes.CDLL(None)
 
 
-class Bell:
-    """The bell at `offset` in `segment`."""
+class Notifier:
+    """The notifier at `offset` in `segment`."""
 
     def __init__(self, segment: Segment, offset: int) -> None:
         self._word = segment.array(offset, (1,), np.int32).data
@@ -35,28 +35,28 @@ class Bell:
         self._changed = threading.Condition()
         self._listening = False
 
-    def heard(self) -> int:
+    def mark(self) -> int:
         return self._word[0]
 
-    def ring(self) -> None:
-        # A clock reading, unlike a counter, stays new when two ringers race.
+    def notify(self) -> None:
+        # A clock reading, unlike a counter, stays new when two notifications race.
         self._word[0] = time.monotonic_ns() & _EVERYONE
         _quick.syscall(_FUTEX, self._pointer, _WAKE, _EVERYONE, None, None, 0)
 
-    async def wait(self, heard: int, timeout: float) -> None:
-        """Return once the bell has rung since `heard`, or after `timeout` seconds."""
-        if heard != self.heard():
+    async def wait(self, mark: int, timeout: float) -> None:
+        """Return once there has been a notification since `mark`, or after `timeout` seconds."""
+        if mark != self.mark():
             await asyncio.sleep(0)
             return
         loop = asyncio.get_running_loop()
         waiter = loop.create_future()
         timer = loop.call_later(timeout, _wake, waiter)
         with self._changed:
-            self._waiters[waiter] = heard
+            self._waiters[waiter] = mark
             self._changed.notify()
             if not self._listening:
                 self._listening = True
-                threading.Thread(target=self._listen, name="headrace-bell", daemon=True).start()
+                threading.Thread(target=self._listen, name="headrace-notifier", daemon=True).start()
         try:
             await waiter
         finally:
@@ -72,8 +72,8 @@ class Bell:
                 if not self._changed.wait_for(lambda: self._waiters, _LINGER):
                     self._listening = False
                     return
-                now = self.heard()
-                for waiter in [w for w, heard in self._waiters.items() if heard != now]:
+                now = self.mark()
+                for waiter in [w for w, mark in self._waiters.items() if mark != now]:
                     del self._waiters[waiter]
                     with contextlib.suppress(RuntimeError):  # Its loop has closed.
                         waiter.get_loop().call_soon_threadsafe(_wake, waiter)

@@ -18,7 +18,7 @@ import numpy as np
 from headrace.storage import allocation
 from headrace.storage.checkpoint.archive import ArchiveWriter
 from headrace.storage.ring.layout import Layout, Spec
-from headrace.storage.ring.ring import Ticket, Write
+from headrace.storage.ring.ring import Write, WriteId
 from headrace.storage.ring.rows import Rows
 from headrace.storage.sample.reader import Reader
 from headrace.storage.sample.samplers import Request
@@ -38,7 +38,7 @@ def counting(first, end, after=-1, position=None):
     """A write of one chain's steps, which follow the row with the serial `after`."""
     count = np.arange(first, end)
     arrays = {SEEN: count, NEXT: count + 1, WIDE: count[:, None].repeat(100, 1)}
-    zeros, ticket = np.zeros(len(count), np.int64), position and Ticket(7, position)
+    zeros, ticket = np.zeros(len(count), np.int64), position and WriteId(7, position)
     rows, last = Rows.of(arrays, SCHEMA), np.array([after])
     return Write(rows, count - first, zeros.astype(np.uint8), zeros, last, None, ticket)
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.actors.collect.rollout import DERIVED, FLAGS, Backlog, Tally
+from headrace.actors.collect.rollout import DERIVED, FLAGS, Backlog, EpisodeTracker
 from headrace.storage.schema import IS_INIT, REWARD, SKIP, TERMINATED, TRAJ_IDS, TRUNCATED, Field
 
 FLAG = Field((1,), "bool")
@@ -14,7 +14,7 @@ SERIAL = ("serial",)
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 7))
 def test_episodes_do_not_depend_on_where_tapes_are_cut(lengths, steps):
-    tally, lengths = Tally(len(lengths), first_env=10, stream=1), np.array(lengths)
+    tally, lengths = EpisodeTracker(len(lengths), first_env=10, stream=1), np.array(lengths)
     times = np.arange(4 * steps)[:, None] % lengths
     tape = {key: np.zeros(times.shape + f.shape, f.numpy) for key, f in SCHEMA.items()}
     tape[IS_INIT][..., 0], tape[TRUNCATED][..., 0] = times == 0, times == lengths - 1

@@ -3,20 +3,20 @@
 import numpy as np
 import pytest
 
-from headrace.actors.policy import weight_store as station
-from headrace.actors.policy.weight_store import Station
+from headrace.actors.policy import weight_store
+from headrace.actors.policy.weight_store import WeightStore
 from headrace.storage.schema import Field
 
 FIELDS = {"weight": Field((3,), "float32"), "steps": Field((), "int64")}
 
 
 def read(home, after=-1):
-    version, weights = Station.open(home.address).copy(after)
+    version, weights = WeightStore.open(home.address).copy(after)
     return version, {name: array.tolist() for name, array in weights.items()}
 
 
 def test_a_reader_gets_only_the_keys_set_since_its_version():
-    home = Station(FIELDS)
+    home = WeightStore(FIELDS)
     assert read(home) == (0, {})
     assert home.publish({"weight": np.ones(3)}, wait=True) == 1
     assert home.publish({"steps": np.array(5)}, wait=True) == 2
@@ -27,7 +27,7 @@ def test_a_reader_gets_only_the_keys_set_since_its_version():
 
 @pytest.mark.parametrize(("publishes", "version"), [(1, 1), (2, 3)])
 def test_publishing_in_the_middle_of_a_load_tears_nothing(publishes, version):
-    home, loaded = Station(FIELDS), {}
+    home, loaded = WeightStore(FIELDS), {}
     home.publish({"weight": np.ones(3), "steps": np.array(1)}, wait=True)
 
     def use(weights):
@@ -42,7 +42,7 @@ def test_publishing_in_the_middle_of_a_load_tears_nothing(publishes, version):
 
 
 def test_a_publish_that_stops_halfway_leaves_the_old_version_whole():
-    home = Station(FIELDS)
+    home = WeightStore(FIELDS)
     home.publish({"weight": np.ones(3), "steps": np.array(1)}, wait=True)
     with pytest.raises(ValueError, match=r"broadcast|sequence"):
         home.publish({"weight": np.zeros(3), "steps": np.zeros(2)}, wait=True)
@@ -52,11 +52,11 @@ def test_a_publish_that_stops_halfway_leaves_the_old_version_whole():
 
 
 def test_each_update_adds_a_round_up_to_the_limit():
-    home = Station({})
-    home.set(station.ROUNDS, 1)
-    home.set(station.ROUNDS_LIMIT, 3)
+    home = WeightStore({})
+    home.set(weight_store.ROUNDS, 1)
+    home.set(weight_store.ROUNDS_LIMIT, 3)
     rounds = []
     for _ in range(3):
         home.publish({}, wait=True)
-        rounds.append(home.words[station.ROUNDS])
+        rounds.append(home.words[weight_store.ROUNDS])
     assert rounds == [2, 3, 3]

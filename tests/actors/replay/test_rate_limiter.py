@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.actors.replay import rate_limiter as ledger
+from headrace.actors.replay import rate_limiter
 from headrace.storage.ring import kernels
 from headrace.storage.shm.memory import Segment
 
@@ -13,8 +13,8 @@ from headrace.storage.shm.memory import Segment
 )
 def test_writers_and_learners_never_both_wait_and_neither_runs_away(ratio, min_size, calls):
     kernels.prepare("write")
-    segment = Segment.create(ledger.NBYTES)
-    totals = ledger.Ledger(segment, 0, ratio, min_size)
+    segment = Segment.create(rate_limiter.NBYTES)
+    totals = rate_limiter.Ledger(segment, 0, ratio, min_size)
     for is_write, rows in calls:
         if is_write and totals.may_write():
             totals.wrote(rows, counted=True)

@@ -9,7 +9,7 @@ import pytest
 
 import headrace as hr
 from headrace.actors.replay import sampling, writing
-from headrace.actors.runtime import deadline as patience
+from headrace.actors.runtime import deadline
 from headrace.storage.ring.ring import Ring
 from tests.buffers import buffer, each_sampler, numbered, numbers_in, steps
 from tests.buffers import each_ring as each_ring
@@ -49,7 +49,7 @@ async def test_sample_waits_for_min_size_and_says_so():
 
 
 async def test_a_long_wait_is_logged(monkeypatch, caplog):
-    monkeypatch.setattr(patience, "FIRST_REPORT", 0.0)
+    monkeypatch.setattr(deadline, "FIRST_REPORT", 0.0)
     async with buffer(16, min_size=6) as replay:
         with caplog.at_level(logging.WARNING, "headrace"), pytest.raises(hr.StallError):
             await replay.sample(1, timeout=0.2)

@@ -25,10 +25,10 @@ def test_connecting_leaves_the_callers_process_as_it_was():
         signal.signal(signal.SIGTERM, lambda *_: caught.append(1))
 
         def state():
-            root, heard = logging.getLogger(), len(caught)
+            root, mark = logging.getLogger(), len(caught)
             signal.raise_signal(signal.SIGTERM)
             return {
-                "sigterm reaches its handler": len(caught) - heard,
+                "sigterm reaches its handler": len(caught) - mark,
                 "signals": [signal.getsignal(s) for s in (signal.SIGTERM, signal.SIGINT)],
                 "random": random.getstate(),
                 "numpy": numpy.random.get_state()[1].tolist(),

@@ -11,7 +11,7 @@ import pytest
 import headrace as hr
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.actors.transport import direct
-from headrace.actors.transport.direct import Line, Listener
+from headrace.actors.transport.direct import Channel, Listener
 from headrace.storage.threads import background
 
 
@@ -36,7 +36,7 @@ async def listening(serve=echo):
 async def test_arrays_arrive_whole_and_writable(size):
     sent = np.arange(size), np.arange(2 * size, dtype=np.float32)[::2], np.ones((size, 2), bool)
     async with listening() as listener:
-        got = await Line(listener.port, "shard 0").call(detour, *sent)
+        got = await Channel(listener.port, "shard 0").call(detour, *sent)
     for mine, theirs in zip(sent, got, strict=True):
         np.testing.assert_array_equal(mine, theirs, strict=True)
         assert theirs.flags.writeable
@@ -45,7 +45,7 @@ async def test_arrays_arrive_whole_and_writable(size):
 
 async def test_calls_from_several_loops_each_get_their_own_answer():
     async with listening() as listener:
-        line = Line(listener.port, "shard 0")
+        line = Channel(listener.port, "shard 0")
         for _ in range(3):
             calls = [line.call(detour, n) for n in range(20)]
             answers = await asyncio.gather(*calls[:10], *map(background().run, calls[10:]))
@@ -61,7 +61,7 @@ async def test_the_answer_to_a_cancelled_call_reaches_no_other():
         return number
 
     async with listening(serve) as listener:
-        line = Line(listener.port, "shard 0")
+        line = Channel(listener.port, "shard 0")
         first = asyncio.ensure_future(line.call(detour, 1))
         await entered.wait()
         first.cancel()
@@ -81,7 +81,7 @@ async def test_a_call_goes_on_while_the_callers_loop_is_blocked():
         return Listener("127.0.0.1", serve)
 
     listener = await background().run(listen())
-    call = asyncio.ensure_future(Line(listener.port, "shard 0").call(detour))
+    call = asyncio.ensure_future(Channel(listener.port, "shard 0").call(detour))
     await asyncio.sleep(0)
     assert served.wait(60)
     assert await call == 1
@@ -95,7 +95,7 @@ async def test_an_error_is_raised_in_the_caller_and_the_line_goes_on():
         return number
 
     async with listening(serve) as listener:
-        line = Line(listener.port, "shard 0")
+        line = Channel(listener.port, "shard 0")
         with pytest.raises(hr.SchemaError, match="negative"):
             await line.call(detour, -1)
         assert await line.call(detour, 1) == 1
@@ -103,7 +103,7 @@ async def test_an_error_is_raised_in_the_caller_and_the_line_goes_on():
 
 async def test_a_broken_connection_counts_as_a_lost_actor():
     async with listening() as listener:
-        line = Line(listener.port, "shard 3")
+        line = Channel(listener.port, "shard 3")
         await line.call(detour)
     with pytest.raises(ActorLostError, match="shard 3"):
         await line.call(detour)
@@ -111,7 +111,7 @@ async def test_a_broken_connection_counts_as_a_lost_actor():
 
 async def test_a_port_out_of_reach_is_named_once_and_tried_again_later(caplog, monkeypatch):
     async with listening() as listener:
-        line = Line(dataclasses.replace(listener.port, asked=bytes(32)), "shard 3")
+        line = Channel(dataclasses.replace(listener.port, asked=bytes(32)), "shard 3")
         monkeypatch.setattr(direct, "_RETRY", 0.0)
         assert [await line.call(detour) for _ in range(3)] == ["detour"] * 3
         line.port = listener.port
@@ -124,7 +124,7 @@ async def test_a_dead_actor_is_not_blamed_on_the_network(caplog):
         raise ActorLostError("gone")
 
     async with listening() as listener:
-        line = Line(listener.port, "shard 0")
+        line = Channel(listener.port, "shard 0")
     with pytest.raises(ActorLostError, match="gone"):
         await line.call(lost)
     assert not caplog.text
@@ -147,5 +147,5 @@ async def test_a_caller_without_the_password_is_not_served():
 
 async def test_a_listener_without_the_password_is_not_believed():
     async with listening() as listener:
-        line = Line(dataclasses.replace(listener.port, answered=bytes(32)), "shard 0")
+        line = Channel(dataclasses.replace(listener.port, answered=bytes(32)), "shard 0")
         assert await line.call(detour) == "detour"

@@ -5,7 +5,7 @@ import copy
 
 import pytest
 
-from headrace.actors.transport.queue import LocalInlet, Outlet, RemoteInlet, Source
+from headrace.actors.transport.queue import LocalInlet, Outlet, Producer, RemoteInlet, Source
 from headrace.storage.schema import Field
 
 KEY = ("value",)
@@ -21,7 +21,7 @@ class Distant:
         self.outlet = outlet
 
     async def call(self, method, name, *args):
-        if method == "pull":
+        if method is Producer.pull:
             return copy.deepcopy(await self.outlet.pull(*args))
         return self.outlet.release(*args)
 

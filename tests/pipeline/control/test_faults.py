@@ -100,7 +100,7 @@ async def test_join_raises_when_a_shard_cannot_be_started_again(monkeypatch):
     monkeypatch.setattr("headrace.replay.shards._ATTEMPTS", 1)
     async with inline(counter, total_steps=10**9) as pipe:
         monkeypatch.setattr(Shard, "start", lambda shard, node, host: overheat())
-        monkeypatch.setattr(Shard, "beat", lambda shard, wait: overheat())
+        monkeypatch.setattr(Shard, "heartbeat", lambda shard, wait: overheat())
         with pytest.raises(hr.WorkerError, match="could not be started again"):
             await pipe.join()
         assert (await pipe.stats()).state == "failed"
@@ -118,8 +118,10 @@ async def test_a_central_policy_that_raises_is_restarted_and_costs_no_step(caplo
 async def test_a_shard_that_raises_is_restarted_with_its_rows(monkeypatch, caplog, tmp_path):
     async with inline(counter, total_steps=640) as pipe:
         await pipe.join()
-        once, beat = at_call(1, overheat), Shard.beat
-        monkeypatch.setattr(Shard, "beat", lambda shard, wait: once() or beat(shard, wait))
+        once, heartbeat = at_call(1, overheat), Shard.heartbeat
+        monkeypatch.setattr(
+            Shard, "heartbeat", lambda shard, wait: once() or heartbeat(shard, wait)
+        )
 
         async def restarted():
             return (await pipe.stats()).restarts == 1

@@ -8,13 +8,13 @@ import torch
 from tensordict import TensorDict, lazy_stack
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from headrace.storage.tensors import tensordicts as tensors
+from headrace.storage.tensors import tensordicts
 from tests.buffers import assert_same, buffer
 
 
 def test_a_batch_from_the_private_constructor_is_like_one_from_the_public():
     leaves = {("a",): torch.ones(2, 3), ("b", "c", "d"): torch.arange(2), ("b", "e"): torch.ones(2)}
-    fast, public = tensors.nest(leaves, (2,)), TensorDict(leaves, [2])
+    fast, public = tensordicts.nest(leaves, (2,)), TensorDict(leaves, [2])
     assert type(fast) is type(fast["b", "c"]) is TensorDict
     assert fast["b", "c", "d"] is leaves["b", "c", "d"]
     assert vars(fast).keys() >= vars(public).keys()
@@ -35,7 +35,7 @@ def test_the_private_dict_holds_exactly_the_public_entries():
     data = TensorDict({"a": torch.ones(2), "b": {"c": torch.ones(2)}}, [2])
     assert list(data._tensordict) == ["a", "b"]
     assert all(value is data[name] for name, value in data._tensordict.items())
-    assert tensors.flatten(data).keys() == {("a",), ("b", "c")}
+    assert tensordicts.flatten(data).keys() == {("a",), ("b", "c")}
 
 
 def test_what_one_lazy_stack_was_like_is_not_assumed_of_the_next():
@@ -44,7 +44,7 @@ def test_what_one_lazy_stack_was_like_is_not_assumed_of_the_next():
     for dense in (values, values.double(), values.mT, values[..., ::2], negated, values[..., :1]):
         for _ in range(2):
             lazy = lazy_stack([TensorDict({"x": env}, [len(env)]) for env in dense])
-            written = tensors.as_rows(lazy).leaves["x",].flat()
+            written = tensordicts.as_rows(lazy).leaves["x",].flat()
             assert written.tolist() == dense.flatten(0, 1).tolist()
 
 
