@@ -21,10 +21,11 @@ from headrace.actors.collect.group import Group
 from headrace.actors.collect.recorder import Recorder
 from headrace.actors.collect.rollout import (
     FLAGS,
+    HIDDEN,
     Backlog,
     EpisodeTracker,
     Finished,
-    Note,
+    Header,
     fill_time_major,
 )
 from headrace.actors.collect.stopwatch import Stopwatch
@@ -210,7 +211,7 @@ class Collector(Producer):
         )
         if self._postprocess or self._job.recording.info_keys:
             return None
-        return {key: field for key, field in self._recorder.schema.items() if key != FLAGS}
+        return {key: field for key, field in self._recorder.schema.items() if key not in HIDDEN}
 
     async def start(self) -> None:
         self._task = asyncio.ensure_future(self._run())
@@ -247,7 +248,7 @@ class Collector(Producer):
         for slot in outlet.slots:
             await outlet.returned(slot)
 
-    async def _fill(self, slot: Slot, position: int) -> Note:
+    async def _fill(self, slot: Slot, position: int) -> Header:
         """Record a rollout straight into the slot."""
         shape = self._job.rollout_length, self._count
         tape = await self._recorder.record(lambda schema: slot.fit(schema, shape), 0, shape[0])
@@ -256,9 +257,9 @@ class Collector(Producer):
         if steps > room:
             flags[np.flatnonzero(flags == 0)[room:]] = SKIP
         self._sent[slot.index] = [self._tracker.complete(tape)], _oldest(tape[POLICY_VERSION])
-        return Note(position + min(steps, room), True, [])
+        return Header(position + min(steps, room), True)
 
-    async def _cut(self, slot: Slot, position: int, backlog: Backlog) -> Note:
+    async def _cut(self, slot: Slot, position: int, backlog: Backlog) -> Header:
         """Record on a private tape, and put a dense block of it in the slot."""
         episodes = []
         backlog.fit(self._recorder.schema)
@@ -269,9 +270,9 @@ class Collector(Producer):
                 self._tracker.complete({k: array[first:end] for k, array in tape.items()})
             )
             backlog.cursor = end
-        block, broken = backlog.cut()
+        block = backlog.cut()
         self._sent[slot.index] = episodes, _oldest(block[POLICY_VERSION])
-        steps, lanes = block[FLAGS].size, True
+        steps, time_major = block[FLAGS].size, True
         if self._postprocess:
             from headrace.actors.collect.postprocess import postprocess
 
@@ -279,10 +280,12 @@ class Collector(Producer):
                 policy.refresh()
             context = replace(self._context, policy=policy and policy.module)
             with self._scope():
-                lanes = postprocess(self._postprocess, context, block, self._recorder.schema, slot)
+                time_major = postprocess(
+                    self._postprocess, context, block, self._recorder.schema, slot
+                )
         else:
             fill_time_major(slot, block, self._recorder.schema)
-        return Note(position + steps, lanes, broken)
+        return Header(position + steps, time_major)
 
     def _stored(self, slot: Slot) -> None:
         """The consumer replies with a Failure, or with whether the rate limit held the rollout."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from headrace.actors.collect.rollout import FLAGS, fill_time_major
+from headrace.actors.collect.rollout import FLAGS, STEP, fill_time_major
 from headrace.actors.options import Context, call
 from headrace.actors.transport.queue import Slot
 from headrace.storage.errors import SchemaError
@@ -18,7 +18,7 @@ def postprocess(
     function: Callable[..., Any], context: Context, block: Arrays, schema: Schema, slot: Slot
 ) -> bool:
     """Returns whether the result is still `[envs, time]`, and so went in as `[time, envs]`."""
-    flags = block.pop(FLAGS)
+    flags, steps = block.pop(FLAGS), block.pop(STEP)
     with torch.no_grad():
         data = tensordicts.from_arrays(block, {key: schema[key] for key in block}, flags.shape)
         result = call(function, context, data)
@@ -37,5 +37,6 @@ def postprocess(
     if DONE in arrays and TERMINATED in arrays:  # It may have ended episodes, as on a lost life.
         done, terminated = (arrays[key].reshape(*shape, -1).any(-1) for key in (DONE, TERMINATED))
         flags = flags & 1 | done | terminated * 3
-    fill_time_major(slot, {**arrays, FLAGS: flags}, {**fields, FLAGS: schema[FLAGS]})
+    hidden = {FLAGS: flags, STEP: steps}
+    fill_time_major(slot, arrays | hidden, fields | {key: schema[key] for key in hidden})
     return True

@@ -25,28 +25,32 @@ from headrace.storage.schema import (
     Schema,
 )
 
-FLAGS: Key = ("_flags",)  # Each step's ENDS, TERMINATES and SKIP bits.
+# What a collector tells the consumer of a rollout about each row. Users never see these keys.
+FLAGS: Key = ("_flags",)  # The bits ENDS, TERMINATES and SKIP.
+STEP: Key = ("_step",)  # How many steps its track had before it, stored or not.
+TRACK: Key = ("_track",)  # Whose step it is. Without this key, each env's column is one track.
+HIDDEN = (FLAGS, STEP, TRACK)
 DERIVED: Schema = {
     DONE: Field((1,), "bool"),
     TRAJ_IDS: Field((), "int64"),
     POLICY_VERSION: Field((), "int64"),
     FLAGS: Field((), "uint8"),
+    STEP: Field((), "int64"),
 }
 _ID_BITS = 36
 
 
-class Note(NamedTuple):
+class Header(NamedTuple):
     """What a collector says about a rollout.
 
     Attributes:
         position: The collector's steps so far, these included.
-        lanes: Whether the slot is `[time, envs]` with FLAGS. If not, `postprocess` reshaped it.
-        broken: The envs whose steps since their last stored one were dropped.
+        time_major: Whether the slot is `[time, envs]`, with the hidden keys. If not, `postprocess`
+            reshaped it, and it continues no other rollout.
     """
 
     position: int
-    lanes: bool
-    broken: list[int]
+    time_major: bool
 
 
 class Finished(NamedTuple):
@@ -67,14 +71,18 @@ class EpisodeTracker:
         self._ids = np.zeros(envs, np.int64)
         self._returns = np.zeros(envs)
         self._lengths = np.zeros(envs)
+        self._steps = np.zeros(envs, np.int64)
 
     def complete(self, tape: Arrays) -> Finished:
-        """Fill in `done`, the ids and the flags of a tape on which SKIP is already marked."""
+        """Fill in `done`, the ids and the hidden keys of a tape on which SKIP is marked."""
         flags, envs = tape[FLAGS], len(self._ids)
         terminated, done = tape[TERMINATED][..., 0], tape[DONE][..., 0]
         np.logical_or(terminated, tape[TRUNCATED][..., 0], out=done)
         flags |= done.view(np.uint8) | terminated.view(np.uint8) << 1
         kept = flags < SKIP
+        for numbers, real in zip(tape[STEP], kept, strict=True):
+            numbers[:] = self._steps
+            self._steps += real
 
         # Number this tape's pieces of episodes: first those under way, then each new one.
         begins = np.flatnonzero(tape[IS_INIT])
@@ -115,7 +123,6 @@ class Backlog:
         self.cursor = 0
         self._length, self._carry = length, carry
         self._shape = (2 * length + 1 + carry if skips else length, envs)
-        self._broken: list[int] = []
 
     def fit(self, schema: Schema) -> Arrays:
         for key, field in schema.items():
@@ -128,19 +135,18 @@ class Backlog:
         kept = self.tape[FLAGS][: self.cursor] < SKIP
         return max(0, self._length - int(kept.sum(0).min()))
 
-    def cut(self) -> tuple[Arrays, list[int]]:
-        """Each env's first `length` transitions, and the envs that lost steps before them."""
-        flags, lanes = self.tape[FLAGS][: self.cursor], np.arange(self._shape[1])[:, None]
+    def cut(self) -> Arrays:
+        """Each env's first `length` transitions."""
+        flags, envs = self.tape[FLAGS][: self.cursor], np.arange(self._shape[1])[:, None]
         steps = np.argsort(flags.T >= SKIP, axis=1, kind="stable")[:, : self._length]
-        block, broken = {key: array[steps, lanes] for key, array in self.tape.items()}, self._broken
-        flags[steps, lanes] = SKIP
+        block = {key: array[steps, envs] for key, array in self.tape.items()}
+        flags[steps, envs] = SKIP
         left = np.flatnonzero((flags < SKIP).any(1))
         first = max(int(left[0]), self.cursor - self._carry) if len(left) else self.cursor
-        self._broken = np.flatnonzero((flags[:first] < SKIP).any(0)).tolist()
         for array in self.tape.values():
             array[: self.cursor - first] = array[first : self.cursor]
         self.cursor -= first
-        return block, broken
+        return block
 
 
 def fill_time_major(slot: Slot, block: Arrays, schema: Schema) -> None:

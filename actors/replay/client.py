@@ -15,6 +15,7 @@ from headrace.actors.replay.state import Board, Config
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError, Failure
 from headrace.actors.runtime.runtime import Actor
+from headrace.actors.transport.direct import Channel
 from headrace.actors.transport.packing import unpack
 from headrace.storage import allocation
 from headrace.storage.allocation import RingHandle

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.actors.collect.rollout import FLAGS, Note
+from headrace.actors.collect.rollout import FLAGS, STEP, Header
 from headrace.actors.replay.client import Link
 from headrace.actors.replay.sampling import read_here, updating
 from headrace.actors.replay.state import Config
@@ -96,9 +96,9 @@ class Shard:
         with contextlib.closing(inlet), contextlib.suppress(ConnectionError):
             while True:
                 item = await inlet.get()
-                note: Note = item.note
+                note: Header = item.note
                 try:
-                    writer = by_lane if note.lanes else by_episode
+                    writer = by_lane if note.time_major else by_episode
                     repeat = note.position <= stored and isinstance(writer.dealer, Dealer)
                     limited = not repeat and await self._write(
                         writer, item, WriteId(stream, note.position)
@@ -113,9 +113,12 @@ class Shard:
         """Write a slot's steps as one block. Returns whether the rate limit held them back."""
         if 0 in item.shape:
             return False
-        note: Note = item.note
-        if isinstance(writer.dealer, Lanes) and note.broken:
-            writer.dealer.forget(np.array(note.broken, np.int64))
+        note: Header = item.note
+        if note.time_major:
+            steps, kept = item.arrays[STEP], item.arrays[FLAGS] < SKIP
+            if (gaps := np.flatnonzero(steps[0] != vars(writer).get("expected", 0))).size:
+                writer.dealer.forget(*[gaps] * isinstance(writer.dealer, Lanes))
+            vars(writer)["expected"] = steps[-1] + kept[-1]
         if (data := item.cache or await self._prepare(writer, item)) is None:
             return False
         limited = await writer.admitted()
@@ -125,22 +128,23 @@ class Shard:
     async def _prepare(self, writer: Writer, item: Slot) -> Prepared | None:
         """Describe a slot's rows. A description that copied nothing serves its next rollout too."""
         self._pin(item)
-        note: Note = item.note
+        note: Header = item.note
         arrays, flags = dict(item.arrays), None
-        if note.lanes:
+        if note.time_major:
+            del arrays[STEP]
             flags = np.require(arrays.pop(FLAGS).reshape(-1), requirements="W")
-        rows = Rows.of(arrays, item.schema, timed=not note.lanes and len(item.shape) == 2)
+        rows = Rows.of(arrays, item.schema, timed=not note.time_major and len(item.shape) == 2)
         by_lane = isinstance(writer.dealer, Lanes)
         if flags is not None and isinstance(writer.dealer, Dealer):
-            if note.broken:
-                writer.dealer.forget()
             kept = (flags < SKIP).nonzero()[0]
             rows = Rows.of({k: leaf.take(kept) for k, leaf in rows.leaves.items()}, item.schema)
             flags = flags[kept]
         if not len(rows):
             return None
         data = await writer.prepare(rows, flags)
-        if by_lane or not note.lanes:  # `postprocess` may drop steps, so ids don't prove order.
+        if (
+            by_lane or not note.time_major
+        ):  # `postprocess` may drop steps, so ids don't prove order.
             data.ids = None
         views = all(leaf is rows.leaves.get(key) for key, leaf in data.rows.leaves.items())
         if by_lane and views and data.masses is None:

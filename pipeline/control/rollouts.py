@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from tensordict import LazyStackedTensorDict
 
-from headrace.actors.collect.rollout import FLAGS
+from headrace.actors.collect.rollout import HIDDEN
 from headrace.actors.transport.queue import Slot
 from headrace.storage.errors import SchemaError
 from headrace.storage.schema import Arrays, Schema
@@ -15,8 +15,8 @@ from headrace.storage.tensors import tensordicts
 
 def _by_env(item: Slot) -> tuple[Arrays, Schema, tuple[int, ...]]:
     """Views of a slot with envs first, as users see it."""
-    schema = {key: field for key, field in item.schema.items() if key != FLAGS}
-    if not item.note.lanes:
+    schema = {key: field for key, field in item.schema.items() if key not in HIDDEN}
+    if not item.note.time_major:
         return item.arrays, schema, item.shape
     return {key: item.arrays[key].swapaxes(0, 1) for key in schema}, schema, item.shape[::-1]
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.actors.collect.rollout import DERIVED, FLAGS, Backlog, EpisodeTracker
+from headrace.actors.collect.rollout import DERIVED, FLAGS, STEP, Backlog, EpisodeTracker
 from headrace.storage.schema import IS_INIT, REWARD, SKIP, TERMINATED, TRAJ_IDS, TRUNCATED, Field
 
 FLAG = Field((1,), "bool")
@@ -27,12 +27,13 @@ def test_episodes_do_not_depend_on_where_tapes_are_cut(lengths, steps):
     assert len(sizes) == (len(times) // lengths).sum()
     assert (sizes == lengths[envs - 10]).all()
     assert (returns == sizes / 2).all()
+    assert (tape[STEP] == np.arange(len(times))[:, None]).all()
     assert len(np.unique(tape[TRAJ_IDS])) == (times == 0).sum()
     assert ((np.diff(tape[TRAJ_IDS], axis=0) != 0) == (times[1:] == 0)).all()
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 7), st.booleans())
-def test_a_block_is_consecutive_steps_and_every_gap_before_it_is_reported(lengths, steps, carry):
+def test_a_block_is_consecutive_steps_that_no_earlier_block_had(lengths, steps, carry):
     backlog, lengths = Backlog(len(lengths), steps, carry * steps, skips=True), np.array(lengths)
     tape = backlog.fit({FLAGS: DERIVED[FLAGS], SERIAL: Field((), "int64")})
     clock, last = 0, np.full(len(lengths), -1)
@@ -43,8 +44,8 @@ def test_a_block_is_consecutive_steps_and_every_gap_before_it_is_reported(length
                 tape[FLAGS][backlog.cursor] = SKIP * (time == lengths)
                 tape[SERIAL][backlog.cursor] = episode * lengths + time
                 clock, backlog.cursor = clock + 1, backlog.cursor + 1
-        block, broken = backlog.cut()
+        block = backlog.cut()
         assert not block[FLAGS].any()
         assert (np.diff(block[SERIAL]) == 1).all()
-        assert broken == np.flatnonzero(block[SERIAL][:, 0] != last + 1).tolist()
+        assert (block[SERIAL][:, 0] > last).all()
         last = block[SERIAL][:, -1]
