@@ -10,7 +10,7 @@ import headrace as hr
 from headrace import service
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "perf/README.md"])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "perf/README.md"])
 PROGRAMS = {
     f"{page.relative_to(ROOT)}-{number}": code
     for page in PAGES

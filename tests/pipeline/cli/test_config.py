@@ -72,6 +72,6 @@ def test_a_wrong_config_is_named_with_its_fault(config, content, message):
 
 
 def test_the_manual_lists_every_flag():
-    manual = (Path(__file__).parents[3] / "docs/command-line.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/command-line.md").read_text()
     for field in dataclasses.fields(RunOptions) + dataclasses.fields(ServeOptions):
         assert re.search(f"`--{field.name.replace('_', '-')}[ `]", manual), field.name

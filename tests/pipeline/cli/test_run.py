@@ -75,7 +75,7 @@ def test_a_run_goes_on_only_when_asked_to(headrace):
 
 def test_the_manuals_code_loads_a_saved_policy(headrace):
     result_of(headrace(f"{BRIEF} --total-steps 128 --run-dir runs/cartpole"))
-    manual = (Path(__file__).parents[3] / "docs/command-line.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/command-line.md").read_text()
     (code,) = re.findall(r"```py\n(.*?)```", manual, re.DOTALL)
     names = {}
     exec(code, names)
