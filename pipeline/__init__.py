@@ -21,6 +21,7 @@ from headrace.storage.errors import (
     StallError,
     WorkerError,
 )
+from headrace.system import require_linux
 
 if TYPE_CHECKING:
     from headrace import sync
@@ -82,6 +83,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name in __all__:
+            require_linux()
         if name == "sync":
             return importlib.import_module("headrace.sync")
         for module, names in _HOMES.items():

@@ -18,6 +18,17 @@ Answer = tuple[Any, Failure | None]
 A = TypeVar("A", covariant=True)
 P = ParamSpec("P")
 T = TypeVar("T")
+M = TypeVar("M", bound=Callable[..., Awaitable[Any]])
+
+
+def repeatable(method: M) -> M:
+    """Mark an actor's method that is harmless to run twice, and whose answers are large.
+
+    When a call fails on its way, such a method runs again. Any other runs once: its answer is kept
+    until the caller has it.
+    """
+    vars(method)["repeatable"] = True
+    return method
 
 
 class Host:

@@ -28,7 +28,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.actors.runtime.failure import ActorLostError
-from headrace.actors.runtime.runtime import Actor
+from headrace.actors.runtime.runtime import Actor, repeatable
 from headrace.actors.transport.polling import Polling
 from headrace.storage.schema import Arrays, Block, Schema
 from headrace.storage.shm.memory import Segment
@@ -229,6 +229,7 @@ class Producer:
 
     outlets: dict[str, Outlet]
 
+    @repeatable
     async def pull(self, name: str, after: int) -> Slot | None:
         return await self.outlets[name].pull(after)
 

@@ -1,5 +1,19 @@
 """The `headrace` command."""
 
-from headrace.cli.app import main
+import sys
+from collections.abc import Sequence
 
-__all__ = ["main"]
+from headrace.storage.errors import HeadraceError
+from headrace.system import require_linux
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    try:
+        require_linux()
+    except HeadraceError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    from headrace.cli import app
+
+    return app.main(argv)

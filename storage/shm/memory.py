@@ -30,6 +30,7 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MAP_FIXED, _MAP_FAILED = 0x10, ctypes.c_void_p(-1).value
+_MFD_CLOEXEC = 1
 _MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25
 _HUGE_PAGE = 2 << 20
 _SPARE = 128 << 20  # Left free, so that a full ring doesn't wake the OOM killer.
@@ -79,7 +80,7 @@ class Segment:
         nbytes = max(nbytes, mmap.PAGESIZE)
         if directory is None:
             path = Path(f"headrace-{secrets.token_hex(8)}")
-            descriptor = os.memfd_create(path.name)
+            descriptor = _memfd(path.name)
             os.fchmod(descriptor, 0o600)
             os.ftruncate(descriptor, nbytes)
         else:
@@ -139,6 +140,14 @@ class Segment:
         """Map reserved pages now, to spare the first reads their page faults."""
         if not self.handle.on_disk:
             _libc.madvise(self.address + offset, nbytes, _MADV_POPULATE_READ)
+
+
+def _memfd(name: str) -> int:
+    """Some builds of Python, conda-forge's among them, have no `os.memfd_create`."""
+    descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _map(descriptor: int) -> Array:
