@@ -85,9 +85,9 @@ def run(config: Config = None, **flags: Any) -> None:
     """Train an agent: DQN for discrete actions, SAC for continuous ones."""
     with plain_errors(verbose=flags["verbose"]):
         options = resolve(RunOptions, flags, config)
-        from headrace.cli.run import train
+        from headrace.cli.run import Run
 
-        execute(train, options)
+        execute(Run(options).execute, options)
 
 
 @app.command()
@@ -96,9 +96,9 @@ def serve(config: Config = None, **flags: Any) -> None:
     """Collect into a named buffer, for learners in other programs."""
     with plain_errors(verbose=flags["verbose"]):
         options = resolve(ServeOptions, flags, config)
-        from headrace.cli.serve import collect
+        from headrace.cli.serve import Serve
 
-        execute(collect, options)
+        execute(Serve(options).execute, options)
 
 
 @app.command()

@@ -1,14 +1,17 @@
 """Config files, and how their values combine with the flags'."""
 
-import codecs
 import dataclasses
 import difflib
-import json
+import io
+import os
 import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
+
+import tomli_w
+import webencodings
 
 from headrace import OptionError
 from headrace.cli.options import Options, RunOptions, ServeOptions, check, value_type
@@ -23,12 +26,17 @@ _COMMANDS = {"run": RunOptions, "serve": ServeOptions}
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 
 
+def expand(path: str | Path) -> Path:
+    """`~` is the home folder. As in a shell, `~name` stays as it is if there is no such user."""
+    return Path(os.path.expanduser(path))
+
+
 def resolve(kind: type[AnyOptions], flags: Mapping[str, Any], config: Path | None) -> AnyOptions:
     """Flags win over the config file, which wins over a resumed run's own options."""
     values = read(kind, config) if config else {}
     values |= {name: value for name, value in flags.items() if value is not None}
     if resume := values.get("resume"):
-        folder = Path(resume).expanduser()
+        folder = expand(resume)
         if not (folder / SAVED_CONFIG).is_file():
             raise OptionError(f"Can't resume {resume}: it isn't a folder with a {SAVED_CONFIG}.")
         values = read(kind, folder / SAVED_CONFIG) | {"run_dir": resume} | values
@@ -55,27 +63,21 @@ def read(kind: type[Options], path: Path) -> dict[str, Any]:
 
 def to_toml(options: Options) -> str:
     """The options that are set, as `read` takes them."""
-    lines = []
-    for name, value in dataclasses.asdict(options).items():
-        if value is not None and name not in _NOT_SAVED:
-            # TOML spells strings, integers and booleans as JSON does, and infinity as Python does.
-            text = repr(value) if type(value) is float else json.dumps(value, ensure_ascii=False)
-            lines.append(f"{name} = {text}\n")
-    return "".join(lines)
+    saved = {name: value for name, value in vars(options).items() if name not in _NOT_SAVED}
+    return tomli_w.dumps({name: value for name, value in saved.items() if value is not None})
 
 
 def _text(path: Path) -> str:
-    with path.expanduser().open("rb") as file:
+    with expand(path).open("rb") as file:
         data = file.read(LARGEST_CONFIG + 1)
     if len(data) > LARGEST_CONFIG:
         raise OptionError("a config may not be larger than 1 MB.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text, _ = webencodings.decode(data, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise OptionError(f"line {line} isn't UTF-8. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return io.StringIO(text, newline=None).read()
 
 
 def _parse(text: str) -> dict[str, Any]:

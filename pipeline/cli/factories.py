@@ -8,12 +8,11 @@ import contextlib
 import functools
 import importlib
 import inspect
-import os
 import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
@@ -32,7 +31,7 @@ class EnvFactory:
     """Makes an env from a Gymnasium id, `module:Id-v0` or `module:function`."""
 
     name: str
-    folder: str = field(default_factory=os.getcwd)
+    folder: str
 
     @property
     def is_atari(self) -> bool:
@@ -44,7 +43,7 @@ class EnvFactory:
             if self.is_atari:
                 return self._atari()
             _, colon, last = self.name.partition(":")
-            if colon and all(part.isidentifier() for part in last.split(".")):
+            if colon and all(map(str.isidentifier, last.split("."))):
                 env = _call(_load(self.name), context=context)
             else:
                 env = gym.make(self.name)
@@ -65,9 +64,9 @@ class PolicyFactory:
     """Calls `module:function`, with the env's spaces if it has arguments named for them."""
 
     name: str
+    folder: str
     observation_space: gym.Space[Any]
     action_space: gym.Space[Any]
-    folder: str = field(default_factory=os.getcwd)
 
     def __call__(self, context: "hr.Context") -> Any:
         _make_importable(self.folder)
@@ -81,11 +80,6 @@ class PolicyFactory:
             if not callable(policy):
                 raise TypeError(f"it gave a {type(policy).__name__}, not a module")
             return policy
-
-
-def driver_context(seed: int) -> "hr.Context":
-    """The context of the envs and the network that the command makes for itself."""
-    return hr.Context(index=0, count=1, seed=seed, policy=None)
 
 
 def spaces_of(env: Any) -> tuple[gym.Space[Any], gym.Space[Any]]:

@@ -1,6 +1,7 @@
 """Every option of the commands, declared once for the flags and the config file.
 
-`None` leaves the choice to the learner, the env or the library. Nothing here imports PyTorch.
+`None` leaves the choice to the learner, the env or the library. Upper limits lie far above real
+runs, and refuse a slip of the keyboard before anything is built. Nothing here imports PyTorch.
 """
 
 import dataclasses
@@ -15,6 +16,7 @@ from headrace import OptionError
 ENV, COLLECTION, BUFFER, LEARNER = "Env and policy", "Collection", "Buffer", "Learner"
 FILES, RUNTIME = "Files and output", "Runtime"
 BY_LEARNER = "the learner's"
+MILLION = 1_000_000
 
 
 def option(
@@ -39,7 +41,7 @@ class Options:
     env: str = option("CartPole-v1", ENV, "A Gymnasium id, or module:function that makes an env.")
     seed: int = option(0, ENV, "Seeds the envs, the policy and sampling.", least=0, most=2**32 - 1)
 
-    num_collectors: int = option(2, COLLECTION, "Processes that step envs.", least=1)
+    num_collectors: int = option(2, COLLECTION, "Processes that step envs.", least=1, most=10_000)
     inference: Literal["local", "central"] = option(
         "local", COLLECTION, "Run the policy in each collector, or batched in one actor."
     )
@@ -87,10 +89,15 @@ class RunOptions(Options):
     )
     total_steps: int = option(500_000, COLLECTION, "The budget of env steps.", least=1)
     envs_per_collector: int | None = option(
-        None, COLLECTION, "Envs that each collector steps.", shown=BY_LEARNER, least=1
+        None, COLLECTION, "Envs that each collector steps.", shown=BY_LEARNER, least=1, most=MILLION
     )
     rollout_length: int | None = option(
-        None, COLLECTION, "Steps of each env in one rollout.", shown=BY_LEARNER, least=1
+        None,
+        COLLECTION,
+        "Steps of each env in one rollout.",
+        shown=BY_LEARNER,
+        least=1,
+        most=MILLION,
     )
     random_steps: int | None = option(
         None, COLLECTION, "Steps of random actions before learning.", shown=BY_LEARNER, least=0
@@ -102,14 +109,24 @@ class RunOptions(Options):
     target_return: float | None = option(
         None, LEARNER, "Stop at this evaluation return; inf never does.", shown="the env's"
     )
-    eval_episodes: int = option(20, LEARNER, "Greedy episodes in an evaluation.", least=1)
-    batch_size: int | None = option(None, LEARNER, "Rows in an update.", shown=BY_LEARNER, least=1)
-    learning_rate: float | None = option(None, LEARNER, "For Adam.", shown=BY_LEARNER, above=0)
+    eval_episodes: int = option(
+        20, LEARNER, "Greedy episodes in an evaluation.", least=1, most=100_000
+    )
+    batch_size: int | None = option(
+        None, LEARNER, "Rows in an update.", shown=BY_LEARNER, least=1, most=MILLION
+    )
+    learning_rate: float | None = option(
+        None, LEARNER, "For Adam.", shown=BY_LEARNER, above=0, most=1_000
+    )
     gamma: float | None = option(None, LEARNER, "The discount.", shown=BY_LEARNER, least=0, most=1)
-    n_step: int | None = option(None, LEARNER, "Rewards in a return.", shown=BY_LEARNER, least=1)
-    hidden_size: int | None = option(None, LEARNER, "Layer width.", shown=BY_LEARNER, least=1)
+    n_step: int | None = option(
+        None, LEARNER, "Rewards in a return.", shown=BY_LEARNER, least=1, most=100_000
+    )
+    hidden_size: int | None = option(
+        None, LEARNER, "Layer width.", shown=BY_LEARNER, least=1, most=32_768
+    )
     device: str = option("cpu", LEARNER, "Where the learner computes.")
-    threads: int = option(1, LEARNER, "PyTorch threads of the learner.", least=1)
+    threads: int = option(1, LEARNER, "PyTorch threads of the learner.", least=1, most=1_024)
 
     run_dir: str | None = option(
         None, FILES, "Folder for the checkpoint, policy and logs.", shown="runs/ENV-TIME"
@@ -125,8 +142,12 @@ class ServeOptions(Options):
         None, ENV, "module:function that makes a policy that gives actions.", shown="random actions"
     )
     total_steps: int | None = option(None, COLLECTION, "Stop collecting, not serving.", least=1)
-    envs_per_collector: int = option(16, COLLECTION, "Envs that each collector steps.", least=1)
-    rollout_length: int = option(64, COLLECTION, "Steps of each env in one rollout.", least=1)
+    envs_per_collector: int = option(
+        16, COLLECTION, "Envs that each collector steps.", least=1, most=MILLION
+    )
+    rollout_length: int = option(
+        64, COLLECTION, "Steps of each env in one rollout.", least=1, most=MILLION
+    )
     random_steps: int = option(0, COLLECTION, "Steps of random actions at the start.", least=0)
     max_policy_lag: int | None = option(
         None, COLLECTION, "Rollouts that a collector may run ahead of new weights.", least=0
@@ -174,7 +195,7 @@ def _fault(field: dataclasses.Field[Any], value: Any) -> str | None:
     words, accepted = _KINDS[kind]
     if type(value) not in accepted or (isinstance(value, float) and math.isnan(value)):
         return words
-    if kind is str and not value.strip():
+    if kind is str and (not value.strip() or "\0" in value):
         return "some text"
     least, above, most = (field.metadata[bound] for bound in ("least", "above", "most"))
     if least is not None and value < least:
@@ -182,5 +203,5 @@ def _fault(field: dataclasses.Field[Any], value: Any) -> str | None:
     if above is not None and value <= above:
         return f"above {above}"
     if most is not None and value > most:
-        return f"at most {most}"
+        return f"at most {most:,}"
     return None

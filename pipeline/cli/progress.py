@@ -3,6 +3,8 @@
 import dataclasses
 import statistics
 from collections import deque
+from collections.abc import Mapping
+from typing import SupportsFloat
 
 from headrace.stats import PipelineStats
 
@@ -15,12 +17,14 @@ class Progress:
 
     Attributes:
         curve: The mean return of recent episodes, at even intervals over the whole run.
+        metrics: The learner's figures from its latest update.
         eval_return: The latest evaluation, if there is a learner.
         target_return: The evaluation that ends the run, if one does.
     """
 
     def __init__(self, first: PipelineStats) -> None:
         self.curve: list[float] = []
+        self.metrics: Mapping[str, SupportsFloat] = {}
         self.eval_return: float | None = None
         self.target_return: float | None = None
         self._recent = deque([first])
@@ -59,7 +63,7 @@ class Progress:
 
     @property
     def shares(self) -> dict[str, float]:
-        """The part of the collectors' time that went to each field of `Times`."""
+        """The share of the collectors' time that went to each field of `Times`."""
         then, now = dataclasses.asdict(self._recent[0].times), dataclasses.asdict(self.stats.times)
         spent = {name: max(now[name] - then[name], 0.0) for name in now}
         total = sum(spent.values())

@@ -4,76 +4,39 @@ import asyncio
 import contextlib
 
 import headrace as hr
-from headrace.cli.assembly import build_pipeline
-from headrace.cli.factories import EnvFactory, PolicyFactory, driver_context, spaces_of
+from headrace.cli.command import Command
+from headrace.cli.factories import PolicyFactory, spaces_of
 from headrace.cli.folder import create_folder
-from headrace.cli.monitor import Monitor
 from headrace.cli.options import ServeOptions
-from headrace.cli.progress import Progress
-from headrace.cli.terminal import Interruption, Result, note
+from headrace.cli.terminal import Result
 
 
-async def collect(options: ServeOptions, interruption: Interruption) -> Result | None:
-    """Serve until a signal comes, and save if there is a run folder."""
-    pipe = build_pipeline(
-        options,
-        min_size=options.min_size,
-        samples_per_insert=options.samples_per_insert,
-        policy_factory=_checked_policy_factory(options),
-        envs_per_collector=options.envs_per_collector,
-        rollout_length=options.rollout_length,
-        random_steps=options.random_steps,
-        max_policy_lag=options.max_policy_lag,
-    )
-    folder = create_folder(options.run_dir, options) if options.run_dir else None
+class Serve(Command[ServeOptions]):
+    """Serves until a signal comes, and saves if there is a run folder."""
 
-    async def save() -> None:
-        if folder:
-            await pipe.save(folder.checkpoint)
+    name = "serve"
 
-    try:
-        await interruption.guard(pipe.start())
-        if interruption.signal:
-            return None
-        if folder:
-            folder.save_options(options)
-        first = await pipe.stats()
-        monitor = Monitor(pipe, Progress(first), folder)
-        title = f"Serving {options.env} as {options.name}"
-        await interruption.guard(
-            monitor.watch(_until_failure(pipe), title, save, options.checkpoint_interval)
+    def prepare(self) -> None:
+        options, factory = self.options, None
+        with contextlib.closing(self.make_env(self.context)) as env:
+            spaces = spaces_of(env)
+        if options.policy is not None:
+            factory = PolicyFactory(options.policy, str(self.cwd), *spaces)
+            factory(self.context)
+        self.pipe = self.build_pipeline(
+            options, options.min_size, policy_factory=factory, max_policy_lag=options.max_policy_lag
         )
-        await pipe.pause()
-        last = await pipe.stats()
-        await save()
-    finally:
-        await pipe.close()
+        self.title = f"Serving {options.env} as {options.name}"
+        if options.run_dir:
+            self.folder = create_folder(options.run_dir, options, self.cwd)
 
-    if folder:
-        note(f"Saved. To go on: headrace serve --resume {folder.path}")
-    return {
-        "env": options.env,
-        "name": options.name,
-        "steps": last.steps,
-        "steps_per_second": (last.steps - (first.steps if options.resume else 0)) / last.elapsed,
-        "sampled": last.buffer and last.buffer.sampled,
-        "seconds": last.elapsed,
-        "run_dir": folder and str(folder.path),
-    }
+    async def work(self) -> None:
+        await self.pipe.join()
+        await asyncio.Event().wait()  # The budget is collected, and learners go on sampling it.
 
+    async def save(self) -> None:
+        if self.folder:
+            await self.pipe.save(self.folder.checkpoint)
 
-def _checked_policy_factory(options: ServeOptions) -> PolicyFactory | None:
-    """Try the env and the policy here, where a mistake is found before a cluster starts."""
-    context = driver_context(options.seed)
-    with contextlib.closing(EnvFactory(options.env)(context)) as env:
-        spaces = spaces_of(env)
-    if options.policy is None:
-        return None
-    factory = PolicyFactory(options.policy, *spaces)
-    factory(context)
-    return factory
-
-
-async def _until_failure(pipe: hr.Pipeline) -> None:
-    await pipe.join()
-    await asyncio.Event().wait()  # The budget is collected, and learners go on sampling it.
+    def result(self, stats: hr.PipelineStats) -> Result:
+        return {"name": self.options.name, "sampled": stats.buffer and stats.buffer.sampled}

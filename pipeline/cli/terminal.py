@@ -6,22 +6,21 @@ import json
 import logging
 import math
 import os
-import re
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any, TypeVar
 
 import typer
 
-from headrace import HeadraceError, OptionError
-from headrace.cli.config import AnyOptions
+from headrace import HeadraceError, OptionError, WorkerError
+from headrace.actors.runtime.failure import Failure
+from headrace.cli.options import Options
 
 Result = Mapping[str, Any]
 T = TypeVar("T")
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_FRAMES = re.compile(r"^ *Traceback \(most recent call last\):\n(?: .*\n|\n)*", re.MULTILINE)
 
 
 class Interruption:
@@ -57,16 +56,12 @@ class Interruption:
 
 
 def execute(
-    command: Callable[[AnyOptions, Interruption], Awaitable[Result | None]], options: AnyOptions
+    command: Callable[[Interruption], Coroutine[Any, Any, Result | None]], options: Options
 ) -> None:
     """Run a command, and print its result. A signal gives the shell's status for that signal."""
     interruption = Interruption()
-
-    async def work() -> Result | None:
-        return await command(options, interruption)
-
     with _log_to_stderr(options.verbose), stdout_to_stderr(options.json):
-        result = asyncio.run(work())
+        result = asyncio.run(command(interruption))
     if result is not None:
         print_result(result, as_json=options.json)
     if interruption.signal is not None:
@@ -98,8 +93,10 @@ def plain_errors(*, verbose: bool | None) -> Iterator[None]:
     except (HeadraceError, OSError) as error:
         if verbose:
             raise
-        message, removed = _FRAMES.subn("", str(error))
-        note(f"Error: {message.strip()}" + ("\n--verbose shows the traceback." if removed else ""))
+        if isinstance(error, WorkerError):  # Its text holds the actor's traceback.
+            note(f"Error: {Failure.of(error).message}\n--verbose shows the traceback.")
+        else:
+            note(f"Error: {error}")
         raise typer.Exit(2 if isinstance(error, OptionError) else 1) from None
 
 
@@ -129,7 +126,7 @@ class _Notes(logging.Handler):
         self._verbose = verbose
 
     def emit(self, record: logging.LogRecord) -> None:
-        note(self.format(record) if self._verbose else _FRAMES.sub("", record.getMessage()))
+        note(self.format(record) if self._verbose else record.getMessage())
 
 
 @contextlib.contextmanager

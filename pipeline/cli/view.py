@@ -147,12 +147,12 @@ class Curve:
 def _returns(progress: Progress) -> str:
     episodes = len(progress.stats.recent_returns)
     text = f"{_number(progress.mean_return)} over the last {episodes} episodes"
-    parts = [text if episodes else "no episode has ended yet"]
+    figures = [text if episodes else "no episode has ended yet"]
     if progress.eval_return is not None:
-        parts.append(f"greedy {_number(progress.eval_return)}")
+        figures.append(f"greedy {_number(progress.eval_return)}")
     if progress.target_return not in (None, math.inf):
-        parts.append(f"target {progress.target_return:g}")
-    return "   ".join(parts)
+        figures.append(f"target {progress.target_return:g}")
+    return "   ".join(figures)
 
 
 def _bottleneck(progress: Progress) -> Text:

@@ -1,6 +1,5 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al., 2018)."""
 
-import copy
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -11,32 +10,14 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from headrace.learners.networks import Observations, default_network, encoder, mlp
-from headrace.learners.observations import check_outputs, from_batch
+from headrace.learners.off_policy import OffPolicyLearner, Settings, descend, td_loss, td_target
 
 
 @dataclass(frozen=True)
-class SACSettings:
-    """SAC's settings, and those of the pipeline that feeds it.
+class SACSettings(Settings):
+    """`initial_alpha` is the entropy's weight at the start."""
 
-    Attributes:
-        learning_rate: Adam's step size, for the actor, the critics and the temperature.
-        gamma: The discount.
-        n_step: Rewards summed before the target critics take over.
-        batch_size: Rows in one update.
-        hidden_size: Width of the two hidden layers, in the critics and the default actor.
-        tau: How far the target critics move towards the trained ones at each update.
-        initial_alpha: The entropy's weight at the start.
-        samples_per_insert: Rows learned from for each step collected.
-        random_steps: Steps of random actions before learning starts.
-        envs_per_collector: Envs that each collector steps.
-        rollout_length: Steps of each env in one rollout.
-    """
-
-    learning_rate: float = 1e-3
-    gamma: float = 0.99
     n_step: int = 3
-    batch_size: int = 128
-    hidden_size: int = 128
     tau: float = 0.01
     initial_alpha: float = 0.2
     samples_per_insert: float = 32.0
@@ -102,10 +83,10 @@ class Critics(nn.Module):
         return torch.stack([head(inputs) for head in self.heads]).squeeze(2)
 
 
-class SAC(nn.Module):
+class SAC(OffPolicyLearner):
     """Trains `network`, which gives the means, then optionally the log standard deviations."""
 
-    updates: Tensor
+    settings: SACSettings
 
     def __init__(
         self,
@@ -115,59 +96,41 @@ class SAC(nn.Module):
         network: nn.Module | None = None,
         device: str = "cpu",
     ) -> None:
-        super().__init__()
-        self.observation_space = observation_space
-        self.settings = settings
-        self.device = torch.device(device)
+        super().__init__(observation_space, settings, device)
         size = math.prod(action_space.shape)
         if network is None:
             network = default_network(observation_space, settings.hidden_size, 2 * size)
         network = network.to(device).eval()
         meaning = "the action's means, or its means and then log standard deviations"
-        check_outputs(network, observation_space, [size, 2 * size], meaning, self.device)
+        self._check(network, [size, 2 * size], meaning)
 
         self.policy = SquashedGaussian(network, action_space).to(device)
         self.critics = Critics(observation_space, size, settings.hidden_size).to(device)
-        self.target = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.tensor(settings.initial_alpha, device=device).log())
-        self.register_buffer("updates", torch.tensor(0))
+        self._add_target(self.critics)
         trainable = [weight for weight in self.policy.parameters() if weight.requires_grad]
-        self._actor_weights = [*trainable, self.log_alpha]
-        self._critic_weights = list(self.critics.parameters())
-        self._target_weights = list(self.target.parameters())
-        self.optimizers = [
-            torch.optim.Adam(weights, settings.learning_rate, fused=True)
-            for weights in (self._critic_weights, self._actor_weights)
-        ]
+        self._critic_optimizer = self._add_optimizer(self.critics.parameters())
+        self._actor_optimizer = self._add_optimizer([*trainable, self.log_alpha])
 
     def update(self, batch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """Take one gradient step. Returns each row's absolute TD error, and metrics to log."""
-        critic_optimizer, actor_optimizer = self.optimizers
-        observation = from_batch(self.observation_space, batch["observation"])
-        following = from_batch(self.observation_space, batch["next", "observation"])
+        observation, following = self._observations(batch)
         alpha = self.log_alpha.detach().exp()
 
         with torch.no_grad():
             action, log_density = self.policy.draw(following)
             future = self.target(following, action).amin(dim=0) - alpha * log_density
-            target = batch["next", "reward"].squeeze(1) + batch["discount"].squeeze(1) * future
+            target = td_target(batch, future)
         error = self.critics(observation, self.policy.shrink(batch["action"])) - target
-        critic_loss = (batch.get("priority_weight", 1.0) * error.square()).mean()
-        critic_optimizer.zero_grad()
-        critic_loss.backward()
-        critic_optimizer.step()
+        critic_loss = td_loss(batch, error)
+        descend(self._critic_optimizer, critic_loss)
 
         action, log_density = self.policy.draw(observation)
         actor_loss = (alpha * log_density - self.critics(observation, action).amin(dim=0)).mean()
         entropy = -log_density.detach().mean()
         alpha_loss = self.log_alpha * (entropy + self.policy.size)  # Aims at an entropy of -size.
-        actor_optimizer.zero_grad()
-        (actor_loss + alpha_loss).backward(inputs=self._actor_weights)
-        actor_optimizer.step()
+        descend(self._actor_optimizer, actor_loss + alpha_loss)
 
-        with torch.no_grad():
-            for old, new in zip(self._target_weights, self._critic_weights, strict=True):
-                old.lerp_(new, self.settings.tau)
-        self.updates += 1
+        self._end_update()
         metrics = {"loss": critic_loss.detach(), "value": target.mean(), "entropy": entropy}
         return error.detach().abs().mean(dim=0), metrics

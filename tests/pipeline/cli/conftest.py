@@ -7,6 +7,8 @@ import torch
 from headrace.cli import main
 
 USER_MODULE = """
+import os
+
 import gymnasium as gym
 from torch import nn
 
@@ -34,6 +36,10 @@ class Breaks(Echo):
 
 def make_env():
     print("made an env")
+    return Echo()
+
+def moves_away():
+    os.chdir(os.path.join(os.path.dirname(__file__), "assets"))
     return Echo()
 
 def make_network(observation_space, action_space):

@@ -30,6 +30,29 @@ def test_a_config_reads_the_same_however_it_was_saved(config, encoding, newline)
     assert resolve(RunOptions, {}, path) == EXPECTED
 
 
+def test_big_endian_utf16_reads_the_same(config):
+    assert resolve(RunOptions, {}, config(f"\ufeff{CLEAN}".encode("utf-16-be"))) == EXPECTED
+
+
+def test_only_a_files_line_endings_are_translated(config):
+    assert resolve(RunOptions, {}, config('name = "a\u2028b\x85"\r')).name == "a\u2028b\x85"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-32"),
+        "seed = 1".encode("utf-16-le"),
+        CLEAN.encode("utf-16")[:-1],
+        'name = "Größe"'.encode("cp1252"),
+    ],
+    ids=["utf-32", "utf-16 with no mark", "cut short", "cp1252"],
+)
+def test_a_config_in_another_encoding_is_refused_and_never_misread(config, content):
+    with pytest.raises(hr.OptionError, match=r"run\.toml: .*isn't (UTF-8|valid TOML)"):
+        resolve(RunOptions, {}, config(content))
+
+
 def test_flags_win_over_the_config_which_wins_over_the_resumed_run(config, tmp_path):
     (tmp_path / "config.toml").write_text("seed = 7\nnum_collectors = 9\nshards = 2")
     flags = {"resume": str(tmp_path), "prioritized": False, "env": None}
@@ -39,7 +62,7 @@ def test_flags_win_over_the_config_which_wins_over_the_resumed_run(config, tmp_p
 
 
 def test_saved_options_read_back(config):
-    options = RunOptions(name='a "b" \\ [c] é 🙂\n', target_return=math.inf, learning_rate=1e-7)
+    options = RunOptions(name='a "b" \\ [c] é 🙂\n\x7f', target_return=math.inf, learning_rate=1e-7)
     assert resolve(RunOptions, {}, config(to_toml(options))) == options
 
 

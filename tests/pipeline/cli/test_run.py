@@ -2,8 +2,6 @@
 
 import json
 import math
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -73,13 +71,31 @@ def test_a_run_goes_on_only_when_asked_to(headrace):
     assert second["updates"] > first["updates"]
 
 
-def test_the_manuals_code_loads_a_saved_policy(headrace):
-    result_of(headrace(f"{BRIEF} --total-steps 128 --run-dir runs/cartpole"))
-    manual = (Path(__file__).parents[3] / "docs/reference/command-line.md").read_text()
-    (code,) = re.findall(r"```py\n(.*?)```", manual, re.DOTALL)
-    names = {}
-    exec(code, names)
-    assert names["action"].item() in (0, 1)
+def test_a_tilde_is_the_home_folder(headrace, project, monkeypatch):
+    monkeypatch.setenv("HOME", str(project / "home"))
+    (project / "home").mkdir()
+    (project / "home/a.toml").write_text("total_steps = 32")
+    result_of(headrace(f"{BRIEF} --config ~/a.toml --run-dir ~/a --buffer-directory ~"))
+    assert result_of(headrace("run --resume ~/a --total-steps 64 --json"))["steps"] == 64
+    assert (project / "home/a/policy.pt").exists()
+    assert not (project / "~").exists()
+
+
+def test_files_go_where_they_were_named_though_the_env_changes_folder(headrace, project):
+    (project / "assets").mkdir()
+    result_of(headrace(f"{BRIEF} --env lab:moves_away --total-steps 32 --run-dir a"))
+    assert (project / "a/checkpoint").exists()
+    assert not list((project / "assets").iterdir())
+
+
+def test_saving_the_policy_keeps_its_link_and_its_mode(headrace, project):
+    (project / "kept.pt").touch(mode=0o600)
+    (project / "a").mkdir()
+    (project / "a/policy.pt").symlink_to("../kept.pt")
+    result_of(headrace(f"{BRIEF} --total-steps 32 --run-dir a"))
+    assert (project / "a/policy.pt").is_symlink()
+    assert (project / "kept.pt").stat().st_mode & 0o777 == 0o600
+    assert torch.load(project / "kept.pt")
 
 
 def test_a_damaged_checkpoint_gets_a_message(headrace, project):

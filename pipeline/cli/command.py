@@ -1,0 +1,150 @@
+"""What `run` and `serve` share: build a pipeline, start it, watch it, save it and report."""
+
+import asyncio
+import contextlib
+import shlex
+import time
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import headrace as hr
+from headrace.cli.config import expand
+from headrace.cli.factories import ATARI_FRAMES, EnvFactory
+from headrace.cli.folder import RunFolder, checkpoint_to_resume
+from headrace.cli.options import RunOptions, ServeOptions
+from headrace.cli.progress import Progress
+from headrace.cli.scalars import ScalarLog
+from headrace.cli.terminal import Interruption, Result, note
+from headrace.cli.view import REFRESH_INTERVAL, display
+
+ItsOptions = TypeVar("ItsOptions", RunOptions, ServeOptions)
+
+
+class Command(ABC, Generic[ItsOptions]):
+    """One launch. `execute` calls `prepare`, starts the pipeline, runs `work`, then `save`."""
+
+    name: str
+    title: str
+    pipe: hr.Pipeline
+    progress: Progress
+    folder: RunFolder | None = None
+
+    def __init__(self, options: ItsOptions) -> None:
+        self.options: ItsOptions = options
+        self.cwd = Path.cwd()  # Before any of the user's code can change it.
+        self.make_env = EnvFactory(options.env, str(self.cwd))
+        # The command's own envs and network are made as if in a lone collector.
+        self.context = hr.Context(index=0, count=1, seed=options.seed)
+        self.undo = contextlib.AsyncExitStack()
+        self.scalars = ScalarLog()
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Try the user's env and policy before a cluster starts. Set `pipe`, `title`, `folder`."""
+
+    @abstractmethod
+    async def work(self) -> None:
+        """Use the started pipeline. A signal cancels this."""
+
+    @abstractmethod
+    async def save(self) -> None:
+        """Called every `checkpoint_interval`, when an actor fails for good, and at the end."""
+
+    @abstractmethod
+    def result(self, stats: hr.PipelineStats) -> Result:
+        """The entries that are this command's own."""
+
+    async def execute(self, interruption: Interruption) -> Result | None:
+        """Returns None if a signal came before the pipeline had started."""
+        async with self.undo:
+            self.prepare()
+            self.undo.push_async_callback(self.pipe.close)
+            await interruption.guard(self.pipe.start())
+            if interruption.signal:
+                return None
+            first = await self.pipe.stats()
+            self.progress = Progress(first)
+            self.begin()
+            await interruption.guard(self._watch())
+            await self.pipe.pause()
+            last = await self.pipe.stats()
+            await self.save()
+
+        if interruption.signal and self.folder:
+            folder = shlex.quote(str(self.folder.shown))
+            note(f"Saved. To go on: headrace {self.name} --resume {folder}")
+        new_steps = last.steps - (first.steps if self.options.resume else 0)
+        return {
+            "env": self.options.env,
+            **self.result(last),
+            "steps": last.steps,
+            "steps_per_second": new_steps / last.elapsed,
+            "seconds": last.elapsed,
+            "run_dir": self.folder and str(self.folder.shown),
+        }
+
+    def begin(self) -> None:
+        """Write the first files, now that the options have proved to work."""
+        if self.folder:
+            self.folder.save_options(self.options)
+            self.undo.enter_context(self.scalars.writing_to(self.folder.path))
+
+    def build_pipeline(self, sizes: Any, min_size: int, **more: Any) -> hr.Pipeline:
+        """`sizes` has the options whose defaults depend on the command, or on its learner."""
+        options = self.options
+        stacks_frames = self.make_env.is_atari and options.compact is not False
+        frame_stack = options.frame_stack or (ATARI_FRAMES if stacks_frames else 1)
+        prioritized = hr.Prioritized(alpha=options.alpha, beta=options.beta)
+        buffer = hr.ReplayBuffer(
+            options.capacity,
+            shards=options.shards,
+            sampler=prioritized if options.prioritized else hr.Uniform(),
+            min_size=min_size,
+            seed=options.seed,
+            samples_per_insert=sizes.samples_per_insert,
+            device=options.buffer_device,
+            directory=options.buffer_directory and self.cwd / expand(options.buffer_directory),
+            compact=frame_stack > 1 if options.compact is None else options.compact,
+            frame_stack=frame_stack,
+        )
+        return hr.Pipeline(
+            self.make_env,
+            buffer=buffer,
+            num_collectors=options.num_collectors,
+            envs_per_collector=sizes.envs_per_collector,
+            rollout_length=sizes.rollout_length,
+            inference=options.inference,
+            total_steps=options.total_steps,
+            random_steps=sizes.random_steps,
+            seed=options.seed,
+            acting=hr.Acting(device=options.policy_device),
+            max_restarts=options.max_restarts,
+            step_timeout=options.step_timeout,
+            restore_from=checkpoint_to_resume(options, self.cwd),
+            name=options.name,
+            runtime=hr.Inline() if options.runtime == "inline" else hr.Ray(address=options.address),
+            **more,
+        )
+
+    async def _watch(self) -> None:
+        """Run `work`, and beside it the view, the log and the checkpoints."""
+        work = asyncio.create_task(self.work())
+        interval, saved = self.options.checkpoint_interval, time.monotonic()
+        try:
+            with display(self.title, self.progress) as redraw:
+                while not work.done():
+                    await asyncio.wait([work], timeout=REFRESH_INTERVAL)
+                    self.progress.add(await self.pipe.stats())
+                    self.scalars.add_progress(self.progress)
+                    redraw()
+                    if not work.done() and time.monotonic() - saved >= interval:
+                        await self.save()
+                        saved = time.monotonic()
+            work.result()
+        except hr.WorkerError:
+            await self.save()
+            raise
+        finally:
+            work.cancel()
+            await asyncio.gather(work, return_exceptions=True)
