@@ -10,19 +10,8 @@ import typer
 
 from headrace import __version__
 from headrace.cli.config import resolve
-from headrace.cli.options import (
-    BUFFER,
-    COLLECTION,
-    ENV,
-    FILES,
-    LEARNER,
-    RUNTIME,
-    Options,
-    RunOptions,
-    ServeOptions,
-    value_type,
-)
-from headrace.cli.terminal import execute, plain_errors
+from headrace.cli.options import GROUPS, Options, RunOptions, ServeOptions, value_type
+from headrace.cli.terminal import plain_errors
 
 app = typer.Typer(
     help="Carry experience from Gymnasium environments to PyTorch learners.",
@@ -32,17 +21,16 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Command = Callable[..., None]
+Function = Callable[..., None]
 Config = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="A TOML file of options, as in `num_collectors = 4`."),
 ]
 
 
-def _flags_of(kind: type[Options]) -> Callable[[Command], Command]:
+def _flags_of(kind: type[Options]) -> Callable[[Function], Function]:
     """Give a command, as its `**flags`, a flag for each option. One that isn't given is `None`."""
-    groups = [ENV, COLLECTION, BUFFER, LEARNER, FILES, RUNTIME]
-    fields = sorted(dataclasses.fields(kind), key=lambda f: groups.index(f.metadata["group"]))
+    fields = sorted(dataclasses.fields(kind), key=lambda f: GROUPS.index(f.metadata["group"]))
 
     def parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
         default = field.metadata["shown"] or field.default
@@ -56,7 +44,7 @@ def _flags_of(kind: type[Options]) -> Callable[[Command], Command]:
             field.name, inspect.Parameter.KEYWORD_ONLY, default=flag, annotation=value_type(field)
         )
 
-    def decorate(command: Command) -> Command:
+    def decorate(command: Function) -> Function:
         config = inspect.signature(command).parameters["config"]
         command.__signature__ = inspect.Signature([config, *map(parameter, fields)])  # type: ignore[attr-defined]
         return command
@@ -87,7 +75,7 @@ def run(config: Config = None, **flags: Any) -> None:
         options = resolve(RunOptions, flags, config)
         from headrace.cli.run import Run
 
-        execute(Run(options).execute, options)
+        raise typer.Exit(Run(options).execute())
 
 
 @app.command()
@@ -98,7 +86,7 @@ def serve(config: Config = None, **flags: Any) -> None:
         options = resolve(ServeOptions, flags, config)
         from headrace.cli.serve import Serve
 
-        execute(Serve(options).execute, options)
+        raise typer.Exit(Serve(options).execute())
 
 
 @app.command()

@@ -8,14 +8,22 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from torch.utils.tensorboard import SummaryWriter
+
 import headrace as hr
 from headrace.cli.config import expand
 from headrace.cli.factories import ATARI_FRAMES, EnvFactory
 from headrace.cli.folder import RunFolder, checkpoint_to_resume
 from headrace.cli.options import RunOptions, ServeOptions
 from headrace.cli.progress import Progress
-from headrace.cli.scalars import ScalarLog
-from headrace.cli.terminal import Interruption, Result, note
+from headrace.cli.terminal import (
+    Interruption,
+    Result,
+    log_to_stderr,
+    note,
+    print_result,
+    stdout_to_stderr,
+)
 from headrace.cli.view import REFRESH_INTERVAL, display
 
 ItsOptions = TypeVar("ItsOptions", RunOptions, ServeOptions)
@@ -37,7 +45,7 @@ class Command(ABC, Generic[ItsOptions]):
         # The command's own envs and network are made as if in a lone collector.
         self.context = hr.Context(index=0, count=1, seed=options.seed)
         self.undo = contextlib.AsyncExitStack()
-        self.scalars = ScalarLog()
+        self._events: SummaryWriter | None = None
 
     @abstractmethod
     def prepare(self) -> None:
@@ -55,7 +63,16 @@ class Command(ABC, Generic[ItsOptions]):
     def result(self, stats: hr.PipelineStats) -> Result:
         """The entries that are this command's own."""
 
-    async def execute(self, interruption: Interruption) -> Result | None:
+    def execute(self) -> int:
+        """Print the result, and return the exit status: 0, or the shell's for a signal."""
+        interruption = Interruption()
+        with log_to_stderr(self.options.verbose), stdout_to_stderr(self.options.json):
+            result = asyncio.run(self._execute(interruption))
+        if result is not None:
+            print_result(result, as_json=self.options.json)
+        return 128 + interruption.signal if interruption.signal else 0
+
+    async def _execute(self, interruption: Interruption) -> Result | None:
         """Returns None if a signal came before the pipeline had started."""
         async with self.undo:
             self.prepare()
@@ -88,7 +105,14 @@ class Command(ABC, Generic[ItsOptions]):
         """Write the first files, now that the options have proved to work."""
         if self.folder:
             self.folder.save_options(self.options)
-            self.undo.enter_context(self.scalars.writing_to(self.folder.path))
+            self._events = SummaryWriter(str(self.folder.path), flush_secs=10)
+            self.undo.callback(self._events.close)
+
+    def log(self, scalars: dict[str, float | None]) -> None:
+        """Write figures for TensorBoard, if there is a run folder."""
+        for tag, value in scalars.items():
+            if self._events and value is not None:
+                self._events.add_scalar(tag, value, self.progress.stats.steps)
 
     def build_pipeline(self, sizes: Any, min_size: int, **more: Any) -> hr.Pipeline:
         """`sizes` has the options whose defaults depend on the command, or on its learner."""
@@ -136,7 +160,7 @@ class Command(ABC, Generic[ItsOptions]):
                 while not work.done():
                     await asyncio.wait([work], timeout=REFRESH_INTERVAL)
                     self.progress.add(await self.pipe.stats())
-                    self.scalars.add_progress(self.progress)
+                    self.log(self.progress.scalars)
                     redraw()
                     if not work.done() and time.monotonic() - saved >= interval:
                         await self.save()

@@ -11,7 +11,7 @@ import inspect
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,13 +38,12 @@ class EnvFactory:
         return _ATARI_ID.fullmatch(self.name) is not None
 
     def __call__(self, context: "hr.Context") -> Any:
-        _make_importable(self.folder)
-        with _blamed_on(f"env {self.name!r}"):
+        with _users_code(self.folder, f"env {self.name!r}"):
             if self.is_atari:
                 return self._atari()
             _, colon, last = self.name.partition(":")
             if colon and all(map(str.isidentifier, last.split("."))):
-                env = _call(_load(self.name), context=context)
+                env = _call(self.name, context=context)
             else:
                 env = gym.make(self.name)
             if not isinstance(env, gym.Env | gym.vector.VectorEnv):
@@ -69,10 +68,9 @@ class PolicyFactory:
     action_space: gym.Space[Any]
 
     def __call__(self, context: "hr.Context") -> Any:
-        _make_importable(self.folder)
-        with _blamed_on(f"policy {self.name!r}"):
+        with _users_code(self.folder, f"policy {self.name!r}"):
             policy = _call(
-                _load(self.name),
+                self.name,
                 context=context,
                 observation_space=self.observation_space,
                 action_space=self.action_space,
@@ -89,12 +87,8 @@ def spaces_of(env: Any) -> tuple[gym.Space[Any], gym.Space[Any]]:
     return env.observation_space, env.action_space
 
 
-def _make_importable(folder: str) -> None:
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-
-
-def _load(name: str) -> Callable[..., Any]:
+def _call(name: str, **offered: Any) -> Any:
+    """Call `module:function` with those arguments that it takes."""
     module, _, attribute = name.partition(":")
     if not attribute or "/" in module:
         raise ValueError("expected module:function, as in my_package.my_module:make")
@@ -102,17 +96,15 @@ def _load(name: str) -> Callable[..., Any]:
     function: Any = functools.reduce(getattr, attribute.split("."), imported)
     if not callable(function):
         raise TypeError(f"{attribute} is a {type(function).__name__}, not a function or class")
-    return function  # type: ignore[no-any-return]
-
-
-def _call(function: Callable[..., Any], **offered: Any) -> Any:
     wanted = inspect.signature(function).parameters
-    return function(**{name: value for name, value in offered.items() if name in wanted})
+    return function(**{key: value for key, value in offered.items() if key in wanted})
 
 
 @contextlib.contextmanager
-def _blamed_on(what: str) -> Iterator[None]:
-    """Turn whatever the user's code raises into one line that says what to do."""
+def _users_code(folder: str, what: str) -> Iterator[None]:
+    """Import from `folder`, and turn whatever is raised into one line that says what to do."""
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*is out of date")  # Or once for each env.

@@ -5,6 +5,7 @@ runs, and refuse a slip of the keyboard before anything is built. Nothing here i
 """
 
 import dataclasses
+import functools
 import math
 import types
 import typing
@@ -15,23 +16,16 @@ from headrace import OptionError
 
 ENV, COLLECTION, BUFFER, LEARNER = "Env and policy", "Collection", "Buffer", "Learner"
 FILES, RUNTIME = "Files and output", "Runtime"
-BY_LEARNER = "the learner's"
-MILLION = 1_000_000
+GROUPS = ENV, COLLECTION, BUFFER, LEARNER, FILES, RUNTIME
 
 
-def option(
-    default: Any,
-    group: str,
-    text: str,
-    *,
-    shown: str | None = None,
-    least: float | None = None,
-    above: float | None = None,
-    most: float | None = None,
-) -> Any:
-    """Declare an option: its group and text in `--help`, its default in words, and its range."""
-    metadata = dict(group=group, text=text, shown=shown, least=least, above=above, most=most)  # noqa: C408
+def option(default: Any, group: str, text: str, shown: str | None = None, **bounds: float) -> Any:
+    """An option with its `--help`. `shown` words its default. Bounds are least, above and most."""
+    metadata = {"group": group, "text": text, "shown": shown, **bounds}
     return dataclasses.field(default=default, metadata=metadata)
+
+
+tuned = functools.partial(option, None, shown="the learner's")
 
 
 @dataclass(frozen=True)
@@ -88,43 +82,22 @@ class RunOptions(Options):
         None, ENV, "module:function that makes the network to train.", shown="an MLP or a CNN"
     )
     total_steps: int = option(500_000, COLLECTION, "The budget of env steps.", least=1)
-    envs_per_collector: int | None = option(
-        None, COLLECTION, "Envs that each collector steps.", shown=BY_LEARNER, least=1, most=MILLION
-    )
-    rollout_length: int | None = option(
-        None,
-        COLLECTION,
-        "Steps of each env in one rollout.",
-        shown=BY_LEARNER,
-        least=1,
-        most=MILLION,
-    )
-    random_steps: int | None = option(
-        None, COLLECTION, "Steps of random actions before learning.", shown=BY_LEARNER, least=0
-    )
-    samples_per_insert: float | None = option(
-        None, BUFFER, "Rows learned from for each step collected.", shown=BY_LEARNER, above=0
+    envs_per_collector: int | None = tuned(COLLECTION, "Envs in a collector.", least=1, most=10**6)
+    rollout_length: int | None = tuned(COLLECTION, "A rollout's steps.", least=1, most=10**6)
+    random_steps: int | None = tuned(COLLECTION, "Random steps before learning.", least=0)
+    samples_per_insert: float | None = tuned(
+        BUFFER, "Rows learned from for each step collected.", above=0
     )
 
     target_return: float | None = option(
         None, LEARNER, "Stop at this evaluation return; inf never does.", shown="the env's"
     )
-    eval_episodes: int = option(
-        20, LEARNER, "Greedy episodes in an evaluation.", least=1, most=100_000
-    )
-    batch_size: int | None = option(
-        None, LEARNER, "Rows in an update.", shown=BY_LEARNER, least=1, most=MILLION
-    )
-    learning_rate: float | None = option(
-        None, LEARNER, "For Adam.", shown=BY_LEARNER, above=0, most=1_000
-    )
-    gamma: float | None = option(None, LEARNER, "The discount.", shown=BY_LEARNER, least=0, most=1)
-    n_step: int | None = option(
-        None, LEARNER, "Rewards in a return.", shown=BY_LEARNER, least=1, most=100_000
-    )
-    hidden_size: int | None = option(
-        None, LEARNER, "Layer width.", shown=BY_LEARNER, least=1, most=32_768
-    )
+    eval_episodes: int = option(20, LEARNER, "Episodes in an evaluation.", least=1, most=10**5)
+    batch_size: int | None = tuned(LEARNER, "Rows in an update.", least=1, most=10**6)
+    learning_rate: float | None = tuned(LEARNER, "For Adam.", above=0, most=1_000)
+    gamma: float | None = tuned(LEARNER, "The discount.", least=0, most=1)
+    n_step: int | None = tuned(LEARNER, "Rewards in a return.", least=1, most=10**5)
+    hidden_size: int | None = tuned(LEARNER, "Layer width.", least=1, most=32_768)
     device: str = option("cpu", LEARNER, "Where the learner computes.")
     threads: int = option(1, LEARNER, "PyTorch threads of the learner.", least=1, most=1_024)
 
@@ -142,12 +115,8 @@ class ServeOptions(Options):
         None, ENV, "module:function that makes a policy that gives actions.", shown="random actions"
     )
     total_steps: int | None = option(None, COLLECTION, "Stop collecting, not serving.", least=1)
-    envs_per_collector: int = option(
-        16, COLLECTION, "Envs that each collector steps.", least=1, most=MILLION
-    )
-    rollout_length: int = option(
-        64, COLLECTION, "Steps of each env in one rollout.", least=1, most=MILLION
-    )
+    envs_per_collector: int = option(16, COLLECTION, "Envs in a collector.", least=1, most=10**6)
+    rollout_length: int = option(64, COLLECTION, "A rollout's steps.", least=1, most=10**6)
     random_steps: int = option(0, COLLECTION, "Steps of random actions at the start.", least=0)
     max_policy_lag: int | None = option(
         None, COLLECTION, "Rollouts that a collector may run ahead of new weights.", least=0
@@ -197,7 +166,7 @@ def _fault(field: dataclasses.Field[Any], value: Any) -> str | None:
         return words
     if kind is str and (not value.strip() or "\0" in value):
         return "some text"
-    least, above, most = (field.metadata[bound] for bound in ("least", "above", "most"))
+    least, above, most = map(field.metadata.get, ("least", "above", "most"))
     if least is not None and value < least:
         return f"at least {least}"
     if above is not None and value <= above:

@@ -69,6 +69,20 @@ class Progress:
         total = sum(spent.values())
         return {name: seconds / total if total else 0.0 for name, seconds in spent.items()}
 
+    @property
+    def scalars(self) -> dict[str, float | None]:
+        """The figures for TensorBoard, by tag."""
+        return {
+            "return/train": self.mean_return,
+            "speed/steps_per_second": self.steps_per_second,
+            "speed/samples_per_second": self.samples_per_second,
+            "pipeline/rows": self.stats.buffer.size if self.stats.buffer else None,
+            "pipeline/policy_lag": self.stats.policy_lag,
+            "pipeline/restarts": self.stats.restarts,
+            **{f"time/{name}": share for name, share in self.shares.items()},
+            **{f"learner/{name}": float(value) for name, value in self.metrics.items()},
+        }
+
     def _rate(self, count: int) -> float:
         seconds = self.stats.elapsed - self._recent[0].elapsed
         # Prefetched batches that are never taken are counted back out.

@@ -119,7 +119,7 @@ class Run(Command[RunOptions]):
         progress = self.progress
         progress.eval_return = await self._evaluator.mean_return(self._learner)
         self._evaluated = self._weights()
-        self.scalars.add("return/eval", progress.eval_return, progress.stats.steps)
+        self.log({"return/eval": progress.eval_return})
         return progress.target_return is not None and progress.eval_return >= progress.target_return
 
     def _weights(self) -> dict[str, Tensor]:

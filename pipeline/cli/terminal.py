@@ -4,22 +4,21 @@ import asyncio
 import contextlib
 import json
 import logging
-import math
 import os
 import signal
 import sys
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Coroutine, Iterator, Mapping
 from typing import Any, TypeVar
 
 import typer
 
 from headrace import HeadraceError, OptionError, WorkerError
 from headrace.actors.runtime.failure import Failure
-from headrace.cli.options import Options
 
 Result = Mapping[str, Any]
 T = TypeVar("T")
 
+_log = logging.getLogger("headrace")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -55,23 +54,12 @@ class Interruption:
                 signal.signal(number, handler)
 
 
-def execute(
-    command: Callable[[Interruption], Coroutine[Any, Any, Result | None]], options: Options
-) -> None:
-    """Run a command, and print its result. A signal gives the shell's status for that signal."""
-    interruption = Interruption()
-    with _log_to_stderr(options.verbose), stdout_to_stderr(options.json):
-        result = asyncio.run(command(interruption))
-    if result is not None:
-        print_result(result, as_json=options.json)
-    if interruption.signal is not None:
-        raise typer.Exit(128 + interruption.signal)
-
-
 def print_result(result: Result, *, as_json: bool) -> None:
     """Print one JSON object, or a line for each entry."""
     if as_json:
-        print(json.dumps(_finite(result)), flush=True)
+        # JSON has no NaN or infinity, so they become null.
+        finite = json.loads(json.dumps(result), parse_constant=lambda _: None)
+        print(json.dumps(finite), flush=True)
         return
     width = max(map(len, result))
     for name, value in result.items():
@@ -121,31 +109,19 @@ def stdout_to_stderr(active: bool) -> Iterator[None]:
 class _Notes(logging.Handler):
     """Looks standard error up for each record, because the live view replaces it."""
 
-    def __init__(self, verbose: bool) -> None:
-        super().__init__()
-        self._verbose = verbose
-
     def emit(self, record: logging.LogRecord) -> None:
-        note(self.format(record) if self._verbose else record.getMessage())
+        verbose = _log.isEnabledFor(logging.INFO)
+        note(self.format(record) if verbose else record.getMessage())  # With its traceback, or not.
 
 
 @contextlib.contextmanager
-def _log_to_stderr(verbose: bool) -> Iterator[None]:
-    logger, handler = logging.getLogger("headrace"), _Notes(verbose)
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO if verbose else logging.WARNING)
+def log_to_stderr(verbose: bool) -> Iterator[None]:
+    """Show Headrace's warnings, or its whole log."""
+    handler, level = _Notes(), _log.level
+    _log.addHandler(handler)
+    _log.setLevel(logging.INFO if verbose else logging.WARNING)
     try:
         yield
     finally:
-        logger.setLevel(level)
-        logger.removeHandler(handler)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        _log.setLevel(level)
+        _log.removeHandler(handler)

@@ -74,8 +74,7 @@ class DQN(OffPolicyLearner):
         if network is None:
             body = default_network(observation_space, settings.hidden_size, 1 + actions)
             network = nn.Sequential(body, Dueling())
-        network = network.to(device).eval()
-        self._check(network, [actions], "each action's value")
+        self._adopt(network, [actions], "each action's value")
 
         self.policy = EpsilonGreedy(network, int(action_space.start)).to(device)
         self._add_target(network)

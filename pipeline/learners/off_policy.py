@@ -50,8 +50,9 @@ class OffPolicyLearner(nn.Module):
         self.optimizers: list[torch.optim.Optimizer] = []
         self.register_buffer("updates", torch.tensor(0))
 
-    def _check(self, network: nn.Module, widths: Sequence[int], meaning: str) -> None:
-        """Refuse a network that fails, gives none of `widths`, or has nothing to train."""
+    def _adopt(self, network: nn.Module, widths: Sequence[int], meaning: str) -> None:
+        """Move it to the device. Refuse one that fails, gives other widths, or can't learn."""
+        network.to(self.device).eval()
         space = self.observation_space
         try:
             with torch.no_grad():

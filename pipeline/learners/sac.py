@@ -100,9 +100,8 @@ class SAC(OffPolicyLearner):
         size = math.prod(action_space.shape)
         if network is None:
             network = default_network(observation_space, settings.hidden_size, 2 * size)
-        network = network.to(device).eval()
         meaning = "the action's means, or its means and then log standard deviations"
-        self._check(network, [size, 2 * size], meaning)
+        self._adopt(network, [size, 2 * size], meaning)
 
         self.policy = SquashedGaussian(network, action_space).to(device)
         self.critics = Critics(observation_space, size, settings.hidden_size).to(device)

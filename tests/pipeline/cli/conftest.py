@@ -34,6 +34,11 @@ class Breaks(Echo):
     def step(self, action):
         raise RuntimeError("the motor burned out")
 
+class BreaksOnClose(Breaks):
+    def close(self):
+        if hasattr(self, "time"):
+            raise RuntimeError("the brake is stuck")
+
 def make_env():
     print("made an env")
     return Echo()

@@ -75,6 +75,14 @@ def test_mujoco_without_its_extra_names_the_extra(headrace, monkeypatch):
     assert err.endswith("pip install 'headrace[mujoco]'\n")
 
 
+def test_a_restart_is_logged_with_its_cause_and_no_traceback(headrace):
+    _, _, err = headrace("run --env lab:BreaksOnClose --runtime inline --max-restarts 1")
+    restart = next(line for line in err.splitlines() if line.startswith("Restarting"))
+    assert "the motor burned out" in restart
+    assert "Traceback" not in err
+    assert err.endswith("--verbose shows the traceback.\n")
+
+
 def test_an_env_that_fails_in_a_collector_gives_its_cause_and_is_saved(headrace, project):
     status, out, err = headrace("run --env lab:Breaks --runtime inline --max-restarts 0 --json")
     assert (status, out) == (1, "")

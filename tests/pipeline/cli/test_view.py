@@ -5,6 +5,7 @@ import pytest
 from rich.console import Console
 
 from headrace.cli.progress import Progress
+from headrace.cli.terminal import print_result
 from headrace.cli.view import Curve, display, panel
 from headrace.stats import BufferStats, PipelineStats, Times
 
@@ -82,6 +83,11 @@ def test_a_long_runs_curve_stays_short_and_spans_the_run():
 def test_the_curve_rises_with_its_values_and_skips_nan():
     rows = drawn(Curve([10.0, float("nan"), 20.0]), width=7).splitlines()
     assert (rows[0], rows[-1]) == (" █ 20.0", "▁█ 10.0")
+
+
+def test_json_holds_null_for_what_is_not_finite(capsys):
+    print_result({"returns": (1.5, float("nan")), "best": {"of": float("-inf")}}, as_json=True)
+    assert capsys.readouterr().out == '{"returns": [1.5, null], "best": {"of": null}}\n'
 
 
 def test_without_a_terminal_progress_is_a_plain_line_every_five_seconds(capsys, monkeypatch):
