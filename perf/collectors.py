@@ -19,7 +19,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 
 import headrace as hr
-from headrace.actors.runtime.ray_runtime import keep_freed_memory
+from headrace.actors.runtime.ray_host import keep_freed_memory
 from perf.benchmark import Measure, Unavailable, check
 from perf.buffers import start_torchrl
 from perf.envs import ROLLOUT, Task

@@ -21,10 +21,14 @@ from pathlib import Path
 from typing import Any
 
 from headrace.storage.errors import WorkerError
+from headrace.storage.shm.machine import usable_cpus
 
 # Without the first, Ray replaces 127.0.0.1 with the address of its route to a public server.
 # Despite its name it works on Linux.
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+# Under `uv run`, Ray would copy the project and start each worker through uv, which a cluster on
+# this machine and this Python doesn't need.
+UV_HOOK = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 _START_TIMEOUT = 120.0
 _REPLY_TIMEOUT = 20.0
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -83,7 +87,7 @@ class Access:
 
     @property
     def environment(self) -> dict[str, str]:
-        return {**LOOPBACK, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.token}
+        return {**LOOPBACK, UV_HOOK: "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.token}
 
     def marker(self, name: str) -> Path:
         """The file that says that `name` is served here. A name may hold any text."""
@@ -105,7 +109,7 @@ class Cluster:
     """A private cluster. It starts now, and ends with `stop` or with this process."""
 
     def __init__(self, options: Mapping[str, Any], *, forwards_logs: bool) -> None:
-        options = {"include_dashboard": False, **options}
+        options = {"include_dashboard": False, "num_cpus": usable_cpus(), **options}
         message = pickle.dumps((options, forwards_logs, str(Path.home())))
         self._folder = Path(tempfile.mkdtemp(prefix="headrace-", dir=_root()))
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by stop())

@@ -30,16 +30,23 @@ class _Thread(LoopThread):
             reply.set_result(await self._host.answer(*call))
 
 
-_threads: dict[str, _Thread] = {}
+# By process and name. A forked child lacks its parent's threads, and must not end their loops.
+_threads: dict[tuple[int, str], _Thread] = {}
 
 
 class _InlineActor(Actor[Any]):
-    def __init__(self, key: str) -> None:
-        self._key, self.node, self.pid = key, _NODE, os.getpid()
+    def __init__(self, name: str) -> None:
+        self.node, self.pid = _NODE, os.getpid()
+        self._key = self.pid, name
 
-    async def _send(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+    async def _send(
+        self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], *, repeatable: bool
+    ) -> Answer:
         if self.pid != os.getpid():
-            raise OptionError("hr.Inline() works within one process. Use hr.Ray() to share.")
+            raise OptionError(
+                "hr.Inline() works within one process, and this is a fork of it or another. Start "
+                "a new buffer or pipeline here, or use hr.Ray() and a process that isn't forked."
+            )
         if (thread := _threads.get(self._key)) is None:
             raise ActorLostError("The actor has ended.")
         reply: Future[Answer] = Future()
@@ -54,7 +61,7 @@ class _InlineActor(Actor[Any]):
             thread.calls.discard(reply)
 
     def kill(self) -> None:
-        if thread := _threads.pop(self._key, None):
+        if self.pid == os.getpid() and (thread := _threads.pop(self._key, None)):
             for reply in thread.calls.copy():
                 with contextlib.suppress(InvalidStateError):
                     reply.set_exception(ActorLostError("The actor has ended."))
@@ -92,11 +99,12 @@ class Inline(Runtime):
         self, role: Role, index: int, node: str | None, name: str | None, device: str
     ) -> Actor[Any]:
         key = secrets.token_hex(8) if name is None else f"name:{name}"
-        _threads[key] = _Thread(role)
+        _threads[os.getpid(), key] = _Thread(role)
         return _InlineActor(key)
 
     async def find(self, name: str) -> Actor[Any] | None:
-        return _InlineActor(f"name:{name}") if f"name:{name}" in _threads else None
+        key = f"name:{name}"
+        return _InlineActor(key) if (os.getpid(), key) in _threads else None
 
     def __repr__(self) -> str:
         return "Inline()"

@@ -1,10 +1,11 @@
 """This process's one connection to Ray, shared by every buffer and pipeline in it.
 
-This is the one module that uses Ray's private names in the caller's process. Ray reads its loopback
-and token settings once, so `_reload_settings` makes a process that has already imported it read
-them again. `tests/actors/runtime/test_ray_connection.py` fails if those names change.
+This is the one module that uses Ray's private names, but for `cluster_host.py`. Ray reads its
+loopback and token settings once, so `_reload_settings` makes a process that has already imported it
+read them again. `tests/actors/runtime/test_ray_connection.py` fails if those names change.
 """
 
+import atexit
 import contextlib
 import ctypes
 import logging
@@ -43,13 +44,49 @@ class _Connection:
         self.undo = contextlib.ExitStack()
         self.access: cluster.Access | None = None
         self.address: str | None = None
+        self.inherited = False
 
 
 _connection = _Connection()
+_libc = ctypes.CDLL(None)
 
 
 def connected() -> bool:
     return "ray" in sys.modules and bool(getattr(sys.modules["ray"], "is_initialized", bool)())
+
+
+def inherited() -> bool:
+    """Whether this is a fork of a process that used Ray. It has Ray's state but not its threads."""
+    return _connection.inherited
+
+
+def usable() -> bool:
+    """Whether this process is connected. Raises if the connection is its parent's."""
+    if _connection.inherited:
+        raise OptionError(
+            "This process was forked from one that has connected to Ray, and Ray doesn't survive a "
+            "fork. Start it with multiprocessing's 'spawn' method and call hr.connect(name) in it, "
+            "or give it a buffer or pipeline of its own with runtime=hr.Inline()."
+        )
+    return connected()
+
+
+def _forked() -> None:
+    worker = sys.modules.get("ray._private.worker")
+    # gRPC's state outlasts a connection, and would hang the child's next one.
+    was_connected = hasattr(getattr(worker, "global_worker", None), "listener_thread")
+    _connection.inherited = was_connected or connected() or _connection.lock.locked()
+    _connection.lock = threading.Lock()
+    if worker and connected():
+        # At exit, Ray's hooks would end the parent's connection, and its destructors would crash.
+        ray = sys.modules["ray"]
+        atexit.unregister(ray.shutdown)
+        kept = worker.global_worker, worker._global_node, ray._private.state.state
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+        _libc.on_exit(_libc._exit, None)
+
+
+os.register_at_fork(after_in_child=_forked)
 
 
 def private_cluster() -> cluster.Access | None:
@@ -59,7 +96,7 @@ def private_cluster() -> cluster.Access | None:
 
 def acquire(address: str | None, options: Mapping[str, Any]) -> None:
     with _connection.lock:
-        if not connected():
+        if not usable():
             with contextlib.ExitStack() as undo:
                 _connect(address, options, undo)
                 _connection.undo = undo.pop_all()
@@ -79,7 +116,7 @@ def _names_this_cluster(address: str | None) -> bool:
 def release() -> None:
     with _connection.lock:
         _connection.users -= 1
-        if not _connection.users:
+        if not (_connection.users or _connection.inherited):
             _connection.access = _connection.address = None
             _connection.undo.close()
 
@@ -168,7 +205,7 @@ def _undisturbed() -> Iterator[None]:
     """Put back what importing or connecting to Ray changes in the caller's process."""
     state, hook, factory = random.getstate(), sys.excepthook, logging.getLogRecordFactory()
     # Ray's C++ sets a handler too, from any thread, and the signal module can't see or undo that.
-    sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(256)
+    sigaction, action = _libc.sigaction, ctypes.create_string_buffer(256)
     handler = signal.getsignal(signal.SIGTERM)
     sigaction(signal.SIGTERM, None, action)
     try:
@@ -187,8 +224,9 @@ def settings(environment: Mapping[str, str]) -> Iterator[None]:
     """Give Ray these environment variables, even if it has been imported."""
     before = {name: os.environ.get(name) for name in environment}
     os.environ.update(environment)
+    ray = import_ray()
     try:
-        _reload_settings()
+        _reload_settings(ray)
         yield
     finally:
         for name, value in before.items():
@@ -196,13 +234,14 @@ def settings(environment: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-        _reload_settings()
+        if not sys.is_finalizing():
+            _reload_settings(ray)
 
 
-def _reload_settings() -> None:
-    ray = import_ray()
+def _reload_settings(ray: Any) -> None:
     constants = ray._private.ray_constants
     constants.ENABLE_RAY_CLUSTER = constants.env_bool(constants.ENABLE_RAY_CLUSTERS_ENV_VAR, True)
+    constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = constants.env_bool(cluster.UV_HOOK, True)
     ray._raylet.Config.initialize("")
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
 
@@ -219,3 +258,22 @@ def queued(demand: Mapping[str, float]) -> bool:
         and (waiting.num_ready_requests_queued or waiting.num_infeasible_requests_queued)
         for waiting in load.resource_demands
     )
+
+
+def monitored_margin(total: int) -> int:
+    """The bytes of a node's `total` that must stay free, or Ray's memory monitor kills workers.
+
+    Call it in a worker, which has the environment that its node was started with.
+    """
+    given = import_ray()._private.state.state.get_system_config()
+
+    def setting(name: str, default: float) -> float:
+        return float(given.get(name, os.environ.get(f"RAY_{name}", default)))
+
+    if not setting("memory_monitor_refresh_ms", 250):
+        return 0
+    margin, least = (
+        total * (1 - setting("memory_usage_threshold", 0.95)),
+        setting("min_memory_free_bytes", -1),
+    )
+    return int(margin if least < 0 else min(margin, least))

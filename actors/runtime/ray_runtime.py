@@ -2,26 +2,29 @@
 
 import asyncio
 import contextlib
-import ctypes
 import functools
 import os
 import pickle
+import secrets
 import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-from headrace.actors.runtime import ray_connection
+from headrace.actors.runtime import output, ray_connection
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError
-from headrace.actors.runtime.runtime import Actor, Answer, Host, Role, Runtime
+from headrace.actors.runtime.ray_calls import Receipts, deliver
+from headrace.actors.runtime.ray_host import Request, remote_class
+from headrace.actors.runtime.runtime import Actor, Answer, Role, Runtime
 from headrace.storage import checks
-from headrace.storage.errors import OptionError
-from headrace.storage.threads import in_thread, shielded
+from headrace.storage.errors import OptionError, WorkerError
+from headrace.storage.threads import background, in_thread
 
 _NAMESPACE = "headrace"  # Another program finds a name only in the same namespace.
 _GPU_SHARE = 0.01
@@ -31,58 +34,47 @@ _PLACING = 5.0  # Seconds after which an actor that has no room counts as a shor
 BULKY_RESULTS = dict.fromkeys(
     ("RAY_max_direct_call_object_size", "RAY_task_rpc_inlined_bytes_limit"), str(32 << 20)
 )
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_PRINTING = {"collector", "inference"}  # The roles that run envs and policies.
 _RESERVED = {"name", "namespace", "lifetime", "max_restarts", "max_concurrency", "get_if_exists"}
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from returning blocks of megabytes, which the next batch would fault in again."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-
-
-class HeadraceActor(Host):
-    """Holds one actor in a Ray worker, which runs async actors on uvloop."""
-
-    def __init__(self, path: list[str]) -> None:
-        super().__init__()
-        sys.path.extend(entry for entry in path if entry not in sys.path)
-        keep_freed_memory()
-
-    async def where(self) -> tuple[str, int]:
-        return ray_connection.import_ray().get_runtime_context().get_node_id(), os.getpid()
-
-
-@functools.cache
-def _remote_class() -> Any:
-    return ray_connection.import_ray().remote(HeadraceActor)
-
-
-async def _result(submit: Callable[[], Any]) -> Any:
-    if not ray_connection.connected():  # Ray would start a cluster of its own.
-        raise ActorLostError("Ray has been shut down.")
-    exceptions = sys.modules["ray"].exceptions
-    try:
-        return await shielded(submit().future())
-    except exceptions.RayError as error:
-        cause = " ".join(line for line in str(error).splitlines() if not line.startswith("\t"))
-        raise ActorLostError(f"Its process is gone. Ray says: {cause}") from None
-
-
 class _RayActor(Actor[Any]):
-    def __init__(self, handle: Any, node: str = "", pid: int = 0) -> None:
-        self._handle, self.node, self.pid = handle, node, pid
+    def __init__(self, handle: Any, who: str) -> None:
+        self._handle, self._who, self._receipts = handle, who, Receipts()
         self.marker: Path | None = None
 
-    async def locate(self) -> None:
-        self.node, self.pid = await _result(self._handle.where.remote)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_receipts": Receipts()}
 
-    async def _send(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
-        answer: Answer = await _result(lambda: self._handle.answer.remote(method, args, kwargs))
+    async def locate(self) -> None:
+        self.node, self.pid = await deliver(
+            lambda _: self._handle.where.remote().future(), self._who
+        )
+
+    async def printed(self, shown: int) -> output.Texts:
+        texts: output.Texts = await deliver(
+            lambda _: self._handle.printed.remote(shown).future(), self._who
+        )
+        return texts
+
+    async def _send(
+        self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], *, repeatable: bool
+    ) -> Answer:
+        call = None if repeatable else secrets.token_bytes(12)
+
+        def send(first: bool) -> Future[Answer]:
+            request = Request(call, self._receipts.take(), method, args, kwargs)
+            reply: Future[Answer] = self._handle.serve.remote(request).future()
+            if call and first:
+                self._receipts.expect(call, reply)
+            return reply
+
+        answer: Answer = await deliver(send, self._who)
         return answer
 
     def kill(self) -> None:
+        if ray_connection.inherited():
+            return
         if self.marker:
             self.marker.unlink(missing_ok=True)
         if ray_connection.connected():
@@ -101,6 +93,7 @@ class Ray(Runtime):
         address: A cluster to join. None takes the one that this process is connected to, or that
             RAY_ADDRESS or `ray start` names, or else starts one. `"local"` skips the second.
         init_options: Keyword arguments of `ray.init`, used if this process isn't connected yet.
+            What actors print is shown as plain text, unless `log_to_driver` leaves that to Ray.
         collector_options: Ray's actor options, such as `num_cpus` or `resources`.
         inference_options: The same for inference actors.
         shard_options: The same for shards. A shard's rows are kept on its node.
@@ -141,13 +134,18 @@ class Ray(Runtime):
         ray_connection.release()
 
     def here(self) -> str:
-        if not ray_connection.connected():
+        if not ray_connection.usable():
             raise ActorLostError("This process isn't connected to Ray. Use hr.connect(name).")
         return str(sys.modules["ray"].get_runtime_context().get_node_id())
 
     def nodes(self) -> list[str]:
-        here = self.here()
-        alive = [node for node in sys.modules["ray"].nodes() if node["Alive"]]
+        here, known = self.here(), sys.modules["ray"].nodes()
+        if not (alive := [node for node in known if node["Alive"]]):
+            cause = next((n.get("DeathReasonMessage") for n in known if n["NodeID"] == here), "")
+            raise WorkerError(
+                f"This program's Ray node, {here[:8]}, is lost, and no other is alive. Start the "
+                f"program again. Ray says: {cause or 'nothing more'}"
+            )
         workers = [node for node in alive if node["Resources"].get("CPU")] or alive
         return sorted((node["NodeID"] for node in workers), key=lambda node: (node != here, node))
 
@@ -171,15 +169,17 @@ class Ray(Runtime):
         if name is not None:
             options |= {"name": name, "namespace": _NAMESPACE}
         path = [os.path.abspath(entry) for entry in sys.path]
+        captures = role in _PRINTING and "log_to_driver" not in (self.init_options or {})
         try:
-            actor = _RayActor(_remote_class().options(**options).remote(path))
+            handle = remote_class().options(**options).remote(path, role, captures)
         except (TypeError, ValueError) as error:
             raise OptionError(f"Ray refuses {role}_options: {error}") from error
+        actor = _RayActor(handle, who := f"{role} {index}")
         try:
             if name is not None and (access := ray_connection.private_cluster()):
                 actor.marker = access.marker(name)
                 actor.marker.touch()
-            await _placed(actor, f"{role} {index}", options)
+            await _placed(actor, who, options)
         except BaseException as error:
             actor.kill()
             # Ray takes seconds to notice a lost node. With soft affinity it would place at random.
@@ -188,6 +188,8 @@ class Ray(Runtime):
             if movable and isinstance(error, ActorLostError) and await self._is_lost(chosen):
                 return await self._place(role, index, node, name, device)
             raise
+        if captures:  # On a loop of its own, as standard output may block.
+            background("headrace-output").submit(output.show(actor.printed))
         return actor
 
     async def _is_lost(self, node: object) -> bool:
@@ -223,12 +225,13 @@ class Ray(Runtime):
         return options
 
     async def find(self, name: str) -> Actor[Any] | None:
-        try:
-            actor = _RayActor(await in_thread(sys.modules["ray"].get_actor, name, _NAMESPACE))
-            await actor.locate()
-        except (ValueError, ActorLostError):
-            return None
-        return actor
+        if ray_connection.usable():
+            with contextlib.suppress(ValueError, ActorLostError):
+                handle = await in_thread(sys.modules["ray"].get_actor, name, _NAMESPACE)
+                actor = _RayActor(handle, repr(name))
+                await actor.locate()
+                return actor
+        return None
 
 
 def _demand(options: Mapping[str, Any]) -> dict[str, float]:

@@ -59,19 +59,23 @@ class Actor(ABC, Generic[A]):
     ) -> T:
         """Run one of the actor's methods, as in `await shard.call(Shard.close)`.
 
-        Calls may arrive out of order, and a cancelled call may still run.
+        Calls may arrive out of order, and a cancelled call may still run. A call that fails on its
+        way is sent again for as long as the actor lives, and takes effect once.
 
         Raises:
             ActorLostError: The actor is gone.
             HeadraceError: The method raised. The error is as `Failure` has it.
         """
-        value, failure = await self._send(getattr(method, "__name__", method), args, kwargs)
+        name, repeatable = getattr(method, "__name__", method), hasattr(method, "repeatable")
+        value, failure = await self._send(name, args, kwargs, repeatable=repeatable)
         if failure is not None:
             raise failure.error()
         return value  # type: ignore[no-any-return]
 
     @abstractmethod
-    async def _send(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Answer:
+    async def _send(
+        self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], *, repeatable: bool
+    ) -> Answer:
         """Have the actor's `Host` answer."""
 
     @abstractmethod

@@ -22,7 +22,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace.actors.runtime.failure import ActorLostError, Failure
+from headrace.actors.runtime.failure import Failure
+from headrace.actors.runtime.runtime import Answer
 from headrace.actors.transport.packing import pack, unpack
 from headrace.storage.errors import OptionError
 from headrace.storage.schema import Array
@@ -32,11 +33,9 @@ _PASSWORD = 32  # Bytes.
 _GREETING = 2.0  # Seconds to connect and exchange passwords.
 _STRANGER = 30.0  # Seconds that a listener waits for a password.
 _RETRY = 60.0  # Seconds until a port that was out of reach is tried again.
-_IDLE = 8  # Connections that a line keeps for later calls.
+_IDLE = 8  # Connections that a channel keeps for later calls.
 _TURN = 8 << 20  # Bytes received before the loop's other tasks get a turn.
 _HEADER = struct.Struct("<QQ")  # The pickle's bytes, and the number of large arrays.
-
-_Answer = tuple[Any, Failure | None]
 
 _log = logging.getLogger("headrace")
 
@@ -86,7 +85,7 @@ class Listener:
             while True:
                 await _send(connection, await self._outcome(await _receive(connection)))
 
-    async def _outcome(self, args: tuple[Any, ...]) -> _Answer:
+    async def _outcome(self, args: tuple[Any, ...]) -> Answer:
         try:
             return await self._serve(*args), None
         except Exception as error:
@@ -109,7 +108,10 @@ class Channel:
         weakref.finalize(self, _close_all, self._idle)
 
     async def call(self, detour: Callable[..., Awaitable[Any]], *args: Any) -> Any:
-        """As `Actor.call`. While the port is out of reach, it awaits `detour(*args)` instead."""
+        """As `Actor.call`, for a call that is harmless to repeat.
+
+        If the connection breaks, and while the port is out of reach, it awaits `detour(*args)`.
+        """
         # On the caller's loop, each piece of an answer would wait for whatever else computes there.
         if monotonic() >= self._retry_at and (
             answer := await background().run(self._exchange(args))
@@ -119,7 +121,7 @@ class Channel:
                 raise failure.error()
             return value
         value = await detour(*args)  # It raises if the port is gone because its actor is.
-        if not self._warned:
+        if self._obstacle and not self._warned:
             self._warned = True
             _log.warning(
                 "Can't reach %s at %s, port %d (%s), so its samples come through Ray, which is "
@@ -131,8 +133,8 @@ class Channel:
             )
         return value
 
-    async def _exchange(self, args: tuple[Any, ...]) -> _Answer | None:
-        """None if no connection could be made."""
+    async def _exchange(self, args: tuple[Any, ...]) -> Answer | None:
+        """None if no connection could be made, or it broke."""
         try:
             connection = self._idle.pop() if self._idle else await self._connect()
         except OSError as error:
@@ -140,12 +142,12 @@ class Channel:
             return None
         try:
             await _send(connection, args)
-            answer: _Answer = await _receive(connection)
+            answer: Answer = await _receive(connection)
         except BaseException as error:
             connection.close()
             _close_all(self._idle)  # Whatever broke or stalled this one may have hit those too.
             if isinstance(error, OSError):
-                raise ActorLostError(f"The connection to {self._who} broke: {error}") from None
+                return None
             raise
         if len(self._idle) < _IDLE:
             self._idle.append(connection)

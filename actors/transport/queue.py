@@ -23,10 +23,11 @@ import socket
 import struct
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.actors.runtime.runtime import Actor, repeatable
 from headrace.actors.transport.polling import Polling
@@ -335,27 +336,31 @@ class RemoteInlet(Inlet):
         self._source = source
         self._tasks = {asyncio.ensure_future(self._pull())}
 
+    async def _call(self, method: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+        """Call the producer until it answers, as both calls may be repeated. None if it is gone."""
+        deadline = Deadline("A queue between two machines")
+        while True:
+            try:
+                return await self._source.actor.call(method, self._source.name, *args)
+            except ActorLostError:
+                self.close()
+                return None
+            except Exception as error:
+                await asyncio.sleep(deadline.allow(f"its producer, whose calls fail: {error}"))
+
     async def _pull(self) -> None:
         after = -1
-        with contextlib.suppress(ActorLostError):
-            while True:
-                if item := await self._source.actor.call(Producer.pull, self._source.name, after):
-                    after = item.number
-                    self.items.append(item)
-                    self.arrived()
-        self.close()
+        while not self._ended:
+            if item := await self._call(Producer.pull, after):
+                after = item.number
+                self.items.append(item)
+                asyncio.get_running_loop().call_soon(self.arrived)  # Its errors end no pulling.
 
     def release(self, item: Slot, reply: Any = None, arrays: Arrays | None = None) -> None:
         copies = arrays and {key: array.copy() for key, array in arrays.items()}
-        task = asyncio.ensure_future(self._release(item.number, reply, copies))
+        task = asyncio.ensure_future(self._call(Producer.release, item.number, reply, copies))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-
-    async def _release(self, number: int, reply: Any, arrays: Arrays | None) -> None:
-        with contextlib.suppress(ActorLostError):
-            await self._source.actor.call(
-                Producer.release, self._source.name, number, reply, arrays
-            )
 
     def close(self) -> None:
         super().close()

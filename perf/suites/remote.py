@@ -8,7 +8,8 @@ import numpy as np
 import ray
 
 import headrace as hr
-from headrace.actors.runtime.ray_runtime import BULKY_RESULTS, keep_freed_memory
+from headrace.actors.runtime.ray_host import keep_freed_memory
+from headrace.actors.runtime.ray_runtime import BULKY_RESULTS
 from perf import buffers, data
 from perf.benchmark import Measure, Plan, Row, Target, check
 from perf.timing import per_call

@@ -21,8 +21,9 @@ from typing import Any
 import numpy as np
 import psutil
 
-from headrace.storage.errors import CapacityError, DiskError
+from headrace.storage.errors import CapacityError, DiskError, OptionError
 from headrace.storage.schema import Array, aligned
+from headrace.storage.shm.machine import free_memory
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -34,7 +35,8 @@ _MFD_CLOEXEC = 1
 _MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25
 _HUGE_PAGE = 2 << 20
 _SPARE = 128 << 20  # Left free, so that a full ring doesn't wake the OOM killer.
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+_spare, _spared_for = _SPARE, ""
 
 
 @dataclass(frozen=True)
@@ -94,16 +96,28 @@ class Segment:
 
     @classmethod
     def open(cls, handle: Handle) -> "Segment":
-        """Map another process's segment. Raises ConnectionError if its owner is gone."""
+        """Map another process's segment.
+
+        Raises:
+            ConnectionError: Its owner is gone.
+            OptionError: Its owner lives, but Linux keeps this process out.
+        """
         try:
-            if not handle.alive():
-                raise FileNotFoundError(handle.path)
-            return cls(os.open(handle.path, os.O_RDWR), handle)
-        except FileNotFoundError:
-            raise ConnectionError(
-                f"Process {handle.pid}, which held this shared memory, has ended or belongs to "
-                "another user or container."
-            ) from None
+            if handle.name in os.readlink(handle.path):
+                return cls(os.open(handle.path, os.O_RDWR), handle)
+        except (FileNotFoundError, ProcessLookupError):
+            pass
+        except PermissionError:
+            if _has_memory(handle.pid):  # Linux also denies the files of one that is exiting.
+                raise OptionError(
+                    f"Linux denies {handle.path}, through which Headrace shares memory. Process "
+                    f"{handle.pid} belongs to another user or user namespace, or changed its user "
+                    "after it started. Start Ray and every program as one user, in one container."
+                ) from None
+        raise ConnectionError(
+            f"Process {handle.pid}, which held this shared memory, has ended or belongs to "
+            "another user or container."
+        )
 
     def array(self, offset: int, shape: tuple[int, ...], dtype: Any) -> Array:
         return np.ndarray(shape, dtype, self.bytes, offset)
@@ -140,6 +154,12 @@ class Segment:
         """Map reserved pages now, to spare the first reads their page faults."""
         if not self.handle.on_disk:
             _libc.madvise(self.address + offset, nbytes, _MADV_POPULATE_READ)
+
+
+def _has_memory(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).memory_info().vms > 0
+    return False
 
 
 def _memfd(name: str) -> int:
@@ -203,35 +223,17 @@ def check_room(nbytes: int, directory: str | None = None) -> None:
                 f"The disk under {directory!r} is too full: the buffer needs {size(nbytes)} of "
                 f"space and {size(free)} is free. Lower capacity, or choose another directory."
             )
-    elif nbytes > 1 << 20 and nbytes > (free := max(0, free_memory() - _SPARE)):
+    elif nbytes > 1 << 20 and nbytes > (free := max(0, free_memory() - _spare)):
         raise CapacityError(
-            f"Not enough memory: {size(nbytes)} is needed and {size(free)} is available. "
-            "Lower capacity, or use compact=True or directory=."
+            f"Not enough memory: {size(nbytes)} is needed and {size(free)} is available"
+            f"{_spared_for}. Lower capacity, or use compact=True or directory=."
         )
 
 
-def free_memory() -> int:
-    """The bytes that the machine and every cgroup around this process can still give."""
-    free = psutil.virtual_memory().available
-    for line in _OWN_CGROUPS.read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers == "":
-            root, names = _CGROUPS, ("memory.max", "memory.current", "")
-        elif "memory" in controllers.split(","):
-            root = _CGROUPS / "memory"
-            names = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-        else:
-            continue
-        for group in (Path(path), *Path(path).parents):
-            with contextlib.suppress(OSError, ValueError, KeyError):  # No limit at this level.
-                free = min(free, _cgroup_room(root / group.relative_to("/"), *names))
-    return free
-
-
-def _cgroup_room(group: Path, limit: str, usage: str, prefix: str) -> int:
-    stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-    cache = int(stat[f"{prefix}inactive_file"]) + int(stat[f"{prefix}active_file"])
-    return int((group / limit).read_text()) - int((group / usage).read_text()) + cache
+def keep_free(nbytes: int, reason: str) -> None:
+    """Have `check_room` leave this much more memory free, and say why when it refuses."""
+    global _spare, _spared_for
+    _spare, _spared_for = _SPARE + nbytes, f", beside the {size(nbytes)} {reason}"
 
 
 def size(nbytes: int) -> str:

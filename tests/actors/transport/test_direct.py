@@ -45,9 +45,9 @@ async def test_arrays_arrive_whole_and_writable(size):
 
 async def test_calls_from_several_loops_each_get_their_own_answer():
     async with listening() as listener:
-        line = Channel(listener.port, "shard 0")
+        channel = Channel(listener.port, "shard 0")
         for _ in range(3):
-            calls = [line.call(detour, n) for n in range(20)]
+            calls = [channel.call(detour, n) for n in range(20)]
             answers = await asyncio.gather(*calls[:10], *map(background().run, calls[10:]))
             assert answers == [(n,) for n in range(20)]
 
@@ -61,13 +61,13 @@ async def test_the_answer_to_a_cancelled_call_reaches_no_other():
         return number
 
     async with listening(serve) as listener:
-        line = Channel(listener.port, "shard 0")
-        first = asyncio.ensure_future(line.call(detour, 1))
+        channel = Channel(listener.port, "shard 0")
+        first = asyncio.ensure_future(channel.call(detour, 1))
         await entered.wait()
         first.cancel()
         await asyncio.wait([first])
         freed.set()
-        assert await line.call(detour, 2) == 2
+        assert await channel.call(detour, 2) == 2
 
 
 async def test_a_call_goes_on_while_the_callers_loop_is_blocked():
@@ -88,34 +88,34 @@ async def test_a_call_goes_on_while_the_callers_loop_is_blocked():
     await background().run(listener.close())
 
 
-async def test_an_error_is_raised_in_the_caller_and_the_line_goes_on():
+async def test_an_error_is_raised_in_the_caller_and_the_channel_goes_on():
     async def serve(number):
         if number < 0:
             raise hr.SchemaError("negative")
         return number
 
     async with listening(serve) as listener:
-        line = Channel(listener.port, "shard 0")
+        channel = Channel(listener.port, "shard 0")
         with pytest.raises(hr.SchemaError, match="negative"):
-            await line.call(detour, -1)
-        assert await line.call(detour, 1) == 1
+            await channel.call(detour, -1)
+        assert await channel.call(detour, 1) == 1
 
 
-async def test_a_broken_connection_counts_as_a_lost_actor():
+async def test_a_call_whose_connection_breaks_takes_the_detour(caplog):
     async with listening() as listener:
-        line = Channel(listener.port, "shard 3")
-        await line.call(detour)
-    with pytest.raises(ActorLostError, match="shard 3"):
-        await line.call(detour)
+        channel = Channel(listener.port, "shard 3")
+        assert await channel.call(detour, 1) == (1,)
+    assert await channel.call(detour, 2) == "detour"
+    assert not caplog.text
 
 
 async def test_a_port_out_of_reach_is_named_once_and_tried_again_later(caplog, monkeypatch):
     async with listening() as listener:
-        line = Channel(dataclasses.replace(listener.port, asked=bytes(32)), "shard 3")
+        channel = Channel(dataclasses.replace(listener.port, asked=bytes(32)), "shard 3")
         monkeypatch.setattr(direct, "_RETRY", 0.0)
-        assert [await line.call(detour) for _ in range(3)] == ["detour"] * 3
-        line.port = listener.port
-        assert await line.call(detour, 1) == (1,)
+        assert [await channel.call(detour) for _ in range(3)] == ["detour"] * 3
+        channel.port = listener.port
+        assert await channel.call(detour, 1) == (1,)
     assert caplog.text.count(f"Can't reach shard 3 at 127.0.0.1, port {listener.port.number}") == 1
 
 
@@ -124,9 +124,9 @@ async def test_a_dead_actor_is_not_blamed_on_the_network(caplog):
         raise ActorLostError("gone")
 
     async with listening() as listener:
-        line = Channel(listener.port, "shard 0")
+        channel = Channel(listener.port, "shard 0")
     with pytest.raises(ActorLostError, match="gone"):
-        await line.call(lost)
+        await channel.call(lost)
     assert not caplog.text
 
 
@@ -147,5 +147,5 @@ async def test_a_caller_without_the_password_is_not_served():
 
 async def test_a_listener_without_the_password_is_not_believed():
     async with listening() as listener:
-        line = Channel(dataclasses.replace(listener.port, answered=bytes(32)), "shard 0")
-        assert await line.call(detour) == "detour"
+        channel = Channel(dataclasses.replace(listener.port, answered=bytes(32)), "shard 0")
+        assert await channel.call(detour) == "detour"

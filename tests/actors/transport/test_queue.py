@@ -6,6 +6,7 @@ import copy
 import pytest
 
 from headrace.actors.transport.queue import LocalInlet, Outlet, Producer, RemoteInlet, Source
+from headrace.storage.errors import WorkerError
 from headrace.storage.schema import Field
 
 KEY = ("value",)
@@ -130,6 +131,23 @@ async def test_a_new_consumer_gets_all_that_was_not_released(outlet, connect):
     first.close()
     second = connect()
     assert [(await second.get()).arrays[KEY][0] for _ in range(2)] == [1, 2]
+
+
+async def test_a_remote_consumer_goes_on_after_calls_that_fail(outlet):
+    class Failing(Distant):
+        failed = frozenset()
+
+        async def call(self, method, *args):
+            if method not in self.failed:
+                self.failed |= {method}
+                raise WorkerError("no room for the answer")
+            return await super().call(method, *args)
+
+    inlet = RemoteInlet(Source(Failing(outlet), "queue", outlet.address))
+    slot = await put(outlet, 5)
+    inlet.release(await inlet.get(), "taken")
+    assert (await outlet.returned(slot)).reply == "taken"
+    inlet.close()
 
 
 async def test_a_repeated_release_frees_no_later_item(outlet):

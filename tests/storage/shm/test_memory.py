@@ -1,13 +1,12 @@
-"""Shared memory, and how much of it there is."""
+"""Shared memory, and who may open it."""
 
 import os
 import stat
 
 import pytest
 
-from headrace.storage.errors import CapacityError
-from headrace.storage.shm import memory
 from headrace.storage.shm.memory import Segment
+from tests.faults import outputs, program
 
 
 def test_a_segment_is_the_users_own_and_ends_with_its_owner():
@@ -21,26 +20,38 @@ def test_a_segment_is_the_users_own_and_ends_with_its_owner():
         Segment.open(handle)
 
 
-@pytest.mark.parametrize(
-    ("line", "folder", "limit", "usage", "prefix"),
-    [
-        ("0::/job/step", "job", "max", "current", ""),
-        ("4:memory:/job/step", "memory/job", "limit_in_bytes", "usage_in_bytes", "total_"),
-    ],
-    ids=["v2", "v1"],
-)
-def test_a_containers_limit_counts_and_its_page_cache_does_not(
-    line, folder, limit, usage, prefix, tmp_path, monkeypatch
-):
-    (group := tmp_path / folder).mkdir(parents=True)
-    (group / f"memory.{limit}").write_text("500000000\n")
-    (group / f"memory.{usage}").write_text("400000000\n")
-    (group / "memory.stat").write_text(
-        f"{prefix}inactive_file 60000000\n{prefix}active_file 40000000\n"
-    )
-    (tmp_path / "own").write_text(f"{line}\n")
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
-    assert memory.free_memory() == 200_000_000
-    with pytest.raises(CapacityError, match=r"300.0 MB is needed and 65.8 MB is available"):
-        Segment.create(300_000_000)
+def test_a_segment_needs_no_memfd_create_in_python_and_is_not_inherited(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    segment = Segment.create(100)
+    assert not os.get_inheritable(segment.handle.descriptor)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can change its user")
+def test_an_owner_that_linux_hides_is_not_taken_for_dead():
+    source = """
+        import os, signal
+        from headrace.storage.errors import OptionError
+        from headrace.storage.shm.memory import Segment
+
+        os.setuid(65534)
+        segment = Segment.create(100)
+        if (owner := os.fork()) == 0:
+            signal.pause()
+        handle = type(segment.handle)(**vars(segment.handle) | {"pid": owner})
+        try:
+            Segment.open(handle)
+        except OptionError as error:
+            print(error)
+        finally:
+            os.kill(owner, signal.SIGKILL)
+        os.waitid(os.P_PID, owner, os.WEXITED | os.WNOWAIT)
+        try:
+            Segment.open(handle)
+        except ConnectionError as error:
+            print(error)
+    """
+    with program(source) as process:
+        output, errors = outputs(process)
+    denied, ended = output.splitlines()
+    assert "changed its user" in denied, errors
+    assert "has ended" in ended
