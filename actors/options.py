@@ -1,13 +1,26 @@
 """Options of collecting that belong together, and what user code is told about its place."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from headrace.storage import checks
-from headrace.storage.errors import OptionError
-from headrace.storage.schema import as_key
+from headrace.storage.errors import OptionError, key_name
+from headrace.storage.schema import Key, as_key
+
+_AUTORESET_MODES = ("next_step", "same_step", "disabled")
+_GYMNASIUM_MODES = dict(zip(("NextStep", "SameStep", "Disabled"), _AUTORESET_MODES, strict=True))
+
+# From Python 3.14 on, a signature evaluates annotations, which may name what isn't imported.
+_UNEVALUATED: dict[str, Any] = {}
+if sys.version_info >= (3, 14):
+    import annotationlib
+
+    _UNEVALUATED["annotation_format"] = annotationlib.Format.STRING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,18 +63,21 @@ class Acting:
         compile: True, or a dict of its options, to run the policy through `torch.compile`.
         initial_state: One env's recurrent state at a reset, by key. Without it the state is
             zeros, and the policy must accept its absence once, so that its shape can be seen.
+        training: Put the policy in train mode rather than eval mode, as noisy nets need.
     """
 
     device: str = "cpu"
     exploration: Literal["random", "deterministic"] = "random"
     compile: bool | Mapping[str, Any] = False
     initial_state: Mapping[Any, Any] | None = None
+    training: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", str(self.device))
         checks.one_of("exploration", self.exploration, ("random", "deterministic"))
         checks.instance("compile", self.compile, (bool, Mapping), "True, False or a dict")
         checks.instance("initial_state", self.initial_state, (Mapping, type(None)), "a dict")
+        checks.instance("training", self.training, bool, "True or False")
         for key in self.initial_state or ():
             as_key("initial_state", key)
 
@@ -71,19 +87,58 @@ class Recording:
     """What is stored of each step.
 
     Attributes:
-        info_keys: Keys of a step's `info`, stored as `("next", "info", key)`. Every step must
-            have them.
+        info_keys: Keys of a step's `info`, stored as `("next", "info", key)`. A tuple names a
+            nested one. Every step must have those of a list. A dict gives each a default for the
+            steps that lack it, which also fixes its shape and type.
         float64: Keep float64 observations, actions and infos, rather than make them float32.
+        autoreset: How a batched env resets the envs that end, in place of what it declares:
+            `"next_step"`, `"same_step"`, `"disabled"`, or one of Gymnasium's `AutoresetMode`.
+        final_fallback: What to store as an episode's last observation if a batched env resets in
+            the same step and doesn't give it: the `"previous"` observation, or the `"reset"` one
+            that begins the next episode. None refuses such an env.
     """
 
-    info_keys: Sequence[str] = ()
+    info_keys: Sequence[str | Key] | Mapping[Any, Any] = ()
     float64: bool = False
+    autoreset: Any = None
+    final_fallback: Literal["previous", "reset"] | None = None
 
     def __post_init__(self) -> None:
         keys = self.info_keys
-        if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
-            raise OptionError(f"info_keys must be a list of strings, not {keys!r}.")
+        if not isinstance(keys, list | tuple | Mapping):
+            raise OptionError(
+                f"info_keys must be a list of strings, or a dict of their defaults, not {keys!r}."
+            )
+        for path, default in self.info_defaults().items():
+            if isinstance(keys, Mapping) and not _is_numeric(default):
+                raise OptionError(
+                    f"The default of {key_name(path)} in info_keys must be a number or an array "
+                    f"of them, not {default!r}."
+                )
         checks.instance("float64", self.float64, bool, "True or False")
+        if self.autoreset is not None:
+            checks.one_of("autoreset", autoreset_name(self.autoreset), _AUTORESET_MODES)
+        if self.final_fallback is not None:
+            checks.one_of("final_fallback", self.final_fallback, ("previous", "reset"))
+
+    def info_defaults(self) -> dict[Key, Any]:
+        """Each of `info_keys` as a tuple, with its default or None."""
+        keys = self.info_keys
+        defaults = keys.values() if isinstance(keys, Mapping) else [None] * len(keys)
+        return {as_key("info_keys", key): value for key, value in zip(keys, defaults, strict=True)}
+
+
+def _is_numeric(value: Any) -> bool:
+    try:
+        return np.asarray(value).dtype.kind in "biuf"
+    except (TypeError, ValueError):
+        return False
+
+
+def autoreset_name(mode: Any) -> Any:
+    """`"same_step"` for `AutoresetMode.SAME_STEP` or its value `"SameStep"`, and so on."""
+    value = getattr(mode, "value", mode)
+    return _GYMNASIUM_MODES.get(value, value) if isinstance(value, str) else value
 
 
 @dataclass(frozen=True)
@@ -105,7 +160,7 @@ class Context:
 
 def wants_context(function: Callable[..., Any]) -> bool:
     try:
-        return "context" in inspect.signature(function).parameters
+        return "context" in inspect.signature(function, **_UNEVALUATED).parameters
     except (TypeError, ValueError):
         return False
 

@@ -7,17 +7,25 @@ import numpy as np
 from gymnasium import spaces
 
 from headrace.storage.errors import SchemaError, key_name, missing_key
-from headrace.storage.schema import Array, Arrays, Field, Key, Schema
+from headrace.storage.schema import Array, Arrays, Field, Key, Schema, under
 
 _FIXED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 class Shape:
-    """A space under the key `root`. Dict and Tuple spaces nest; a Tuple's keys are "0", "1"..."""
+    """A space under the key `root`. Dict and Tuple spaces nest; a Tuple's keys are "0", "1"...
+
+    Attributes:
+        schema: Its leaves as they are stored.
+        unrounded: The same with float64 kept, as actions are on their way to the env.
+        leaves: Each leaf's own space.
+    """
 
     def __init__(self, space: spaces.Space[Any], root: Key, float64: bool) -> None:
         self.space, self.root = space, root
         self.schema: Schema = {}
+        self.unrounded: Schema = {}
+        self.leaves: dict[Key, Any] = {}
         self._paths: dict[Key, tuple[Any, ...]] = {}
         self._add(space, (), float64)
         self.plain = isinstance(space, _FIXED)
@@ -30,7 +38,8 @@ class Shape:
         elif isinstance(space, _FIXED):
             dtype = "int64" if isinstance(space, spaces.Discrete) else np.dtype(space.dtype).name
             self.schema[key] = Field(space.shape or (), stored_type(dtype, float64))
-            self._paths[key] = path
+            self.unrounded[key] = Field(space.shape or (), dtype)
+            self.leaves[key], self._paths[key] = space, path
         else:
             raise SchemaError(
                 f"{key_name(key)} is a {type(space).__name__} space, which has no fixed size. Wrap "
@@ -48,7 +57,9 @@ class Shape:
         leaves = {}
         for key, path in self._paths.items():
             leaf = value
-            for name in path:
+            for depth, name in enumerate(path):
+                if not self.root and not hasattr(leaf, "keys") and self._is_only(key, depth):
+                    break
                 try:
                     leaf = leaf[str(name) if hasattr(leaf, "batch_size") else name]
                 except (KeyError, IndexError, TypeError):
@@ -56,6 +67,19 @@ class Shape:
                     raise missing_key(key, f"The space, for what {who} gave,", present) from None
             leaves[key] = leaf
         return leaves
+
+    def _is_only(self, key: Key, depth: int) -> bool:
+        """Whether a level holds only this leaf. A policy may then give the leaf in its place."""
+        return sum(under(other, key[:depth]) for other in self._paths) == 1
+
+    def put(self, arrays: Arrays, place: Any, value: Any, prefix: Key = ()) -> None:
+        """Check what an env gave, and copy it to `place` of the arrays under `prefix`."""
+        for key, leaf in self.split(value, "the env").items():
+            put(arrays[prefix + key], place, leaf, key)
+
+    def for_env(self, arrays: Arrays, place: Any) -> Any:
+        """A copy of the value at `place` in the space's own types, which an env may keep."""
+        return self.build(lambda key, space: arrays[key][place].astype(space.dtype))
 
     def build(self, leaf: Callable[[Key, Any], Any]) -> Any:
         """A value with the space's nesting, from `leaf(key, its space)`."""
@@ -73,15 +97,37 @@ def _children(space: Any) -> Any:
     return space.spaces.items() if isinstance(space.spaces, Mapping) else enumerate(space.spaces)
 
 
+def box_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> spaces.Box:
+    """The space of all arrays of this shape and type."""
+    if dtype.kind == "f":
+        return spaces.Box(-np.inf, np.inf, shape, dtype.type)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return spaces.Box(low, high, shape, dtype.type)
+
+
 def stored_type(dtype: str, float64: bool) -> str:
     return "float32" if dtype == "float64" and not float64 else dtype
+
+
+def on_host(value: Any) -> Any:
+    """A tensor as an array, from any device. Anything else as it is."""
+    if not hasattr(value, "is_floating_point") or hasattr(value, "keys"):
+        return value
+    if value.is_floating_point() and value.element_size() < 4:  # numpy has no bfloat16.
+        value = value.float()
+    return value.numpy(force=True)
+
+
+def put(array: Array, place: Any, value: Any, key: Key) -> None:
+    """Copy what an env gave for `key` to `place`, which is an index or a slice."""
+    array[place] = exact(value, np.shape(array[place]), array.dtype, key, "The env")
 
 
 def exact(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], key: Key, who: str) -> Array:
     """`value` as an array of this shape that fits `dtype`. numpy would broadcast and truncate."""
     try:
-        array = np.asarray(value)
-    except (TypeError, ValueError):
+        array = np.asarray(value if type(value) is np.ndarray else on_host(value))
+    except (TypeError, ValueError, RuntimeError):
         array = np.asarray(None)
     if array.dtype.kind not in "biuf":
         raise SchemaError(f"{who} gave {value!r:.80} for {key_name(key)}, which needs numbers.")

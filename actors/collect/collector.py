@@ -14,10 +14,13 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium.vector import VectorEnv
 
-from headrace.actors.collect import envs
+from headrace.actors.collect import adapters
+from headrace.actors.collect.adapters.base import Envs, Settings
+from headrace.actors.collect.adapters.turn_based import TurnBasedEnvs
 from headrace.actors.collect.group import Group
+from headrace.actors.collect.mistakes import Warnings, warn_of_values
+from headrace.actors.collect.outside import OutsideLoop
 from headrace.actors.collect.recorder import Recorder
 from headrace.actors.collect.rollout import (
     FLAGS,
@@ -28,7 +31,9 @@ from headrace.actors.collect.rollout import (
     Header,
     fill_time_major,
 )
+from headrace.actors.collect.source import EnvSource, OwnEnvs
 from headrace.actors.collect.stopwatch import Stopwatch
+from headrace.actors.collect.turns import TurnGroup
 from headrace.actors.options import Context, PolicyRecipe, Recording, wants_context
 from headrace.actors.policy import weight_store
 from headrace.actors.policy.signature import Interface, Signature
@@ -36,8 +41,7 @@ from headrace.actors.policy.weight_store import Address, WeightStore
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.heartbeat import Heartbeat
 from headrace.actors.transport.queue import Outlet, Producer, Slot
-from headrace.storage.errors import OptionError
-from headrace.storage.schema import POLICY_VERSION, SKIP, Schema
+from headrace.storage.schema import POLICY_VERSION, SKIP, Arrays, Schema
 
 if TYPE_CHECKING:
     from headrace.actors.policy.policy import Policy
@@ -57,7 +61,7 @@ class Job:
         in_rounds: Whether `max_policy_lag` is set.
     """
 
-    env: Callable[[], Any]
+    env: Callable[[], EnvSource]
     envs: int
     rollout_length: int
     policy: PolicyRecipe | None
@@ -114,7 +118,8 @@ class Report:
 class Collector(Producer):
     def __init__(self, job: Job, context: Context) -> None:
         self._job, self._context = job, context
-        self._opened: list[Any] = []
+        self._warnings, self._outside = Warnings(), OutsideLoop()
+        self._opened = OwnEnvs(self._warnings)
         self.outlets = {"rollouts": Outlet(DEPTH, self._stored)}
         self._policy: Policy | None = None
         self._clock = Stopwatch()
@@ -137,15 +142,13 @@ class Collector(Producer):
         if not job.shares_process:
             random.seed(self._context.seed)
             np.random.seed(self._context.seed)
-        self._envs = self._build_envs(seeds)
-        for group, seed in zip(self._envs, seeds[job.envs :], strict=False):
-            group.seed_actions(seed)
+        with self._outside:
+            self._envs = self._build_envs(seeds)
         first = self._envs[0]
-        example = {key: array.copy() for key, array in first.inputs.items()}
-        self._interface = Interface(first.observation, first.action, example)
+        self._interface = first.interface()
         signature = None
         if job.policy is None:
-            signature = Signature(first.observation.schema, first.action.schema)
+            signature = Signature(first.observation.schema, first.action.unrounded)
         elif job.central:
             self.outlets["requests"] = Outlet(len(self._envs), eager=not job.shares_process)
         self._postprocess = job.postprocess and job.postprocess()
@@ -166,40 +169,39 @@ class Collector(Producer):
             sum(group.count for group in self._envs), self._interface, signature, addresses
         )
 
-    def _build_envs(self, seeds: list[int]) -> list[envs.Envs]:
-        job = self._job
+    def _build_envs(self, seeds: list[int]) -> list[Envs]:
+        """One adapter for each group of envs that acts together."""
+        job, opened = self._job, self._opened.envs
         for seed in seeds[: job.envs]:
-            env = envs.make(job.env(), replace(self._context, seed=seed))
-            if any(env is other for other in self._opened):
-                raise OptionError("The env factory returned the same env twice. Make a new one.")
-            self._opened.append(env)
-            if isinstance(env, VectorEnv):
-                vector = envs.VectorEnvs(env, job.recording)
-                vector.reset(seeds)
-                return [vector]
-        half = job.envs // 2 if job.overlap else 0
-        groups: list[envs.Envs] = []
-        for part in (slice(0, half), slice(half, job.envs)):
-            if self._opened[part]:
-                groups.append(envs.SingleEnvs(self._opened[part], job.recording))
-                groups[-1].reset(seeds[part])
-        return groups
+            self._opened.add(job.env().make(replace(self._context, seed=seed)))
+            if (kind := adapters.common_kind(opened)).batched:
+                break
+        settings = Settings(job.recording, None, job.shares_process, self._warnings)
+        half = len(opened) // 2 if job.overlap else 0
+        halves = [some for some in (slice(0, half), slice(half, len(opened))) if opened[some]]
+        return [
+            kind.adapter(opened[some], seeds[some], action_seed, settings)
+            for some, action_seed in zip(halves, seeds[job.envs :], strict=False)
+        ]
 
     async def plan(self, assignment: Assignment) -> Schema | None:
         """Get ready to collect. Returns what a row will hold, if that is known before a step."""
         self._assignment, self._position = assignment, assignment.position
         if self._job.central:
             assignment.signature.check_serves(self._interface, self._context.index)
-        store, groups, lane = WeightStore.open(assignment.store), [], 0
-        for group in self._envs:
-            lanes = slice(lane, lane := lane + group.count)
-            groups.append(
-                Group(group, lanes, assignment.first_env + lanes.start, assignment.signature)
-            )
+        store, groups, self._count = WeightStore.open(assignment.store), list[Group](), 0
+        first, final_infos = self._envs[0], self._envs[0].final_infos
+        for envs in self._envs:
+            places = slice(self._count, self._count + envs.count)
+            where = places, assignment.first_env + places.start, assignment.signature
+            turns = isinstance(envs, TurnBasedEnvs)
+            groups.append(TurnGroup(envs, *where) if turns else Group(envs, *where))  # type: ignore[arg-type]
+            self._count, envs.final_infos = places.stop, final_infos
         if self._policy:
             self._policy.store = store
-        self._count = lane
-        self._tracker = EpisodeTracker(lane, assignment.first_env, assignment.stream)
+        self._tracker = EpisodeTracker(
+            self._count, assignment.first_env, assignment.stream, list(first.rewards), first.players
+        )
         self._recorder = Recorder(
             groups,
             assignment.signature,
@@ -208,8 +210,9 @@ class Collector(Producer):
             store,
             assignment.random_steps - assignment.position,
             self._clock,
+            self._outside,
         )
-        if self._postprocess or self._job.recording.info_keys:
+        if self._postprocess or not first.settled:
             return None
         return {key: field for key, field in self._recorder.schema.items() if key not in HIDDEN}
 
@@ -228,10 +231,10 @@ class Collector(Producer):
     async def _collect(self) -> None:
         job, outlet = self._job, self.outlets["rollouts"]
         position, size = self._position, self._count * job.rollout_length
-        skips, backlog = self._envs[0].skips, None
+        skips, backlog = self._envs[0].skipped is not None, None
         if self._postprocess or (skips and (job.in_rounds or not job.buffered)):
             carry = 0 if job.in_rounds else job.rollout_length
-            backlog = Backlog(self._count, job.rollout_length, carry, skips)
+            backlog = Backlog(self._count, job.rollout_length, carry)
         while position < self._assignment.quota:
             self._clock.switch(self._blocked_by)
             slot = await outlet.reserve()
@@ -250,28 +253,35 @@ class Collector(Producer):
 
     async def _fill(self, slot: Slot, position: int) -> Header:
         """Record a rollout straight into the slot."""
-        shape = self._job.rollout_length, self._count
-        tape = await self._recorder.record(lambda schema: slot.fit(schema, shape), 0, shape[0])
+        length = self._job.rollout_length
+
+        def fit(schema: Schema) -> Arrays:
+            return slot.fit(schema, (length, self._count))
+
+        tape = await self._recorder.record(fit, 0, length)
+        if self._recorder.unconfirmed:
+            recorded, length = {key: array.copy() for key, array in tape.items()}, length + 1
+            tape = await self._recorder.record(fit, length - 1, length)
+            for key, array in recorded.items():
+                tape[key][:-1] = array
         flags = tape[FLAGS].ravel()
         steps, room = len(flags) - int(np.count_nonzero(flags)), self._assignment.quota - position
         if steps > room:
             flags[np.flatnonzero(flags == 0)[room:]] = SKIP
-        self._sent[slot.index] = [self._tracker.complete(tape)], _oldest(tape[POLICY_VERSION])
+        self._sent[slot.index] = [self._complete(tape)], _oldest(tape)
         return Header(position + min(steps, room), True)
 
     async def _cut(self, slot: Slot, position: int, backlog: Backlog) -> Header:
         """Record on a private tape, and put a dense block of it in the slot."""
         episodes = []
-        backlog.fit(self._recorder.schema)
-        while missing := backlog.missing():
+        while missing := backlog.missing() or int(self._recorder.unconfirmed):
             first, end = backlog.cursor, backlog.cursor + missing
-            tape = await self._recorder.record(backlog.fit, first, end)
-            episodes.append(
-                self._tracker.complete({k: array[first:end] for k, array in tape.items()})
-            )
+            fit = functools.partial(backlog.fit, steps=end)
+            tape = await self._recorder.record(fit, first, end)
+            episodes.append(self._complete({key: array[first:end] for key, array in tape.items()}))
             backlog.cursor = end
         block = backlog.cut()
-        self._sent[slot.index] = episodes, _oldest(block[POLICY_VERSION])
+        self._sent[slot.index] = episodes, _oldest(block)
         steps, time_major = block[FLAGS].size, True
         if self._postprocess:
             from headrace.actors.collect.postprocess import postprocess
@@ -279,13 +289,23 @@ class Collector(Producer):
             if policy := self._policy:
                 policy.refresh()
             context = replace(self._context, policy=policy and policy.module)
-            with self._scope():
+            schema, warnings = self._recorder.schema, self._warnings
+            with self._scope(), self._outside:
                 time_major = postprocess(
-                    self._postprocess, context, block, self._recorder.schema, slot
+                    self._postprocess, context, block, schema, slot, self._job.buffered, warnings
                 )
         else:
             fill_time_major(slot, block, self._recorder.schema)
         return Header(position + steps, time_major)
+
+    def _complete(self, tape: Arrays) -> Finished:
+        first = self._envs[0]
+        finished = self._tracker.complete(tape, first.final_infos)
+        first.final_infos.clear()
+        seen = first.observation.schema
+        from_env = [*(("next", *key) for key in seen), *seen, *first.rewards.keys() & tape.keys()]
+        warn_of_values(tape, tape[FLAGS] < SKIP, from_env, first.action, self._warnings)
+        return finished
 
     def _stored(self, slot: Slot) -> None:
         """The consumer replies with a Failure, or with whether the rate limit held the rollout."""
@@ -337,19 +357,22 @@ class Collector(Producer):
         """Close envs for about a second. Returns whether any is left."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + 1
-        while self._opened and loop.time() < deadline:
+        while self._opened.envs and loop.time() < deadline:
             try:
-                self._opened.pop().close()
+                with self._outside:
+                    self._opened.close_one()
             except Exception:
                 _log.warning("An env raised while it was closed.", exc_info=True)
-        return bool(self._opened)
+        if not self._opened.envs:
+            self._outside.close()
+        return bool(self._opened.envs)
 
 
 def _may_begin(rounds: int, words: memoryview) -> bool:
     return rounds < words[weight_store.ROUNDS]
 
 
-def _oldest(versions: Any) -> int | None:
-    """Versions only grow along a rollout, and -1 marks random steps."""
-    oldest = int(versions.min())
+def _oldest(rows: Arrays) -> int | None:
+    """The oldest version that acted, or None if there were random steps, whose version is -1."""
+    oldest = int(rows[POLICY_VERSION].min())
     return oldest if oldest >= 0 else None

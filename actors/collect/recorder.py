@@ -5,16 +5,15 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from headrace.actors.collect.group import Group
+from headrace.actors.collect.outside import OutsideLoop
 from headrace.actors.collect.rollout import FLAGS
 from headrace.actors.collect.stopwatch import Stopwatch
 from headrace.actors.policy import weight_store
 from headrace.actors.policy.signature import Signature
 from headrace.actors.policy.weight_store import WeightStore
 from headrace.actors.transport.queue import Outlet
-from headrace.storage.schema import POLICY_VERSION, Arrays, Schema
+from headrace.storage.schema import Arrays, Schema
 
 if TYPE_CHECKING:
     from headrace.actors.policy.policy import Policy
@@ -37,15 +36,21 @@ class Recorder:
         store: WeightStore,
         random_steps: int,
         clock: Stopwatch,
+        outside: OutsideLoop,
     ) -> None:
         self.schema = groups[0].schema
         self._groups, self._signature, self._policy = groups, signature, policy
         self._requests, self._store, self._clock = requests, store, clock
         self._random_steps = random_steps if policy or requests else weight_store.UNLIMITED
-        self._results = len(groups[0].envs.results)
+        self._outside = outside
         self._yielded = perf_counter()
         for group, slot in zip(groups, requests.slots if requests else (), strict=False):
             slot.fit(signature.inputs | signature.outputs, (group.envs.count,))
+
+    @property
+    def unconfirmed(self) -> bool:
+        """Whether the last step's rows may be handed on only after another step."""
+        return any(group.envs.unconfirmed for group in self._groups)
 
     async def record(self, fit: Callable[[Schema], Arrays], first: int, end: int) -> Arrays:
         """Record the steps `[first, end)` of the tape that `fit` gives. Returns that tape."""
@@ -53,7 +58,7 @@ class Recorder:
         tape[FLAGS][first:end] = 0
         for group in self._groups:
             group.attach(tape)
-        asked, versions = False, [-2] * len(self._groups)
+        asked = False
         for step in range(first, end):
             if words[weight_store.PAUSED] or perf_counter() - self._yielded > _YIELD_EVERY:
                 await self._breathe()
@@ -76,18 +81,15 @@ class Recorder:
                     outputs = {key: slot.arrays[key] for key in self._signature.outputs}
                     version = slot.reply
                 switch("envs")
-                for key, array in outputs.items():
-                    group.columns[key][step] = array
-                if version != versions[place]:  # It holds until it changes.
-                    group.columns[POLICY_VERSION][step:end] = versions[place] = version
-                group.envs.step(outputs)
-                if len(group.envs.results) > self._results:
+                with self._outside:
+                    grown = group.act(step, outputs, version)
+                if grown:
                     tape = self._widen(group, tape, fit)
                 group.finish(step)
                 if asked and self._requests:
                     self._ask(self._requests, place)
             if at_random:
-                self._random_steps -= int(np.count_nonzero(tape[FLAGS][step] == 0))
+                self._random_steps -= sum([group.actions_taken(step) for group in self._groups])
         return tape
 
     def _ask(self, requests: Outlet, place: int) -> None:
@@ -97,18 +99,14 @@ class Recorder:
         requests.commit(slot)
 
     def _widen(self, group: Group, tape: Arrays, fit: Callable[[Schema], Arrays]) -> Arrays:
-        """Make room for the keys of `info`, whose shapes the first step has shown."""
+        """Make room for the keys whose shapes the first row has shown."""
         recorded = {key: array.copy() for key, array in tape.items()}
-        self.schema, self._results = group.schema, len(group.envs.results)
+        self.schema = self.schema | group.schema
         tape = fit(self.schema)
         for key, array in recorded.items():
             tape[key][...] = array
-        for other in self._groups:
-            for key, array in group.envs.results.items():
-                other.envs.results.setdefault(
-                    key, np.zeros((other.envs.count, *array.shape[1:]), array.dtype)
-                )
-            other.attach(tape)
+        for each in self._groups:
+            each.attach(tape)
         return tape
 
     async def _breathe(self) -> None:

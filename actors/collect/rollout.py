@@ -4,7 +4,8 @@ A *tape* is a dict of `[time, envs]` arrays that steps are recorded into. Usuall
 slot itself. What can wait is worked out here once a rollout, not once a step.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from headrace.storage.schema import (
     DONE,
     IS_INIT,
     POLICY_VERSION,
-    REWARD,
     SKIP,
     TERMINATED,
     TRAJ_IDS,
@@ -54,7 +54,7 @@ class Header(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """Finished episodes, one entry of each array for each."""
+    """Finished episodes, one entry of each field for each. `players` is -1 where there are none."""
 
     returns: Array
     lengths: Array
@@ -63,52 +63,76 @@ class Finished(NamedTuple):
 
 
 class EpisodeTracker:
-    """Follows each env's episodes from tape to tape. `stream` makes its ids unique."""
+    """Follows each track's episodes from tape to tape. `stream` makes its ids unique.
 
-    def __init__(self, envs: int, first_env: int, stream: int) -> None:
-        self._first_env = first_env
+    An env is one track, or one for each of its `players`. A return is the sum of `rewards`.
+    """
+
+    def __init__(
+        self, envs: int, first_env: int, stream: int, rewards: Sequence[Key], players: int = 0
+    ) -> None:
+        self._envs, self._first_env, self._rewards = envs, first_env, rewards
+        self._players = players
         self._last_id = (stream << _ID_BITS) - 1
-        self._ids = np.zeros(envs, np.int64)
-        self._returns = np.zeros(envs)
-        self._lengths = np.zeros(envs)
-        self._steps = np.zeros(envs, np.int64)
+        tracks = envs * max(players, 1)
+        self._ids, self._versions, self._steps = np.zeros((3, tracks), np.int64)
+        self._returns, self._lengths = np.zeros((2, tracks))
 
-    def complete(self, tape: Arrays) -> Finished:
-        """Fill in `done`, the ids and the hidden keys of a tape on which SKIP is marked."""
-        flags, envs = tape[FLAGS], len(self._ids)
+    def complete(self, tape: Arrays, infos: list[dict[str, Any]]) -> Finished:
+        """Fill in `done`, the ids and the hidden keys of a tape on which SKIP is marked.
+
+        `infos` are those of the rows that end an episode, in their order.
+        """
+        flags, tracks = tape[FLAGS], len(self._ids)
         terminated, done = tape[TERMINATED][..., 0], tape[DONE][..., 0]
         np.logical_or(terminated, tape[TRUNCATED][..., 0], out=done)
         flags |= done.view(np.uint8) | terminated.view(np.uint8) << 1
         kept = flags < SKIP
-        for numbers, real in zip(tape[STEP], kept, strict=True):
-            numbers[:] = self._steps
-            self._steps += real
 
         # Number this tape's pieces of episodes: first those under way, then each new one.
         begins = np.flatnonzero(tape[IS_INIT])
         pieces = np.zeros(flags.shape, np.int64)
-        pieces[0] = np.arange(envs)
-        pieces.ravel()[begins] = np.arange(envs, envs + len(begins))
-        for step in range(1, len(pieces)):  # Faster than accumulate along the first axis.
-            np.maximum(pieces[step], pieces[step - 1], out=pieces[step])
+        pieces.ravel()[begins] = np.arange(tracks, tracks + len(begins))
+        latest = self._follow(pieces, kept, tape)
         ids = np.concatenate([self._ids, self._last_id + 1 + np.arange(len(begins))])
         self._last_id += len(begins)
         ids.take(pieces, out=tape[TRAJ_IDS], mode="clip")
 
-        flat = pieces.ravel()
-        rewards = np.where(kept, tape[REWARD][..., 0], 0)
-        returns: Array = np.bincount(flat, rewards.ravel(), len(ids))
+        flat, versions = pieces.ravel(), tape[POLICY_VERSION].ravel()
+        first_versions = np.concatenate([self._versions, versions[begins]])
+        returns: Array = np.zeros(len(ids))
+        for key in self._rewards:
+            if key in tape:  # The first row may have yet to show its shape.
+                each = tape[key].reshape(*flags.shape, -1)
+                rewards = each[..., 0] if each.shape[2] == 1 else each.sum(2, np.float64)
+                returns += np.bincount(flat, np.where(kept, rewards, 0).ravel(), len(ids))
         lengths: Array = np.bincount(flat, kept.ravel(), len(ids))
-        returns[:envs] += self._returns
-        lengths[:envs] += self._lengths
-        self._ids, self._returns, self._lengths = (a[pieces[-1]] for a in (ids, returns, lengths))
+        returns[:tracks] += self._returns
+        lengths[:tracks] += self._lengths
+        self._ids, self._versions = ids[latest], first_versions[latest]
+        self._returns, self._lengths = returns[latest], lengths[latest]
         ends = np.flatnonzero(done & kept)
         return Finished(
             returns[flat[ends]],
             lengths[flat[ends]].astype(np.int64),
-            tape[POLICY_VERSION].ravel()[ends],
-            ends % envs + self._first_env,
+            versions[ends],
+            ends % self._envs + self._first_env,
         )
+
+    def _follow(self, pieces: Array, kept: Array, tape: Arrays) -> Array:
+        """Give each row its track's piece and STEP. Returns each track's last piece."""
+        latest, steps = np.arange(len(self._ids)), self._steps
+        if not self._players:  # A loop is faster than accumulate along the first axis.
+            for row, numbers, real in zip(pieces, tape[STEP], kept, strict=True):
+                latest = np.maximum(row, latest, out=row)
+                numbers[:] = steps
+                steps += real
+            return latest
+        for row, numbers, real, tracks in zip(pieces, tape[STEP], kept, tape[TRACK], strict=True):
+            latest[tracks] = np.maximum(row, latest[tracks], out=row)
+            numbers[:] = steps[tracks]
+            steps[tracks] += real
+        return latest
 
 
 class Backlog:
@@ -118,26 +142,31 @@ class Backlog:
     times. Those that are ahead keep their surplus for the next block, up to `carry` steps back.
     """
 
-    def __init__(self, envs: int, length: int, carry: int, skips: bool) -> None:
+    def __init__(self, envs: int, length: int, carry: int) -> None:
         self.tape: Arrays = {}
         self.cursor = 0
-        self._length, self._carry = length, carry
-        self._shape = (2 * length + 1 + carry if skips else length, envs)
+        self._envs, self._length, self._carry = envs, length, carry
 
-    def fit(self, schema: Schema) -> Arrays:
+    def fit(self, schema: Schema, steps: int) -> Arrays:
+        """The tape, with these keys and room for at least this many steps."""
+        steps = max(steps, len(self.tape.get(FLAGS, ())))
         for key, field in schema.items():
-            if key not in self.tape:
-                self.tape[key] = np.zeros(self._shape + field.shape, field.numpy)
+            if len(old := self.tape.get(key, ())) < steps:
+                self.tape[key] = np.zeros((steps, self._envs, *field.shape), field.numpy)
+                if len(old):
+                    self.tape[key][: len(old)] = old
         return self.tape
 
     def missing(self) -> int:
         """The fewest steps that could complete a block."""
+        if not self.cursor:
+            return self._length
         kept = self.tape[FLAGS][: self.cursor] < SKIP
         return max(0, self._length - int(kept.sum(0).min()))
 
     def cut(self) -> Arrays:
         """Each env's first `length` transitions."""
-        flags, envs = self.tape[FLAGS][: self.cursor], np.arange(self._shape[1])[:, None]
+        flags, envs = self.tape[FLAGS][: self.cursor], np.arange(self._envs)[:, None]
         steps = np.argsort(flags.T >= SKIP, axis=1, kind="stable")[:, : self._length]
         block = {key: array[steps, envs] for key, array in self.tape.items()}
         flags[steps, envs] = SKIP

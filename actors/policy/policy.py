@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,39 +12,30 @@ import numpy as np
 import torch
 
 from headrace.actors.options import Context, PolicyRecipe, call
-from headrace.actors.policy import randomness, weight_store
-from headrace.actors.policy.signature import (
-    ENV_INDEX,
-    PREVIOUS_ACTION,
-    PREVIOUS_REWARD,
-    Interface,
-    Signature,
-)
+from headrace.actors.policy import blame, randomness, weight_store
+from headrace.actors.policy.signature import ENV_INDEX, Interface, Signature, TiedWeight
 from headrace.actors.policy.weight_store import WeightStore
 from headrace.actors.spaces import exact
 from headrace.storage.errors import OptionError, SchemaError, key_name, missing_key
 from headrace.storage.schema import (
     ACTION,
     DONE,
-    IS_INIT,
     OBSERVATION,
     POLICY_VERSION,
-    REWARD,
-    TERMINATED,
     TRAJ_IDS,
-    TRUNCATED,
     Arrays,
     Field,
     Key,
     Schema,
     as_key,
+    schema_of,
     under,
 )
 from headrace.storage.tensors import cuda
 from headrace.storage.tensors.arrays import field_of, to_array, to_tensor
 
 _POLICY = "The policy"
-_RECORDED = (REWARD, DONE, TERMINATED, TRUNCATED, TRAJ_IDS, POLICY_VERSION, ("next", *OBSERVATION))
+_DERIVED = (DONE, TRAJ_IDS, POLICY_VERSION, ("next", *OBSERVATION))
 
 
 class Policy:
@@ -52,21 +44,26 @@ class Policy:
     store: WeightStore
 
     def __init__(self, recipe: PolicyRecipe, context: Context) -> None:
-        torch.set_grad_enabled(False)  # For this actor's thread only.
+        # Envs share the thread and may need gradients. This is far cheaper to enter than no_grad.
+        self._no_grad = torch.set_grad_enabled(False)
+        torch.set_grad_enabled(self._no_grad.prev)
         self._acting = recipe.acting
         self._device = cuda.resolve(recipe.acting.device, "Acting.device")
         seeded = functools.partial(
             randomness.seeded, device=self._device, shares_process=recipe.shares_process
         )
-        self.module = recipe.copier()
+        # Weights are made with the same draws in every actor, so that version 0 is one policy.
+        self.scope = seeded(recipe.seed)
+        self._own_scope = functools.partial(seeded, context.seed)
+        self.module, self._is_factory = recipe.copier(), recipe.is_factory
         if recipe.is_factory:
-            with seeded(recipe.seed)():  # The same in every actor, so version 0 is one policy.
+            with self.scope(), self._no_grad:
                 self.module = call(self.module, context)
         if not callable(self.module):
             raise OptionError(f"policy_factory returned {self.module!r:.80}, which isn't callable.")
         if isinstance(self.module, torch.nn.Module):
-            self.module = self.module.to(self._device).eval()
-        self.scope = seeded(context.seed)
+            module = self.module.to(self._device)
+            self.module = module.train() if recipe.acting.training else module.eval()
         self._forward = self.module
         if options := recipe.acting.compile:
             self._forward = torch.compile(self.module, **({} if options is True else options))
@@ -80,44 +77,51 @@ class Policy:
         """Call the policy on first observations, to learn what it reads and writes."""
         self._interface = interface
         count = len(next(iter(interface.example.values())))
-        inputs, state = dict(interface.observation.schema), {}
+        inputs, state, previous = dict(interface.observation.schema), {}, {}
         if self._keyed:
-            inputs, given = self._wanted(interface), self._initial_state()
-            inputs |= {key: field_of(key, value, 0) for key, value in given.items()}
-            state = {key: to_array(value) for key, value in given.items()}
+            inputs = self._wanted(interface)
+            # An env may declare the policy's state, with its first value, as TorchRL's primers do.
+            state = {k: interface.example[k][0] for k in inputs if self._is_primed(k)}
+            previous = {k: source for k, (source, _) in interface.previous().items() if k in inputs}
+            for key, value in self._initial_state().items():
+                inputs[key], state[key] = field_of(key, value, 0), to_array(value)
         elif self._acting.initial_state:
             raise OptionError("initial_state needs a policy that is a TensorDictModule.")
-        self.signature = Signature(
-            inputs, dict(interface.action.schema), state, weights_of(self.module)
-        )
+        self.signature = Signature(inputs, dict(interface.action.unrounded), state, previous)
+        self.signature.spaces = interface.observation.schema | interface.action.schema
         example = {key: np.zeros((count, *f.shape), f.numpy) for key, f in inputs.items()}
         example |= {key: array.copy() for key, array in interface.example.items() if key in inputs}
+        early = weights_of(self.module)
         if self._keyed:
             self._discover(example, count)
         elif interface.observation.plain and interface.action.plain and not self._staging:
             self._bare_action = interface.action.schema[ACTION]  # One array in, and one out.
-            self._action_type = getattr(torch, self._bare_action.dtype)
+            types = self._bare_action.dtype, interface.action.unrounded[ACTION].dtype
+            self._action_types = [getattr(torch, name) for name in types]
         self.act(example)
         self.signature.weights = weights_of(self.module)  # Lazy modules have them only now.
+        if not self._is_factory and (late := self.signature.weights.keys() - early.keys()):
+            made = self.module.state_dict()
+            self.signature.late_weights = {name: to_array(made[name]).copy() for name in late}
+        self.scope = self._own_scope()
         return self.signature
 
     def _wanted(self, interface: Interface) -> Schema:
-        offered = {
-            **interface.observation.schema,
-            IS_INIT: Field((1,), "bool"),
-            ENV_INDEX: Field((), "int64"),
-            PREVIOUS_REWARD: Field((1,), "float32"),
-            **{PREVIOUS_ACTION + key[1:]: field for key, field in interface.action.schema.items()},
-        }
+        offered = schema_of(interface.example) | {ENV_INDEX: Field((), "int64")}
+        offered |= {key: field for key, (_, field) in interface.previous().items()}
         reads = [as_key("in_keys", key) for key in self.module.in_keys]
         writes = [as_key("out_keys", key) for key in self.module.out_keys]
         self._carried = [key[1:] for key in writes if key[0] == "next" and len(key) > 1]
         for key in reads:
             known = any(under(name, key) for name in offered) or key in self._carried
             if not known and key not in writes and key != ("_",):
-                raise missing_key(key, _POLICY, offered)
-        wanted = [*reads, OBSERVATION]
-        return {k: f for k, f in offered.items() if any(under(k, key) for key in wanted)}
+                raise blame.unknown_input(key, offered)
+        read = {k: f for k, f in offered.items() if any(under(k, key) for key in reads)}
+        return interface.observation.schema | read
+
+    def _is_primed(self, key: Key) -> bool:
+        declared = key in self._interface.observation.schema and "observation" not in key
+        return declared and any(under(key, carried) for carried in self._carried)
 
     def _initial_state(self) -> dict[Key, torch.Tensor]:
         state = {}
@@ -132,7 +136,8 @@ class Policy:
         signature = self.signature
         absent = [k for k in self._carried if not any(under(s, k) for s in signature.state)]
         try:
-            outputs = self._call_keyed(example, count)
+            with self._no_grad:
+                outputs = self._call_keyed(example, count)
         except (TypeError, AttributeError, KeyError) as error:
             if not absent:
                 raise
@@ -142,9 +147,10 @@ class Policy:
                 "torch.zeros(size)})."
             ) from error
         for key, value in outputs.items():
-            if key in signature.inputs or under(key, ACTION) or key == ("_",):
+            if key in signature.inputs | signature.outputs or under(key, ACTION) or key == ("_",):
                 continue
-            if any(under(key, recorded) for recorded in _RECORDED):
+            carried = key[0] == "next" and key[1:] in signature.state
+            if not carried and any(under(key, k) for k in (*_DERIVED, *self._interface.recorded)):
                 raise SchemaError(f"The policy writes {key_name(key)}, which collectors record.")
             field = signature.outputs[key] = field_of(key, value, 1)
             if key[0] == "next":
@@ -170,10 +176,19 @@ class Policy:
         if weights:
             loaded, fields = self.module.state_dict(), self.store.fields
             loaded.update({name: to_tensor(array, fields[name]) for name, array in weights.items()})
-            self.module.load_state_dict(loaded)
+            with self._no_grad:
+                self.module.load_state_dict(loaded)
 
     def act(self, inputs: Arrays) -> Arrays:
         """The outputs for a batch. They may share memory with the inputs or the policy."""
+        try:
+            with self._no_grad:
+                return self._act(inputs)
+        except Exception as error:
+            blame.explain_call(error, inputs, self.module, max(self.version, 0))
+            raise
+
+    def _act(self, inputs: Arrays) -> Arrays:
         if field := self._bare_action:
             seen = inputs[OBSERVATION]
             if self.scope is contextlib.nullcontext:
@@ -181,7 +196,7 @@ class Policy:
             else:
                 with self.scope():
                     value = self._forward(torch.from_numpy(seen))
-            if type(value) is torch.Tensor and value.dtype is self._action_type:
+            if type(value) is torch.Tensor and value.dtype in self._action_types:
                 array = to_array(value)
                 fits = array.shape == (len(seen), *field.shape)
                 if fits and (array.dtype.kind != "f" or _finite(array)):
@@ -191,28 +206,33 @@ class Policy:
         if self._keyed:
             return self._checked(self._call_keyed(inputs, count), count)
         tensors, shape = self._tensors(inputs), self._interface.observation
-        nested = tensors[OBSERVATION] if shape.plain else shape.build(lambda key, _: tensors[key])
+        nested = shape.build(lambda key, _: tensors[key])
+        if not shape.root:  # All keys of a row's root, of which one may be the observation.
+            nested = nested.get("observation", nested)
         with self.scope():
-            given = self._interface.action.split(self._forward(nested), "the policy")
+            value = self._forward(nested)
+        try:
+            given = self._interface.action.split(value, "the policy")
+        except SchemaError as error:
+            raise blame.with_hint(error, value, None) from None
         return self._checked(given, count)
 
     def _checked(self, given: Mapping[Key, Any], count: int) -> Arrays:
         outputs, action = {}, self._interface.action
         for key, field in self.signature.outputs.items():
-            if (value := given.get(key)) is None:
+            if (returned := given.get(key)) is None:
                 raise missing_key(key, "Each call of the policy", given)
+            value, shape = returned, (count, *field.shape)
             if isinstance(value, torch.Tensor):
                 half = key in action.schema and value.dtype == torch.bfloat16
                 value = to_array(value.float() if half else value)
-            shape_ok = type(value) is np.ndarray and value.shape == (count, *field.shape)
-            if not shape_ok or value.dtype != field.numpy:
-                value = exact(value, (count, *field.shape), field.numpy, key, _POLICY)
-                value = value.astype(field.numpy)
+            if type(value) is not np.ndarray or value.shape != shape or value.dtype != field.numpy:
+                try:
+                    value = exact(value, shape, field.numpy, key, _POLICY).astype(field.numpy)
+                except SchemaError as error:
+                    raise blame.with_hint(error, returned, action.leaves.get(key)) from None
             if value.dtype.kind == "f" and key in action.schema and not _finite(value):
-                raise SchemaError(
-                    f"The policy gave NaN or infinite values for {key_name(key)}, with the weights "
-                    f"of version {max(self.version, 0)}."
-                )
+                raise blame.not_finite(key, max(self.version, 0))
             outputs[key] = value
         return outputs
 
@@ -226,6 +246,9 @@ class Policy:
         from headrace.storage.tensors import tensordicts
 
         data = tensordicts.nest(self._tensors(inputs), (count,))
+        for name, size in self._interface.agents.items():
+            if name in data:
+                data[name].batch_size = (count, size)
         with self.scope():
             return tensordicts.flatten(self._forward(data))
 
@@ -235,12 +258,18 @@ def _finite(values: Any) -> bool:
 
 
 def weights_of(module: Any) -> dict[str, Field]:
+    """The tensors of a state dict. Names of the same numbers, as of a shared layer, are tied."""
     state: Mapping[str, Any] = module.state_dict() if hasattr(module, "state_dict") else {}
-    return {
-        name: field_of((name,), value, 0)
-        for name, value in state.items()
-        if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
-    }
+    fields, names = {}, defaultdict[object, list[str]](list)
+    for name, value in state.items():
+        if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
+            fields[name] = field = field_of((name,), value, 0)
+            names[value.data_ptr() or name, field, value.stride()].append(name)
+    for tied in names.values():
+        if len(tied) > 1:
+            first = fields[tied[0]]
+            fields |= dict.fromkeys(tied, TiedWeight(first.shape, first.dtype, tuple(tied)))
+    return fields
 
 
 def _explore(kind: str) -> None:

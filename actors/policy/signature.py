@@ -4,20 +4,45 @@ from dataclasses import dataclass, field
 
 from headrace.actors.spaces import Shape
 from headrace.storage.errors import SchemaError, key_name
-from headrace.storage.schema import ACTION, OBSERVATION, Arrays, Field, Key, Schema, under
+from headrace.storage.schema import Array, Arrays, Field, Key, Schema
 
 ENV_INDEX: Key = ("env_index",)
-PREVIOUS_ACTION: Key = ("previous_action",)
-PREVIOUS_REWARD: Key = ("previous_reward",)
+PLAYER: Key = ("player",)
 
 
 @dataclass
 class Interface:
-    """A collector's envs as a policy meets them. `example` has real first observations."""
+    """A collector's envs as a policy meets them.
+
+    Attributes:
+        example: Real first values of all that the envs offer a policy.
+        rewards: The keys of the rewards, with their fields.
+        agents: The size of each group of agents, whose keys have that axis after the envs'.
+        recorded: The keys that the envs fill in.
+    """
 
     observation: Shape
     action: Shape
     example: Arrays
+    rewards: Schema
+    agents: dict[str, int]
+    recorded: list[Key]
+
+    def previous(self) -> dict[Key, tuple[Key, Field]]:
+        """`previous_action` and the like, each with the key that it repeats and its field."""
+        found = {}
+        for source, own in (self.action.schema | self.rewards).items():
+            key = source[1:] if source in self.rewards else source
+            at = key.index("action") if "action" in key else len(key) - 1
+            found[*key[:at], f"previous_{key[at]}", *key[at + 1 :]] = source, own
+        return found
+
+
+@dataclass(frozen=True)
+class TiedWeight(Field):
+    """An entry of a state dict that has several `names`."""
+
+    names: tuple[str, ...]
 
 
 @dataclass
@@ -28,22 +53,23 @@ class Signature:
         inputs: The observation, and whatever else the policy reads.
         outputs: The action, and whatever else it writes.
         state: For each key that is carried from step to step, its value at a reset.
+        previous: For each input that repeats a key of the last step, that key.
         weights: The tensors of the policy's state dict.
+        late_weights: The values of those that the user's own module has yet to make.
+        spaces: The observations and actions that the policy was tried on.
     """
 
     inputs: Schema
     outputs: Schema
     state: Arrays = field(default_factory=dict)
+    previous: dict[Key, Key] = field(default_factory=dict)
     weights: dict[str, Field] = field(default_factory=dict)
+    late_weights: dict[str, Array] = field(default_factory=dict)
+    spaces: Schema = field(default_factory=dict)
 
     def check_serves(self, interface: Interface, collector: int) -> None:
         """Refuse envs with other spaces than those that the policy was tried on."""
-        own = interface.observation.schema | interface.action.schema
-        tried = {
-            key: found
-            for key, found in (self.inputs | self.outputs).items()
-            if under(key, OBSERVATION) or under(key, ACTION)
-        }
+        own, tried = interface.observation.schema | interface.action.schema, self.spaces
         for key in own | tried:
             if own.get(key) != tried.get(key):
                 raise SchemaError(

@@ -3,37 +3,49 @@
 import contextlib
 import copy
 import importlib
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 import torch
 from gymnasium.envs import registration
-from gymnasium.vector import VectorEnv
 
+from headrace.actors.collect import adapters
+from headrace.actors.collect.source import EnvSource
 from headrace.storage import checks
 from headrace.storage.errors import OptionError
 
 
-def env_sources(env: Any, num_collectors: int | None) -> list[Any]:
-    """One source for each collector."""
+def env_sources(env: Any, num_collectors: int | None, kwargs: Any = None) -> list[EnvSource]:
+    """One source for each collector. `kwargs` are the user's `env_kwargs`."""
+    checks.instance("env_kwargs", kwargs, (Mapping, type(None)), "a dict")
+    kwargs = dict(kwargs or {})
+    for name in kwargs:
+        checks.instance("A key of env_kwargs", name, str, "a string")
     if num_collectors is not None:
         num_collectors = checks.whole("num_collectors", num_collectors)
     if not isinstance(env, list | tuple):
-        return [_source(env)] * (num_collectors or 2)
+        return [_source(env, kwargs)] * (num_collectors or 2)
     if not env or len(env) != (num_collectors or len(env)):
         raise OptionError(
             f"env lists {len(env)} envs, but it needs one for each collector, and "
             f"num_collectors={num_collectors}."
         )
-    return [_source(one) for one in env]
+    return [_source(one, kwargs) for one in env]
 
 
-def _source(env: Any) -> Any:
-    if isinstance(env, str):
-        return env if ":" in env else _spec(env)  # "module:Id" is imported where it is made.
-    if isinstance(env, gym.Env | VectorEnv | registration.EnvSpec) or callable(env):
-        return env
-    raise OptionError(f"env must be a Gymnasium id, a factory, an env or a list, not {env!r}.")
+def _source(env: Any, kwargs: dict[str, Any]) -> EnvSource:
+    if isinstance(env, str):  # "module:Id" is imported where it is made.
+        return EnvSource(env if ":" in env else _spec(env), kwargs)
+    if adapters.kind_of(env):
+        if kwargs:
+            raise OptionError("env_kwargs are for an id or a factory, but env is already made.")
+    elif not callable(env) and not isinstance(env, registration.EnvSpec):
+        raise OptionError(
+            f"env must be a Gymnasium id, a factory, an env or a list, not {env!r:.80}. An env is "
+            f"{adapters.TAKEN}."
+        )
+    return EnvSource(env, kwargs)
 
 
 def _spec(name: str) -> registration.EnvSpec:
@@ -64,9 +76,12 @@ def check_policy(policy: Any, factory: Any) -> None:
 
 
 def on_host(policy: Any) -> Any:
-    """The policy, or a copy of it on the CPU if it is on a GPU, which an actor may not have."""
-    if isinstance(policy, torch.nn.Module):
-        tensors = [*policy.parameters(), *policy.buffers()]
-        if not all(tensor.is_cpu for tensor in tensors):
-            return copy.deepcopy(policy).cpu()
+    """The policy, or if actors couldn't take that, a copy on the CPU with no history."""
+    if not isinstance(policy, torch.nn.Module):
+        return policy
+    # Pruning and weight_norm keep a computed weight as an attribute, which deepcopy refuses.
+    attributes = [value for module in policy.modules() for value in vars(module).values()]
+    computed = {id(a): a.detach().clone() for a in attributes if torch.is_tensor(a) and a.grad_fn}
+    if computed or not all(t.is_cpu for t in (*policy.parameters(), *policy.buffers())):
+        return copy.deepcopy(policy, computed).cpu()
     return policy

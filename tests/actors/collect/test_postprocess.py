@@ -122,3 +122,66 @@ async def test_its_draws_are_seeded_and_leave_the_caller_s_alone():
 async def test_a_result_that_cannot_be_stored_is_explained(function, message):
     with pytest.raises(hr.SchemaError, match=message):
         await collect(postprocess=function)
+
+
+async def test_the_bookkeeping_that_it_drops_from_transitions_is_put_back():
+    def slim(rollout):
+        return rollout.select("observation", "action", "next")
+
+    options = {"postprocess": slim, "policy": stamping(), "total_steps": 96}
+    async with small(buffer=listing_buffer(), **options) as pipe:
+        rows = await stored(pipe)
+    assert_transitions(rows, 3)
+    assert len(rows["collector", "traj_ids"].unique()) == 32
+    assert (rows["policy_version"] == 0).all()
+    assert "is_init" not in await collect(postprocess=slim)
+
+
+def flip_in_place(rollout):
+    return rollout.update_(rollout[:, torch.arange(7, -1, -1)])
+
+
+@pytest.mark.parametrize(
+    "reorder",
+    [
+        lambda rollout: rollout[:, torch.randperm(8)],
+        lambda rollout: rollout[:, torch.randperm(8)].select("observation", "next"),
+        lambda rollout: rollout[:, ::2],
+        lambda rollout: rollout.transpose(0, 1),
+        lambda rollout: rollout.reshape(1, -1),
+        flip_in_place,
+    ],
+    ids=["shuffled", "without ids", "thinned", "transposed", "joined", "in place"],
+)
+async def test_steps_that_it_reorders_form_no_window(reorder, caplog):
+    options = {"postprocess": reorder, "total_steps": 64, "num_collectors": 1}
+    async with small(lambda: Counter(100), buffer=hr.ReplayBuffer(999), **options) as pipe:
+        await pipe.join()
+        batch = await pipe.sample(200, n_step=3, gamma=1)
+    assert (batch["steps_to_next_obs"] == 1).all()
+    assert caplog.text.count("stored as independent") == 1
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+async def test_envs_that_it_reorders_have_windows_only_within_a_rollout(scale):
+    def swap_every_other(rollout):
+        odd = rollout["observation"][0, 0, 2] // 8 % 2
+        for key in ("observation", ("next", "observation")):
+            rollout[key] *= scale
+        return rollout[torch.tensor([1, 0])] if odd else rollout
+
+    options = {"postprocess": swap_every_other, "total_steps": 128}
+    async with small(lambda: Counter(100), buffer=hr.ReplayBuffer(999), **options) as pipe:
+        await pipe.join()
+        assert_consecutive(await pipe.sample(500, sequence_length=3))
+
+
+async def test_an_episode_that_it_ends_by_one_flag_alone_stops_windows():
+    def cut(rollout):
+        rollout["next", "truncated"] = rollout["next", "observation"][..., 2:] % 2 == 0
+        return rollout.exclude(("next", "done"))
+
+    options = {"postprocess": cut, "buffer": hr.ReplayBuffer(999), "total_steps": 64}
+    async with small(lambda: Counter(100), **options) as pipe:
+        await pipe.join()
+        assert (await pipe.sample(200, n_step=5, gamma=0.5))["steps_to_next_obs"].max() == 2

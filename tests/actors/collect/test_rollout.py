@@ -14,16 +14,19 @@ SERIAL = ("serial",)
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 7))
 def test_episodes_do_not_depend_on_where_tapes_are_cut(lengths, steps):
-    tally, lengths = EpisodeTracker(len(lengths), first_env=10, stream=1), np.array(lengths)
+    tally, lengths = (
+        EpisodeTracker(len(lengths), first_env=10, stream=1, rewards=[REWARD]),
+        np.array(lengths),
+    )
     times = np.arange(4 * steps)[:, None] % lengths
     tape = {key: np.zeros(times.shape + f.shape, f.numpy) for key, f in SCHEMA.items()}
     tape[IS_INIT][..., 0], tape[TRUNCATED][..., 0] = times == 0, times == lengths - 1
     tape[REWARD][:] = 0.5
     finished = [
-        tally.complete({key: array[first : first + steps] for key, array in tape.items()})
+        tally.complete({key: array[first : first + steps] for key, array in tape.items()}, [])
         for first in range(0, len(times), steps)
     ]
-    returns, sizes, _, envs = map(np.concatenate, zip(*finished, strict=True))
+    returns, sizes, _, envs, *_ = map(np.concatenate, zip(*finished, strict=True))
     assert len(sizes) == (len(times) // lengths).sum()
     assert (sizes == lengths[envs - 10]).all()
     assert (returns == sizes / 2).all()
@@ -34,11 +37,12 @@ def test_episodes_do_not_depend_on_where_tapes_are_cut(lengths, steps):
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 7), st.booleans())
 def test_a_block_is_consecutive_steps_that_no_earlier_block_had(lengths, steps, carry):
-    backlog, lengths = Backlog(len(lengths), steps, carry * steps, skips=True), np.array(lengths)
-    tape = backlog.fit({FLAGS: DERIVED[FLAGS], SERIAL: Field((), "int64")})
+    backlog, lengths = Backlog(len(lengths), steps, carry * steps), np.array(lengths)
+    schema = {FLAGS: DERIVED[FLAGS], SERIAL: Field((), "int64")}
     clock, last = 0, np.full(len(lengths), -1)
     for _ in range(12):
         while missing := backlog.missing():
+            tape = backlog.fit(schema, backlog.cursor + missing)
             for _ in range(missing):
                 episode, time = np.divmod(clock, lengths + 1)
                 tape[FLAGS][backlog.cursor] = SKIP * (time == lengths)

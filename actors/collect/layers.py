@@ -1,0 +1,64 @@
+"""An env as a stack of wrappers, whichever library's they are."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+
+_MISSING: Any = object()
+_INNER = ("env", "aec_env", "base_env", "_env")
+_ENVS = (gym.Env, gym.vector.VectorEnv)
+_WRAPPERS = (gym.Wrapper, gym.vector.VectorWrapper)
+
+
+def layers(env: Any, *, held: bool = False) -> Iterator[Any]:
+    """The env, and each one that it wraps, from the outside in.
+
+    With `held`, it goes on to an env that a plain Gymnasium env keeps, and may or may not pass on.
+    """
+    seen: list[Any] = []
+    while env is not None and not any(env is layer for layer in seen):
+        yield env
+        seen.append(env)
+        if isinstance(env, _ENVS) and not isinstance(env, _WRAPPERS) and not held:
+            return
+        # A torch module keeps its submodules apart.
+        inner = {**(names := getattr(env, "__dict__", {})), **names.get("_modules", {})}
+        env = next((inner[name] for name in _INNER if _steps(inner.get(name))), None)
+
+
+def _steps(value: Any) -> bool:
+    return hasattr(type(value), "step") and hasattr(type(value), "reset")
+
+
+def is_a(env: Any, module: str, name: str) -> bool:
+    """Whether it is of that class. An object of a library's classes has imported the library."""
+    return isinstance(env, getattr(sys.modules.get(module), name, ()))
+
+
+def own(layer: Any, name: str) -> bool:
+    """Whether the layer has the attribute itself, rather than by asking the env that it wraps."""
+    return inspect.getattr_static(layer, name, _MISSING) is not _MISSING
+
+
+def attribute(env: Any, name: str) -> Any:
+    """The attribute of the outermost layer that has it, or None."""
+    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
+
+
+def members(layer: Any) -> list[Any]:
+    """The envs of a layer that steps several in this process."""
+    if isinstance(layer, gym.vector.SyncVectorEnv):
+        return list(layer.envs)
+    serial = getattr(layer, "__dict__", {}).get("_envs")  # As TorchRL's SerialEnv has them.
+    return list(serial) if isinstance(serial, list) and all(map(_steps, serial)) else []
+
+
+def every_layer(env: Any, *, held: bool = False) -> Iterator[Any]:
+    """The env's layers, and those of its members."""
+    for layer in layers(env, held=held):
+        yield layer
+        for member in members(layer):
+            yield from every_layer(member, held=held)

@@ -1,0 +1,109 @@
+"""Common mistakes of envs and policies, each named for what it is and who made it."""
+
+import inspect
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from headrace.actors.collect.layers import layers
+from headrace.actors.spaces import Shape
+from headrace.storage.errors import SchemaError, key_name
+from headrace.storage.schema import Array, Arrays, Key
+
+_OLD_API = (
+    "That is the old Gym interface. Update the env, or wrap it with Shimmy's GymV21Compatibility."
+)
+
+_log = logging.getLogger("headrace")
+
+
+class Warnings:
+    """What is suspect but may be meant. Each cause is told once."""
+
+    def __init__(self) -> None:
+        self._told: set[object] = set()
+
+    def __contains__(self, cause: object) -> bool:
+        return cause in self._told
+
+    def once(self, cause: object, message: str) -> None:
+        if cause not in self._told:
+            self._told.add(cause)
+            _log.warning("%s", message)
+
+
+def first_reset(env: Any, **arguments: Any) -> tuple[Any, Any]:
+    try:
+        return checked_reset(env.reset(**arguments))
+    except TypeError as error:
+        for layer in layers(env):
+            code = getattr(inspect.unwrap(layer.reset), "__code__", None)
+            if (
+                code
+                and not code.co_flags & inspect.CO_VARKEYWORDS
+                and "seed" not in code.co_varnames
+            ):
+                raise SchemaError(
+                    f"{type(layer).__name__}.reset() takes no seed ({error}). It must be "
+                    f"reset(self, *, seed=None, options=None). {_OLD_API}"
+                ) from error
+        raise
+
+
+def checked_reset(result: Any) -> tuple[Any, Any]:
+    if isinstance(result, tuple | list) and len(result) == 2:
+        seen, info = result
+        if type(info) is dict or info is None or isinstance(info, Mapping | list):
+            return seen, info
+    raise SchemaError(
+        f"The env's reset() returned {result!r:.80}, but must return (observation, info). "
+        + _OLD_API
+    )
+
+
+def explain_step(error: Exception, action: Shape, actions: Arrays) -> None:
+    """Raise a better error for one from a step, if a restart would only repeat it."""
+    # Python's own words are all there is to go by, as a wrapper may have done the unpacking.
+    if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
+        raise SchemaError(
+            "The env's step() returned 4 values, but must return 5: (observation, reward, "
+            f"terminated, truncated, info). {_OLD_API}"
+        ) from error
+    for key, space in action.leaves.items():
+        if stray := _stray_action(key, space, actions[key]):
+            raise SchemaError(f"{stray} The env raised {error!r:.200}.") from error
+
+
+def _stray_action(key: Key, space: Any, chosen: Array) -> str | None:
+    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete) or not chosen.size:
+        return None
+    choices = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    outside = (chosen < space.start) | (chosen - space.start >= choices)
+    if not outside.any():
+        return None
+    return (
+        f"The policy gave {chosen[outside].flat[0]} for {key_name(key)}, which is outside the "
+        f"action space {space}. Give the policy one output for each choice."
+    )
+
+
+def warn_of_values(
+    tape: Arrays, kept: Array, from_env: list[Key], action: Shape, warnings: Warnings
+) -> None:
+    """Look over a rollout's real rows. Once a rollout costs far less than once a step."""
+    for key in from_env:
+        array = tape[key]
+        suspect = array.dtype.kind == "f" and "NaN" not in warnings and not np.isfinite(array).all()
+        if suspect and len(odd := array[kept][~np.isfinite(array[kept])]):
+            warnings.once(
+                "NaN",
+                f"The env gave {odd[0]} for {key_name(key)}, which is stored as it is. NaN and "
+                "infinite values spoil most losses: mend the env, or wrap it to replace them.",
+            )
+    for key, space in action.leaves.items():
+        suspect = key not in warnings and bool(_stray_action(key, space, tape[key]))
+        if suspect and (stray := _stray_action(key, space, tape[key][kept])):
+            warnings.once(key, stray)

@@ -1,0 +1,213 @@
+"""A batched env's autoreset mode is known or checked, and its tensors are taken as they come."""
+
+import envpool
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.vector import AutoresetMode
+
+import headrace as hr
+from tests.collecting import collect, listing_buffer, parity, small, stored
+from tests.envs import Counter, assert_transitions
+from tests.kinds import Simulator, Single, vector
+
+
+class Silent(gym.vector.VectorEnv):
+    """Declares no mode. It observes the step, or `start` at first, and pays `pay(step)`."""
+
+    num_envs = 2
+    single_observation_space = gym.spaces.Box(0, 9, (1,))
+    single_action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, resets, pay=np.sign, start=lambda: 0):
+        self.resets, self.pay, self.start = resets, pay, start
+
+    def observe(self):
+        return np.array([[time or self.start()] for time in self.time], "f4")
+
+    def reset(self, *, seed=None, options=None):
+        self.time = np.zeros(2)
+        return self.observe(), {}
+
+    def step(self, actions):
+        self.time = (self.time + 1) * ((self.time < 3) | (self.resets != "next"))
+        reward, done = self.pay(self.time), self.time >= 3
+        self.time *= ~done | (self.resets != "same")
+        return self.observe(), reward, done, np.zeros(2, bool), {}
+
+
+def sparse(time):
+    return 1.0 * (time == 3)
+
+
+def noise():
+    return np.random.default_rng().random()
+
+
+@pytest.mark.parametrize("buffered", [False, True])
+@pytest.mark.parametrize(
+    "arguments",
+    [("same",), ("same", sparse), ("same", np.sign, noise), ("never", sparse)],
+    ids=["same step", "sparse rewards", "random starts", "no resets"],
+)
+async def test_an_undeclared_mode_that_is_not_next_step_fails_before_a_row_is_false(
+    arguments, buffered
+):
+    buffer = hr.ReplayBuffer(99) if buffered else None
+    options = {"rollout_length": 3, "total_steps": 6, "num_collectors": 1, "buffer": buffer}
+    async with small(lambda: Silent(*arguments), **options) as pipe:
+        with pytest.raises(hr.SchemaError, match=r"no autoreset mode.*Recording\(autoreset"):
+            await (pipe.join() if buffered else anext(pipe.rollouts()))
+        stats = await pipe.stats()
+    assert (stats.steps, stats.restarts) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warns"),
+    [((), False), ((np.ones_like,), False), ((np.sign, noise), False), ((sparse, noise), True)],
+)
+async def test_an_undeclared_next_step_env_loses_no_step(arguments, warns, caplog):
+    options = {"rollout_length": 3, "total_steps": 36, "num_collectors": 1}
+    async with small(lambda: Silent("next", *arguments), buffer=listing_buffer(), **options) as p:
+        rows = await stored(p)
+    pairs = torch.cat([rows["observation"].floor(), rows["next", "observation"]], 1)
+    assert sorted(pairs.tolist()) == [[0, 1]] * 12 + [[1, 2]] * 12 + [[2, 3]] * 12
+    assert len(caplog.records) == caplog.text.count("autoreset=") == warns
+
+
+@pytest.mark.parametrize("final", ["final_obs", "final_observation"])
+async def test_a_final_observation_shows_same_step_autoreset(final):
+    assert_transitions(await collect(lambda: Simulator(final, mode=None)), 3)
+
+
+async def test_a_declared_mode_that_the_first_end_contradicts_is_refused():
+    with pytest.raises(hr.SchemaError, match="declares next-step autoreset"):
+        await collect(lambda: Simulator(mode=AutoresetMode.NEXT_STEP))
+
+
+@pytest.mark.parametrize("mode", ["same_step", "SameStep", AutoresetMode.SAME_STEP])
+async def test_a_stated_mode_takes_the_place_of_the_declared_one(mode):
+    recording = hr.Recording(autoreset=mode)
+    rollout = await collect(lambda: Simulator(mode=AutoresetMode.NEXT_STEP), recording=recording)
+    assert_transitions(rollout, 3)
+
+
+async def test_a_wrapper_that_changes_the_mode_is_believed():
+    class Resetting(gym.vector.VectorWrapper):
+        metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}  # noqa: RUF012
+
+        def step(self, actions):
+            final, reward, done, truncated, _ = self.env.step(actions)
+            seen = self.env.reset(options={"reset_mask": done})[0] if done.any() else final
+            return seen, reward, done, truncated, {"final_obs": final}
+
+    assert_transitions(await collect(lambda: Resetting(vector(AutoresetMode.DISABLED))), 3)
+
+
+@pytest.mark.parametrize(("fallback", "last"), [("previous", [0, 2]), ("reset", [1, 0])])
+async def test_a_simulator_with_no_final_observations_needs_to_say_what_stands_in(fallback, last):
+    def make():
+        return Simulator(final=None, mode=None)
+
+    with pytest.raises(hr.MissingKeyError, match="final_fallback"):
+        await collect(make, recording=hr.Recording(autoreset="same_step"))
+    recording = hr.Recording(autoreset="same_step", final_fallback=fallback)
+    rollout = await collect(make, policy=lambda seen: seen.zero_()[:, 0], recording=recording)
+    assert rollout["next", "observation"][0, :4, 1:].tolist() == [[0, 1], [0, 2], last, [1, 1]]
+
+
+class Manual(Simulator, gym.Env):
+    """As ManiSkill's bare env: it resets nothing itself, and is told which envs by `env_idx`."""
+
+    def __init__(self, chosen="env_idx"):
+        super().__init__(mode=None, lengths=(3, 5))
+        self.chosen = chosen
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            return super().reset(seed=seed)
+        self.seen[options.get(self.chosen, slice(None)), 2] = 0
+        return self.seen, {}
+
+    def step(self, actions):
+        self.seen[:, 2] += 1
+        time = self.seen[:, 2]
+        return self.seen, time.float(), time >= self.lengths, torch.zeros(2, dtype=torch.bool), {}
+
+
+async def test_with_autoreset_disabled_only_the_ended_envs_are_reset():
+    options = {"recording": hr.Recording(autoreset="disabled"), "num_collectors": 1}
+    rollout = await collect(lambda: gym.Wrapper(Manual()), **options)
+    assert_transitions(rollout[0], 3)
+    assert_transitions(rollout[1], 5)
+    with pytest.raises(hr.SchemaError, match="must reset only those in the mask"):
+        await collect(lambda: Manual(chosen="nothing"), **options)
+
+
+async def test_a_vector_env_that_gives_tensors_may_still_take_arrays():
+    class Mixed(Simulator, gym.vector.VectorEnv):
+        def step(self, actions):
+            return super().step(torch.from_numpy(actions))
+
+    assert_transitions(await collect(Mixed, max_restarts=0), 3)
+
+
+async def test_a_batch_of_one_that_a_wrapper_makes_single_is_single():
+    class Unbatched(Counter):
+        num_envs = 1
+        single_observation_space = Counter.observation_space
+        single_action_space = Counter.action_space
+
+    assert_transitions(await collect(Unbatched), 3)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("mode", AutoresetMode)
+async def test_workers_that_send_observations_through_pipes_give_real_steps(mode):
+    def make():
+        options = {"autoreset_mode": mode, "shared_memory": False, "context": "fork"}
+        return gym.vector.AsyncVectorEnv([Counter] * 2, **options)
+
+    assert_transitions(await collect(make, rounds=2, num_collectors=1), 3)
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+async def test_infos_may_come_as_a_list(mode):
+    def make():
+        return gym.wrappers.vector.DictInfoToList(vector(mode, Single))
+
+    rollout = await collect(make, policy=parity, recording=hr.Recording(info_keys=["time"]))
+    assert_transitions(rollout, 3)
+    assert torch.equal(rollout["next", "info", "time"], rollout["next", "observation"][..., 2])
+
+
+async def test_final_observations_that_a_reset_overwrote_are_pointed_out(caplog):
+    class Aliasing(Simulator):
+        def step(self, actions):
+            *results, info = super().step(actions)
+            return *results, info | {"final_obs": self.seen}
+
+    await collect(Aliasing, num_collectors=1)
+    assert "If the env reuses one array" in caplog.text
+
+
+async def test_envpool_stores_no_reset_as_a_step(caplog):
+    def make(context):
+        return envpool.make_gymnasium("CartPole-v1", num_envs=4, seed=context.seed)
+
+    recording = hr.Recording(info_keys=["elapsed_step"])
+    async with small(make, buffer=listing_buffer(), total_steps=512, recording=recording) as pipe:
+        rows = await stored(pipe)
+    seen, following = rows["observation"], rows["next", "observation"]
+    torch.testing.assert_close(following[:, 0], seen[:, 0] + 0.02 * seen[:, 1])
+    assert torch.equal(rows["is_init"][:, 0], rows["next", "info", "elapsed_step"] == 1)
+    assert len(seen.unique(dim=0)) == 512
+    assert not caplog.records
+
+
+async def test_an_envpool_must_answer_in_order_and_should_be_seeded(caplog):
+    with pytest.raises(hr.OptionError, match="Leave batch_size out"):
+        await collect(lambda: envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2))
+    await collect(lambda: envpool.make_gymnasium("CartPole-v1", num_envs=2))
+    assert "seed=context.seed" in caplog.text
