@@ -18,7 +18,7 @@ from headrace.actors.runtime.runtime import Actor, Runtime
 from headrace.buffer import About, ReplayBuffer, check_placing
 from headrace.control.run import Run
 from headrace.control.weights import as_tensors, checked, publish
-from headrace.service import Service, Stream
+from headrace.control.service import Service, Stream
 from headrace.stats import PipelineStats
 from headrace.storage.errors import ClosedError, OptionError
 from headrace.storage.threads import in_thread

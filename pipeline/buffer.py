@@ -22,8 +22,8 @@ from headrace.replay import checkpoint
 from headrace.replay.batch import Batcher, Order, priority_update
 from headrace.replay.options import configure
 from headrace.replay.prefetch import Fetched, Prefetcher
-from headrace.replay.shards import Shards
-from headrace.service import Service, Stream, import_tensordict
+from headrace.control.shards import Shards
+from headrace.control.service import Service, Stream, import_tensordict
 from headrace.stats import BufferStats
 from headrace.storage import allocation, checks
 from headrace.storage.errors import ClosedError, FinishedError, OptionError

@@ -24,7 +24,7 @@ from headrace.control.run import NEW, Run
 from headrace.control.supervisor import Plan
 from headrace.control.weights import as_tensors, publish
 from headrace.replay import checkpoint
-from headrace.service import Service, Stream, import_tensordict
+from headrace.control.service import Service, Stream, import_tensordict
 from headrace.stats import Episode, PipelineStats
 from headrace.storage import checks
 from headrace.storage.errors import CheckpointError, OptionError

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from headrace import attached, buffer, pipeline
-from headrace.service import Service, Stream
+from headrace.control.service import Service, Stream
 from headrace.storage.tensors import cuda
 from headrace.storage.threads import LoopThread
 

@@ -97,7 +97,7 @@ async def test_a_slow_step_within_step_timeout_is_no_hang():
 
 
 async def test_join_raises_when_a_shard_cannot_be_started_again(monkeypatch):
-    monkeypatch.setattr("headrace.replay.shards._ATTEMPTS", 1)
+    monkeypatch.setattr("headrace.control.shards._ATTEMPTS", 1)
     async with inline(counter, total_steps=10**9) as pipe:
         monkeypatch.setattr(Shard, "start", lambda shard, node, host: overheat())
         monkeypatch.setattr(Shard, "heartbeat", lambda shard, wait: overheat())
