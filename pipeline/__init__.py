@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from headrace.buffer import ReplayBuffer
     from headrace.pipeline import Pipeline
     from headrace.stats import ActorInfo, BufferStats, Episode, PipelineStats, Times
+    from headrace.storage.sample.rings import ShardView
+    from headrace.storage.sample.sampler import Sampler
     from headrace.storage.sample.samplers import Prioritized, Uniform, WithoutReplacement
 
 __version__ = "0.1.0"
@@ -59,7 +61,9 @@ __all__ = [
     "Ray",
     "Recording",
     "ReplayBuffer",
+    "Sampler",
     "SchemaError",
+    "ShardView",
     "StallError",
     "Times",
     "Uniform",
@@ -69,7 +73,7 @@ __all__ = [
     "sync",
 ]
 
-_HOMES = {
+_MODULES = {
     "actors.runtime.inline": ("Inline",),
     "actors.options": ("Acting", "Central", "Context", "Recording"),
     "actors.runtime.ray_runtime": ("Ray",),
@@ -77,6 +81,8 @@ _HOMES = {
     "buffer": ("ReplayBuffer",),
     "pipeline": ("Pipeline",),
     "stats": ("ActorInfo", "BufferStats", "Episode", "PipelineStats", "Times"),
+    "storage.sample.rings": ("ShardView",),
+    "storage.sample.sampler": ("Sampler",),
     "storage.sample.samplers": ("Prioritized", "Uniform", "WithoutReplacement"),
 }
 
@@ -87,7 +93,7 @@ if not TYPE_CHECKING:
             require_linux()
         if name == "sync":
             return importlib.import_module("headrace.sync")
-        for module, names in _HOMES.items():
+        for module, names in _MODULES.items():
             if name in names:
                 globals()[name] = getattr(importlib.import_module(f"headrace.{module}"), name)
                 return globals()[name]

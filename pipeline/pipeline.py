@@ -1,40 +1,44 @@
 """The pipeline, as its users see it."""
 
 import asyncio
-import contextlib
 import os
 import secrets
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 import torch
 
-from headrace.actors.collect.collector import Job
-from headrace.actors.options import Acting, Central, PolicyRecipe, Recording
+from headrace.actors.options import Acting, Central, Recording
 from headrace.actors.policy import weight_store
-from headrace.actors.policy.policy import weights_of
-from headrace.actors.runtime.deadline import Deadline
+from headrace.actors.replay.sampling import Guard
 from headrace.actors.runtime.ray_runtime import Ray
 from headrace.actors.runtime.runtime import Runtime
-from headrace.attached import advertise, name_tag
-from headrace.buffer import ReplayBuffer, check_placing
-from headrace.control import sources
-from headrace.control.run import NEW, Run
-from headrace.control.supervisor import Plan
+from headrace.buffer import ReplayBuffer
+from headrace.calls import ReplayCalls
+from headrace.control import sources, waits
+from headrace.control.buffer_service import BufferService
+from headrace.control.handle import Handle
+from headrace.control.plan import Plan
+from headrace.control.run import Run
 from headrace.control.weights import as_tensors, publish
-from headrace.replay import checkpoint
-from headrace.control.service import Service, Stream, import_tensordict
+from headrace.replay.iteration import Iteration
+from headrace.replay.options import check_placing
 from headrace.stats import Episode, PipelineStats
-from headrace.storage import checks
-from headrace.storage.errors import CheckpointError, OptionError
-from headrace.storage.tensors import cuda
-from headrace.storage.threads import background, in_thread, shielded, together
+from headrace.storage import checks, limits
+from headrace.storage.errors import OptionError
+from headrace.storage.threads import background, in_thread
+
+if TYPE_CHECKING:
+    from tensordict import TensorDictBase
 
 _ACTING, _RECORDING = Acting(), Recording()
 
 
-class Pipeline(Service):
+class _SyncBuffer(Protocol):
+    asynchronous: ReplayBuffer
+
+
+class Pipeline(Handle[Run], ReplayCalls):
     """Collectors that step envs with a policy, into a buffer or straight to the learner.
 
     Start it with `async with` or `start()`. Collection then runs in the background, also while the
@@ -69,15 +73,13 @@ class Pipeline(Service):
         runtime: `Ray()` or `Inline()`. By default the buffer's, or else `Ray()`.
     """
 
-    _what = "pipeline"
-
     def __init__(
         self,
         env: Any,
         *,
         policy: Callable[..., Any] | None = None,
         policy_factory: Callable[..., Any] | None = None,
-        buffer: ReplayBuffer | None = None,
+        buffer: ReplayBuffer | _SyncBuffer | None = None,
         num_collectors: int | None = None,
         envs_per_collector: int = 16,
         rollout_length: int = 64,
@@ -95,175 +97,84 @@ class Pipeline(Service):
         name: str | None = None,
         runtime: Runtime | None = None,
     ) -> None:
-        super().__init__()
-        self._envs = sources.env_sources(env, num_collectors)
+        replay = getattr(buffer, "asynchronous", buffer)
+        if replay is not None and not isinstance(replay, ReplayBuffer):
+            raise OptionError(f"buffer must be an hr.ReplayBuffer, not {buffer!r}.")
+        if num_collectors is not None:
+            checks.whole("num_collectors", num_collectors, limit=limits.COLLECTORS)
         sources.check_policy(policy, policy_factory)
-        checks.instance("buffer", buffer, (ReplayBuffer, type(None)), "an hr.ReplayBuffer")
-        checks.instance("acting", acting, Acting, "an hr.Acting")
-        checks.instance("recording", recording, Recording, "an hr.Recording")
-        checks.instance("restore_from", restore_from, (str, os.PathLike, type(None)), "a path")
-        checks.optional_callable("postprocess", postprocess)
         check_placing(name, runtime)
         if not isinstance(inference, Central):
             checks.one_of("inference", inference, ("local", "central"))
-        self.buffer = buffer
-        self.restored_extra: dict[str, torch.Tensor] = {}
-        self._policy = policy_factory if policy is None else policy
-        self._is_factory = policy is None
-        self._postprocess, self._acting = postprocess, acting
-        self._restore_from, self._name = restore_from, name
-        self._runtime = _runtime_for(runtime, buffer)
-        if not self._runtime.joins_cluster:
-            cuda.resolve(acting.device, "Acting.device")
-        self._seed = None if seed is None else checks.whole("seed", seed, 0)
-        self._lag = (
-            None if max_policy_lag is None else checks.whole("max_policy_lag", max_policy_lag, 0)
-        )
-        central = None
-        if inference != "local" and self._policy is not None:
-            central = inference if isinstance(inference, Central) else Central()
-        if central and central.actors > len(self._envs):
-            raise OptionError(
-                f"Central(actors={central.actors}) is more than the {len(self._envs)} collectors."
+        central = inference if isinstance(inference, Central) else Central()
+        acts = policy is not None or policy_factory is not None
+        seed = None if seed is None else checks.whole("seed", seed, 0)
+        if total_steps is not None:
+            total_steps = checks.whole("total_steps", total_steps)
+        if max_policy_lag is not None:
+            max_policy_lag = checks.whole(
+                "max_policy_lag", max_policy_lag, 0, limit=limits.POLICY_LAG
             )
-        self._job = Job(
-            env=object,
-            envs=checks.whole("envs_per_collector", envs_per_collector),
+        if step_timeout is not None:
+            step_timeout = checks.number("step_timeout", step_timeout, zero=False)
+        plan = Plan(
+            runtime=_runtime_for(runtime, replay),
+            envs=sources.env_sources(env, num_collectors),
+            envs_per_collector=checks.whole(
+                "envs_per_collector", envs_per_collector, limit=limits.ENVS_PER_COLLECTOR
+            ),
             rollout_length=checks.whole("rollout_length", rollout_length),
-            policy=None,
-            central=central is not None,
-            overlap=central is not None and self._overlaps(central),
+            policy=policy_factory if policy is None else policy,
+            is_factory=policy is None,
+            central=central if acts and inference != "local" else None,
+            acting=acting,
             recording=recording,
-            postprocess=None,
-            buffered=buffer is not None,
-            in_rounds=self._lag is not None,
-            shares_process=self._runtime.shares_process,
-        )
-        self._plan = Plan(
-            jobs=[],
-            central=central,
-            seeds=(secrets.randbits(31) if self._seed is None else self._seed,),
-            total_steps=None if total_steps is None else checks.whole("total_steps", total_steps),
+            postprocess=postprocess,
+            buffered=replay is not None,
+            seed=secrets.randbits(31) if seed is None else seed,
+            total_steps=total_steps,
             random_steps=checks.whole("random_steps", random_steps, 0),
+            max_policy_lag=max_policy_lag,
             max_restarts=checks.whole("max_restarts", max_restarts, 0),
-            step_timeout=None
-            if step_timeout is None
-            else checks.number("step_timeout", step_timeout, zero=False),
+            step_timeout=step_timeout,
         )
-        self._last_stats: PipelineStats | None = None
+        file = None if restore_from is None else checks.path("restore_from", restore_from)
+        self._buffer = replay
+        self._service = Run(plan, replay._service if replay else None, seed, file, name)
 
-    def _overlaps(self, central: Central) -> bool:
-        """With no core to spare for the policy, halves only double the number of batches."""
-        if central.overlap is not None:
-            return central.overlap
-        elsewhere = self._acting.device != "cpu" or self._runtime.joins_cluster
-        return elsewhere or len(os.sched_getaffinity(0)) > len(self._envs)
+    @property
+    def buffer(self) -> ReplayBuffer | None:
+        return self._buffer
 
-    def _jobs(self) -> list[Job]:
-        """Take copies of the user's objects, as they are now, for the actors."""
-        runtime, job = self._runtime, self._job
-        if self._policy is not None:
-            parcel = runtime.copier(sources.on_host(self._policy), "The policy")
-            recipe = PolicyRecipe(
-                parcel,
-                self._is_factory,
-                self._acting,
-                self._plan.seeds[0] % 2**32,
-                runtime.shares_process,
-            )
-            job = replace(job, policy=recipe)
-        if self._postprocess is not None:
-            job = replace(job, postprocess=runtime.copier(self._postprocess, "postprocess"))
-        return [replace(job, env=runtime.copier(env, "The env")) for env in self._envs]
+    @property
+    def restored_extra(self) -> dict[str, torch.Tensor]:
+        """The `extra` of the checkpoint that it was started from."""
+        return self._service.saved.extra
 
-    async def _open(self) -> None:
-        jobs, saved, initial = await in_thread(self._jobs), NEW, {}
-        if hasattr(self._policy, "state_dict") and not self._is_factory:
-            state = self._policy.state_dict()  # type: ignore[union-attr]
-            initial = {name: state[name].detach().clone() for name in weights_of(self._policy)}
-        async with contextlib.AsyncExitStack() as stack:
-            archive = None
-            if self._restore_from is not None:
-                archive = await stack.enter_async_context(checkpoint.reading(self._restore_from))
-                if "pipeline" not in archive.manifest:
-                    raise CheckpointError(
-                        f"The checkpoint {archive.name} holds only a buffer. Load it with "
-                        "ReplayBuffer.restore."
-                    )
-                saved = archive.manifest["pipeline"]
-                initial = checkpoint.read_tensors(archive, saved["weights"])
-                self.restored_extra = checkpoint.read_tensors(archive, saved["extra"])
-            plan, done = self._plan, saved["steps"]
-            plan = replace(
-                plan,
-                jobs=jobs,
-                seeds=(*plan.seeds, done),
-                total_steps=plan.total_steps and plan.total_steps - done,
-                random_steps=max(0, plan.random_steps - done),
-            )
-            run = self._run = Run(self._runtime, plan, self._lag, saved)
-            owns = await self._launch(run)
-            link = self.buffer._link if self.buffer else None
-            if archive and link:
-                await checkpoint.restore_buffer(link, archive)
-        await run.begin(link, owns, initial)
-        self._undo.callback(self._keep_stats)
-        if self._tag:
-            await self._tag.call("open", run.store.fields, run.store.address)
-            await advertise(self._tag, run, self.buffer, once=True)
-            self._keep(advertise(self._tag, run, self.buffer))
+    async def start(self) -> Self:
+        """Start the actors. A second call does nothing. A start that fails leaves nothing."""
+        await super().start()
+        if self._buffer and self._lifeline and self._lifeline not in self._buffer._pipelines:
+            self._buffer._pipelines += (self._lifeline,)
+        return self
 
-    async def _launch(self, run: Run) -> bool:
-        """Start the buffer and the actors side by side. Returns whether the buffer is ours."""
-        buffer, imported = self.buffer, await import_tensordict(self._runtime)
-        owns = buffer is not None and buffer._adopt(
-            self._runtime, self._plan.step_timeout, self._seed
-        )
-        acquired = asyncio.ensure_future(self._acquire(self._runtime))
-        await asyncio.sleep(0)  # It registers its undoing first, so that Ray is released last.
-        if buffer and owns:
-            self._undo.push_async_callback(buffer.close)
-        self._undo.push_async_callback(run.close)
+    def _started(self, call: str | None = None) -> Run:
+        """The run. A `call` that is named needs its threads, which a forked child lacks."""
+        if not (run := self._service).running:
+            raise run.not_running()
+        if call and run.inherited:
+            raise run.fork_error(f"{call}()")
+        return run
 
-        async def actors() -> None:
-            await acquired
-            self._tag = await name_tag(self._runtime, self._name, self._undo)
-            await run.supervisor.launch()
+    def _live(self, call: str | None = None) -> Run:
+        """The same, unless it has failed."""
+        (run := self._started(call)).guard()
+        return run
 
-        await together(
-            acquired, actors(), shielded(imported), *([buffer.start()] if buffer else [])
-        )
-        return owns
-
-    def _keep_stats(self) -> None:
-        self._last_stats = replace(self._run.snapshot(), state="closed")
-
-    def _live(self) -> Run:
-        if not self._running:
-            raise self._not_running()
-        self._run.guard()
-        return self._run
-
-    def _buffered(self, method: str) -> ReplayBuffer:
-        self._live()
-        if self.buffer is None:
-            raise OptionError(f"{method}() needs a buffer. Pass buffer=, or use rollouts().")
-        return self.buffer
-
-    async def sample(self, batch_size: int, *, timeout: float | None = None, **options: Any) -> Any:
-        """`ReplayBuffer.sample`. It raises WorkerError if the pipeline fails."""
-        buffer = self._buffered("sample")
-        await buffer._ready()
-        order = buffer._batcher.order(batch_size, **options)
-        return (await buffer._fetch(order, timeout, self._run.guard))[0]
-
-    def batches(self, batch_size: int, *, prefetch: int = 2, **options: Any) -> Stream[Any]:
-        """`ReplayBuffer.batches`. It raises WorkerError if the pipeline fails."""
-        return self._buffered("batches")._batches(batch_size, prefetch, options, self._run.guard)
-
-    async def update_priority(self, index: Any, priority: Any) -> None:
-        """`ReplayBuffer.update_priority`."""
-        await self._buffered("update_priority").update_priority(index, priority)
+    def _replay(self, call: str) -> tuple[BufferService, Guard]:
+        if (run := self._live()).buffer is None:
+            raise OptionError(f"{call}() needs a buffer. Pass buffer=, or use rollouts().")
+        return run.buffer, run.guard
 
     async def update_policy(self, weights: Any) -> int:
         """Publish a module's or a state dict's parameters and buffers. Returns the new version.
@@ -279,10 +190,12 @@ class Pipeline(Service):
 
     async def weights(self) -> dict[str, torch.Tensor]:
         """A copy of the newest weights. Of a factory's policy, only those ever published."""
-        home = self._live().store
-        return as_tensors((await in_thread(home.copy))[1], home.fields)
+        store = self._live().store
+        return as_tensors((await in_thread(store.copy))[1], store.fields)
 
-    def rollouts(self, *, lazy: bool = False, timeout: float | None = None) -> Stream[Any]:
+    def rollouts(
+        self, *, lazy: bool = False, timeout: float | None = None
+    ) -> "Iteration[TensorDictBase]":
         """Each collector's `[envs, time]` TensorDicts, for a pipeline with no buffer.
 
         With `max_policy_lag`, each one joins a rollout from every collector.
@@ -291,61 +204,21 @@ class Pipeline(Service):
             lazy: Lend a lazy stack over the collector's memory, until the next one is asked for.
             timeout: Seconds to wait for each, before raising StallError.
         """
-        run = self._live()
-        if (feed := run.learner) is None:
+        if (feed := self._live("rollouts").learner) is None:
             raise OptionError("rollouts() needs a pipeline with no buffer. Use sample().")
-        timeout = None if timeout is None else checks.number("timeout", timeout)
+        timeout = checks.timeout(timeout)
+        return Iteration(
+            lambda check: waits.next_rollout(self._service, feed, lazy, timeout, check)
+        )
 
-        async def step() -> Any:
-            feed.give_back()
-            await asyncio.sleep(0)
-            deadline = Deadline("rollouts()", timeout)
-            while True:
-                mark = run.changed.mark()
-                run.guard()
-                if (rollout := feed.take(lazy=lazy)) is not None:
-                    run.note_taken()
-                    if run.delivered:
-                        feed.give_back()  # Nothing will overwrite it, and `join` needs it back.
-                    return rollout
-                if run.delivered:
-                    raise StopAsyncIteration
-                await run.changed.wait(mark, deadline.allow(run.holdup()))
-
-        return Stream(step)
-
-    def episodes(self) -> Stream[Episode]:
+    def episodes(self) -> Iteration[Episode]:
         """Every finished episode, from the start of this run until collection has finished."""
-        run, cursor = self._live(), 0
-        ahead: Iterator[Episode] = iter(())
-
-        async def step() -> Episode:
-            nonlocal cursor, ahead
-            await asyncio.sleep(0)
-            deadline = Deadline("episodes()")
-            while (episode := next(ahead, None)) is None:
-                mark, finished, before = run.changed.mark(), run.finished, cursor
-                cursor, ahead = run.supervisor.progress.since(cursor)
-                if cursor == before:
-                    if finished:
-                        raise StopAsyncIteration
-                    run.guard()
-                    await run.changed.wait(mark, deadline.allow(run.holdup()))
-            return episode
-
-        return Stream(step)
+        cursor = waits.EpisodeCursor(self._live("episodes"))
+        return Iteration(cursor.next, owner=self)
 
     async def pause(self) -> None:
         """Stop every collector before its next step. Returns once they have stopped."""
-        run, deadline = self._live(), Deadline("pause()")
-        run.store.set(weight_store.PAUSED, 1)
-        old = run.last_old_reports()
-        while run.store.words[weight_store.PAUSED]:
-            await background().run(run.supervisor.poll())
-            run.guard()
-            if run.at_rest(old):
-                return
-            await asyncio.sleep(min(0.005, deadline.allow("the collectors to finish their step.")))
+        await waits.pause(self._live("pause"))
 
     async def resume(self) -> None:
         """Undo `pause`."""
@@ -356,25 +229,11 @@ class Pipeline(Service):
 
         The buffer can still be sampled. With no `total_steps`, it waits for a failure or `close`.
         """
-        run, steps = self._live(), -1
-        limit = Deadline(
-            "join()", None if timeout is None else checks.number("timeout", timeout), quiet=True
-        )
-        while True:
-            mark = run.changed.mark()
-            run.guard()
-            if run.finished:
-                return
-            if run.steps != steps:  # Only a standstill is worth a log line.
-                steps, standstill = run.steps, Deadline("join()")
-            reason = run.holdup()
-            await run.changed.wait(mark, min(limit.allow(reason), standstill.allow(reason)))
+        await waits.join(self._live("join"), checks.timeout(timeout))
 
     async def stats(self) -> PipelineStats:
         """The counters, fresh from the collectors. It also works after a failure or `close`."""
-        if self._last_stats is None and not self._running:
-            raise self._not_running()
-        return self._last_stats or await background().run(self._run.stats())
+        return self._service.last_stats or await background().run(self._started("stats").stats())
 
     async def save(
         self, path: str | os.PathLike[str], *, extra: Mapping[str, torch.Tensor] | None = None
@@ -384,18 +243,17 @@ class Pipeline(Service):
         It also works after a failure. `extra` is for the learner's own tensors, which come back as
         `restored_extra`.
         """
-        if not self._running:
-            raise self._not_running()
+        run, file = self._started("save"), checks.path("path", path)
         checks.instance("extra", extra, (Mapping, type(None)), "a dict of tensors")
         for key, value in (extra or {}).items():
             checks.instance("A key of extra", key, str, "a string")
             checks.instance(f"extra[{key!r}]", value, torch.Tensor, "a tensor")
         copies = {key: value.detach().clone() for key, value in (extra or {}).items()}
-        await background().run(self._run.save(path, copies))
+        await background().run(run.save(file, copies))
 
 
 def _runtime_for(runtime: Runtime | None, buffer: ReplayBuffer | None) -> Runtime:
-    theirs = buffer._about.runtime if buffer else None
+    theirs = buffer._service.about.runtime if buffer else None
     if runtime and theirs and type(runtime) is not type(theirs):
         raise OptionError("A pipeline and its buffer need the same kind of runtime.")
     return runtime or theirs or Ray()

@@ -4,24 +4,22 @@ Collecting and prefetching go on while the caller computes. The arguments are th
 """
 
 import functools
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
+import torch
+
 from headrace import attached, buffer, pipeline
-from headrace.control.service import Service, Stream
+from headrace.calls import ReplayCalls
+from headrace.control.handle import FixedOptions, Handle
+from headrace.replay.iteration import Iteration
 from headrace.storage.tensors import cuda
-from headrace.storage.threads import LoopThread
+from headrace.storage.threads import background
 
 P = ParamSpec("P")
 T = TypeVar("T")
-S = TypeVar("S", bound=Service)
+H = TypeVar("H", bound=Handle[Any])
 B = TypeVar("B", bound=pipeline.Pipeline | attached.AttachedPipeline)
-
-
-@functools.cache
-def _thread() -> LoopThread:
-    """Not the background loop: a slow transform must not hold up supervision."""
-    return LoopThread("headrace-sync")
 
 
 def _wait(work: Coroutine[Any, Any, T]) -> T:
@@ -31,11 +29,20 @@ def _wait(work: Coroutine[Any, Any, T]) -> T:
         adopt_stream()
         return await work
 
-    future = _thread().submit(as_the_caller())
+    # On a loop of its own: a slow transform must not hold up supervision.
+    future = background("headrace-sync").submit(as_the_caller())
     try:
         return future.result()
     finally:
         future.cancel()  # On Ctrl-C.
+
+
+def _making(kind: Callable[P, object]) -> Callable[Concatenate[Any, P], None]:
+    @functools.wraps(vars(kind)["__init__"])
+    def initialize(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        self.asynchronous = kind(*args, **kwargs)
+
+    return initialize
 
 
 def _blocking(
@@ -49,38 +56,38 @@ def _blocking(
 
 
 def _iterating(
-    method: Callable[Concatenate[Any, P], Stream[T]],
-) -> Callable[Concatenate[Any, P], Iterator[T]]:
+    method: Callable[Concatenate[Any, P], Iteration[T]],
+) -> Callable[Concatenate[Any, P], "_Steps[T]"]:
     @functools.wraps(method)
-    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> _Steps[T]:
         return _Steps(method(self.asynchronous, *args, **kwargs))
 
     return call
 
 
 class _Steps(Generic[T]):
-    def __init__(self, stream: Stream[T]) -> None:
-        self._stream = stream
+    def __init__(self, steps: Iteration[T]) -> None:
+        self._steps = steps
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> T:
         try:
-            return _wait(self._stream.__anext__())
+            return _wait(self._steps.__anext__())
         except StopAsyncIteration:
             raise StopIteration from None
 
     def close(self) -> None:
-        self._stream.close()
+        self._steps.close()
 
 
-class _Wrapper(Generic[S]):
-    asynchronous: S
+class _Wrapper(FixedOptions, Generic[H]):
+    asynchronous: H
     """The async object that does the work."""
 
     @classmethod
-    def wrap(cls, asynchronous: S) -> Self:
+    def wrap(cls, asynchronous: H) -> Self:
         """The blocking face of an async object."""
         wrapper = cls.__new__(cls)
         wrapper.asynchronous = asynchronous
@@ -94,7 +101,7 @@ class _Wrapper(Generic[S]):
             raise
         return self
 
-    close = _blocking(Service.close)
+    close = _blocking(Handle.close)
 
     def __enter__(self) -> Self:
         return self.start()
@@ -102,18 +109,20 @@ class _Wrapper(Generic[S]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    sample = _blocking(ReplayCalls.sample)
+    batches = _iterating(ReplayCalls.batches)
+    update_priority = _blocking(ReplayCalls.update_priority)
+
+
+_make_buffer, _make_pipeline = _making(buffer.ReplayBuffer), _making(pipeline.Pipeline)
+
 
 class ReplayBuffer(_Wrapper[buffer.ReplayBuffer]):
     """`hr.ReplayBuffer` without `await`."""
 
-    def __init__(self, capacity: int, **options: Any) -> None:
-        self.asynchronous = buffer.ReplayBuffer(capacity, **options)
-
+    __init__ = _make_buffer
     extend = _blocking(buffer.ReplayBuffer.extend)
     add = _blocking(buffer.ReplayBuffer.add)
-    sample = _blocking(buffer.ReplayBuffer.sample)
-    batches = _iterating(buffer.ReplayBuffer.batches)  # type: ignore[arg-type]
-    update_priority = _blocking(buffer.ReplayBuffer.update_priority)
     stats = _blocking(buffer.ReplayBuffer.stats)
     clear = _blocking(buffer.ReplayBuffer.clear)
     save = _blocking(buffer.ReplayBuffer.save)
@@ -130,17 +139,7 @@ class _Buffered(_Wrapper[B]):
 class Pipeline(_Buffered[pipeline.Pipeline]):
     """`hr.Pipeline` without `await`. Its buffer may be of either kind."""
 
-    def __init__(self, env: Any, *, buffer: Any = None, **options: Any) -> None:
-        inner = buffer.asynchronous if isinstance(buffer, ReplayBuffer) else buffer
-        self.asynchronous = pipeline.Pipeline(env, buffer=inner, **options)
-
-    @property
-    def restored_extra(self) -> dict[str, Any]:
-        return self.asynchronous.restored_extra
-
-    sample = _blocking(pipeline.Pipeline.sample)  # type: ignore[arg-type]
-    batches = _iterating(pipeline.Pipeline.batches)  # type: ignore[arg-type]
-    update_priority = _blocking(pipeline.Pipeline.update_priority)
+    __init__ = _make_pipeline
     update_policy = _blocking(pipeline.Pipeline.update_policy)
     weights = _blocking(pipeline.Pipeline.weights)
     rollouts = _iterating(pipeline.Pipeline.rollouts)
@@ -151,20 +150,22 @@ class Pipeline(_Buffered[pipeline.Pipeline]):
     stats = _blocking(pipeline.Pipeline.stats)
     save = _blocking(pipeline.Pipeline.save)
 
+    @property
+    def restored_extra(self) -> dict[str, torch.Tensor]:
+        return self.asynchronous.restored_extra
+
 
 class AttachedPipeline(_Buffered[attached.AttachedPipeline]):
     """`hr.AttachedPipeline` without `await`."""
 
-    sample = _blocking(attached.AttachedPipeline.sample)  # type: ignore[arg-type]
-    batches = _iterating(attached.AttachedPipeline.batches)  # type: ignore[arg-type]
-    update_priority = _blocking(attached.AttachedPipeline.update_priority)
     update_policy = _blocking(attached.AttachedPipeline.update_policy)
     weights = _blocking(attached.AttachedPipeline.weights)
     stats = _blocking(attached.AttachedPipeline.stats)
 
 
-def connect(name: str, address: str | None = None) -> Any:
+def connect(name: str, address: str | None = None) -> ReplayBuffer | AttachedPipeline:
     """`hr.connect` without `await`."""
-    found = _wait(attached.connect(name, address))
-    is_buffer = isinstance(found, buffer.ReplayBuffer)
-    return ReplayBuffer.wrap(found) if is_buffer else AttachedPipeline.wrap(found)
+    found: buffer.ReplayBuffer | attached.AttachedPipeline = _wait(attached.connect(name, address))
+    if isinstance(found, buffer.ReplayBuffer):
+        return ReplayBuffer.wrap(found)
+    return AttachedPipeline.wrap(found)

@@ -1,18 +1,22 @@
 """Checks of options and arguments, whose errors name the option."""
 
+import difflib
 import math
 import numbers
-from collections.abc import Sequence
+import os
+from collections.abc import Collection, Sequence
 
-from headrace.storage.errors import OptionError
+from headrace.storage.errors import OptionError, UnknownOptionError
 
 
-def whole(name: str, value: object, minimum: int = 1) -> int:
-    """Return `value` as an int, if it is a whole number of at least `minimum`."""
+def whole(name: str, value: object, minimum: int = 1, *, limit: float = math.inf) -> int:
+    """Return `value` as an int, if it is a whole number from `minimum` to `limit`."""
     if isinstance(value, float) and value.is_integer():  # 1e6 is how people type a million.
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise OptionError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    if int(value) > limit:
+        raise OptionError(f"{name}={int(value):,} is past Headrace's limit of {limit:,}.")
     return int(value)
 
 
@@ -44,3 +48,23 @@ def optional_callable(name: str, value: object) -> None:
     """Refuse a value that is neither None nor callable."""
     if value is not None and not callable(value):
         raise OptionError(f"{name} must be callable, not {value!r}.")
+
+
+def timeout(value: object) -> float | None:
+    """Return the seconds that a call may wait, or None for no limit."""
+    return None if value is None else number("timeout", value)
+
+
+def path(name: str, value: object) -> str:
+    """Return the file that a path names now, whatever the program's folder is later."""
+    if not isinstance(value, str | bytes | os.PathLike) or "\0" in (text := os.fsdecode(value)):
+        raise OptionError(f"{name} must be a path, not {value!r}.")
+    return os.path.realpath(os.path.expanduser(text))
+
+
+def keywords(call: str, given: Collection[str], known: Collection[str]) -> None:
+    """Refuse a keyword argument that `call` doesn't have."""
+    for name in given:
+        if name not in known:
+            (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
+            raise UnknownOptionError(f"{call} has no option {name!r}. Did you mean {nearest!r}?")

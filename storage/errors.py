@@ -11,6 +11,10 @@ class OptionError(HeadraceError, ValueError):
     """An option or argument has a value that can't work."""
 
 
+class UnknownOptionError(OptionError, TypeError):
+    """A call has no keyword argument of that name."""
+
+
 class SchemaError(HeadraceError, ValueError):
     """Data doesn't have the keys, shapes, types or values that it must have."""
 

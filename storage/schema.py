@@ -32,12 +32,18 @@ MASK: Key = ("collector", "mask")
 STEPS: Key = ("steps_to_next_obs",)
 DISCOUNT: Key = ("discount",)
 
-# A bit of a row's flags, beside the kernels' ENDS and TERMINATES: no transition happened, as where
-# a vector env only reset, so the row isn't stored.
-SKIP = 4
+# Bits of a row's flags. Only the first two are stored.
+ENDS, TERMINATES = 1, 2
+GAP = 4  # Steps are missing before this one, so no earlier row leads to it.
+SKIP = 8  # No transition happened, as where a vector env only reset, so the row isn't stored.
 
 # PyTorch types that numpy lacks travel as unsigned integers of the same width.
 CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+DTYPES = {
+    *CARRIERS,
+    *("bool", "float16", "float32", "float64", "complex64", "complex128"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+}
 
 
 @dataclass(frozen=True)
@@ -78,19 +84,35 @@ def as_key(name: str, key: object) -> Key:
     return parts
 
 
+def as_keys(name: str, keys: object) -> tuple[Key, ...]:
+    """Turn a user's list of keys into keys."""
+    if not isinstance(keys, list | tuple | set):
+        raise OptionError(f"{name} must be a list of keys, not {keys!r}.")
+    return tuple(as_key(name, key) for key in keys)
+
+
 def under(key: Key, prefix: Key) -> bool:
     """Whether `key` is `prefix` or nested in it."""
     return key[: len(prefix)] == prefix
 
 
-def narrow(schema: Schema, wanted: Collection[Key] | None) -> Schema:
-    """Keep the keys that are in `wanted` or nested in one of them."""
+def narrow(schema: Schema, wanted: Collection[Key] | None, option: str = "store_keys") -> Schema:
+    """Keep the keys that are in `wanted`, which is an option's value, or nested in one of them."""
     if wanted is None:
         return schema
+    paths, named = {key[:n] for key in schema for n in range(1, len(key) + 1)}, set(wanted)
     for prefix in wanted:
-        if not any(under(key, prefix) for key in schema):
-            raise missing_key(prefix, "store_keys", schema)
-    return {k: field for k, field in schema.items() if any(under(k, p) for p in wanted)}
+        if prefix not in paths:
+            raise missing_key(prefix, option, schema)
+    return {k: f for k, f in schema.items() if any(k[: n + 1] in named for n in range(len(k)))}
+
+
+def check_keys(keys: Collection[Key]) -> None:
+    """Refuse keys that no TensorDict could hold together."""
+    for key in keys:
+        for depth in range(1, len(key)):
+            if key[:depth] in keys:
+                raise SchemaError(f"{key_name(key[:depth])} can't hold both a tensor and {key}.")
 
 
 def check_fits(given: Schema, schema: Schema) -> None:

@@ -7,6 +7,8 @@ exit, which is when a pipeline that was left open has to close its envs.
 import asyncio
 import os
 import threading
+import types
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
@@ -130,3 +132,20 @@ def background(name: str = "headrace") -> LoopThread:
         if _lasting.setdefault(key, thread) is not thread:  # Another thread was quicker.
             thread.stop()
     return _lasting[key]
+
+
+_after_fork: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+
+
+def after_fork(method: Callable[[], None]) -> None:
+    """Call a bound method in each child that is forked while its object lives."""
+    assert isinstance(method, types.MethodType)
+    _after_fork[method.__self__] = method.__func__
+
+
+def _forked() -> None:
+    for instance, function in list(_after_fork.items()):
+        function(instance)
+
+
+os.register_at_fork(after_in_child=_forked)

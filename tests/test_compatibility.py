@@ -155,7 +155,6 @@ def test_a_pipeline_keeps_its_attributes(module):
     assert pipe.restored_extra == {}
 
 
-@pytest.mark.xfail(reason="sample, batches, rollouts and connect are annotated as Any")
 def test_public_calls_say_what_they_return():
     returned = {
         path: str(inspect.signature(value).return_annotation)

@@ -1,75 +1,116 @@
-"""One process's connection to a buffer: the board, the rings on its machine, and the directory."""
+"""One process's connection to a buffer: its shared state, its directory, and its shards."""
 
 import asyncio
-import functools
+import itertools
 import os
-import pickle
 import random
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Self, TypeVar
 
 from headrace.actors.replay import state
-from headrace.actors.replay.keeper import Directory, Place
-from headrace.actors.replay.state import Board, Config
+from headrace.actors.replay.coordinator import Coordinator
+from headrace.actors.replay.directory import Directory, Place
+from headrace.actors.replay.keeper import Keeper
+from headrace.actors.replay.nodes import LocalNode, Node, RemoteNode
+from headrace.actors.replay.state import Config, SharedState
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError, Failure
 from headrace.actors.runtime.runtime import Actor
-from headrace.actors.transport.direct import Channel
-from headrace.actors.transport.packing import unpack
 from headrace.storage import allocation
 from headrace.storage.allocation import RingHandle
 from headrace.storage.errors import ClosedError
 from headrace.storage.ring.layout import Layout
 from headrace.storage.ring.ring import Ring, Status
 from headrace.storage.sample.reader import Reader
+from headrace.storage.sample.sampler import Sampler
 from headrace.storage.schema import Schema
 from headrace.storage.shm.memory import Segment
+from headrace.storage.shm.mutex import BusyError
 from headrace.storage.threads import in_thread
 
+A = TypeVar("A")
+T = TypeVar("T")
+
+CLOSED = Failure(ClosedError, "The buffer is closed.")
+KEEPER = "the buffer's keeper to answer."
 _GONE = Failure(ClosedError, "The buffer is gone: its program has ended, or its keeper died.")
 
 
-class Link:
-    """Make one with `attach`. It can be used from any thread or loop."""
+class Client:
+    """Make one with `attach`. It can be used from any thread or loop.
+
+    Attributes:
+        reader: Reads the rings on this machine. None until the buffer has a schema.
+        nodes: Each machine's shards, this one's first.
+        remote: The numbers of the shards that are not on this machine.
+    """
 
     def __init__(
-        self, config: Config, home: Actor, keeper: Actor, segment: Segment, seeds: random.Random
+        self,
+        config: Config,
+        sampler: Sampler,
+        coordinator: Actor[Coordinator],
+        keeper: Actor[Keeper],
+        segment: Segment,
+        seeds: random.Random,
     ) -> None:
-        self.config, self.home, self.seeds = config, home, seeds
-        self.board = Board(config, segment)
+        self.config, self.sampler, self.coordinator, self.seeds = (
+            config,
+            sampler,
+            coordinator,
+            seeds,
+        )
+        self.state = SharedState(config, segment)
+        self.limiter, self.notifier = self.state.limiter, self.state.notifier
         self.directory = Directory(-1, None, (Place(),) * config.spec.shards)
         self.reader: Reader | None = None
         self.rings: dict[int, Ring] = {}
+        self.nodes: list[Node] = []
         self.remote: list[int] = []
         self._keeper = keeper
-        self._lines: dict[int, Channel] = {}
         self._ending: Failure | None = None
         self._looked = time.monotonic()
 
     @classmethod
     async def attach(
-        cls, config: Config, home: Actor, node: str, seed: int | None, *, own: bool = False
-    ) -> "Link":
-        """Connect from `node`. Only the owner's stream of random numbers is the seed's own."""
+        cls,
+        config: Config,
+        sampler: Sampler,
+        coordinator: Actor[Coordinator],
+        node: str,
+        seed: int | None = None,
+        *,
+        own: bool = False,
+    ) -> Self:
+        """Connect from `node`. Only the owner's random numbers are the seed's own."""
         try:
-            keeper, number = await home.call("join", node)
-            keeper = keeper or home
-            segment = Segment.open(await keeper.call("board"))
+            found, number = await coordinator.call(Coordinator.join, node)
+            keeper = found or coordinator
+            segment = Segment.open(await keeper.call(Keeper.shared_state))
         except ConnectionError:
             raise _GONE.error() from None
         seeds = random.Random(seed if seed is None or own else f"{seed}/{number}")
-        link = cls(config, home, keeper, segment, seeds)
-        await link.refresh()
-        return link
+        client = cls(config, sampler, coordinator, keeper, segment, seeds)
+        await client.refresh()
+        return client
+
+    def forked(self) -> None:
+        """Share no random numbers and no connections with the parent process."""
+        self.seeds.seed(f"{self.seeds.getrandbits(62)}/{os.getpid()}")
+        self.nodes = []
+        self._map_nodes()
 
     @property
     def current(self) -> bool:
-        """Whether the buffer is open and this link knows its directory."""
-        words = self.board.words
-        return words[state.EPOCH] == self.directory.epoch and not (
-            words[state.ENDED] or self._ending
-        )
+        """Whether the buffer is open and this client knows its directory."""
+        words = self.state.words
+        ended = words[state.ENDED] or self._ending
+        return words[state.EPOCH] == self.directory.epoch and not ended
+
+    @property
+    def keeper_alive(self) -> bool:
+        return self.state.segment.handle.alive()
 
     def check(self) -> None:
         """Raise if the buffer has closed or failed."""
@@ -82,44 +123,42 @@ class Link:
             raise ending.error()
 
     def _look(self) -> Failure | None:
-        ending = self._ending or self.board.ending
-        if ending and ending.kind == ClosedError and not self._ending:
+        ending = self._ending or self.state.ending
+        if ending and ending.kind is ClosedError and not self._ending:
             self.detach(ending)
         elif (now := time.monotonic()) - self._looked > 0.25:
             self._looked = now
-            if not self._ending and not self.board.segment.handle.alive():
+            if not self._ending and not self.keeper_alive:
                 self.detach(ending := ending or _GONE)
         return ending
 
-    def detach(self, ending: Failure) -> None:
+    def detach(self, ending: Failure = CLOSED) -> None:
         """Drop the rings. Calls that are under way keep them mapped until they return."""
-        self._ending, self.reader, self.rings, self._lines = ending, None, {}, {}
-        self.board.notifier.notify()
+        self._ending, self.reader, self.rings, self.nodes = ending, None, {}, []
+        self.notifier.notify()
 
-    async def ask(self, actor: Actor, method: str, *args: Any) -> Any:
-        """Call a keeper. If it is gone, raise why the buffer ended."""
+    async def ask(self, call: Awaitable[T], deadline: Deadline | None = None) -> T:
+        """Await a keeper's answer. If it is gone, raise why the buffer ended."""
         try:
-            return await actor.call(method, *args)
+            return await (deadline or Deadline("A call to the buffer")).wait(call, KEEPER)
         except ActorLostError:
-            raise (self._ending or self.board.ending or _GONE).error() from None
+            raise (self._ending or self.state.ending or _GONE).error() from None
 
-    async def refresh(self) -> None:
+    async def refresh(self, deadline: Deadline | None = None) -> None:
         """Raise if the buffer has closed, and follow any change of the directory."""
         self.check_open()
-        while self.board.words[state.EPOCH] > self.directory.epoch:
-            directory, handles = await self.ask(
-                self._keeper, "directory", os.getpid(), set(self.rings)
-            )
+        while self.state.words[state.EPOCH] > self.directory.epoch:
+            call = self._keeper.call(Keeper.directory, os.getpid(), set(self.rings))
+            directory, handles = await self.ask(call, deadline)
             try:
                 reader = await in_thread(self._open, directory, handles)
             except ConnectionError:
-                raise (self.board.ending or _GONE).error() from None
+                raise (self.state.ending or _GONE).error() from None
             self.check_open()
             if directory.epoch > self.directory.epoch:
-                if reader and not (self.reader and reader.rings.keys() == self.rings.keys()):
-                    self.reader, self.rings = reader, reader.rings
-                self.remote = [s for s in range(len(directory.places)) if s not in self.rings]
-                self.directory = directory
+                if reader and not (self.reader and reader.rings.by_shard == self.rings):
+                    self.reader, self.rings = reader, reader.rings.by_shard
+                self._map_nodes(directory)
 
     def _open(self, directory: Directory, handles: dict[int, RingHandle]) -> Reader | None:
         if directory.schema is None:
@@ -128,69 +167,111 @@ class Link:
         rings = {s: allocation.open_ring(layout, s, handle) for s, handle in handles.items()}
         here = self._keeper.node
         kept = {s: ring for s, ring in self.rings.items() if directory.places[s].node == here}
-        return Reader(layout, rings | kept, self.seeds)
+        return Reader(layout, rings | kept, self.sampler, self.seeds)
 
-    async def with_schema(self, schema: Schema) -> Reader:
-        """The reader, once the buffer has a schema. If it has none yet, this one becomes it."""
-        await self.refresh()
-        if self.reader is None:
-            await self.ask(self.home, "fix_schema", schema)
+    def _map_nodes(self, directory: Directory | None = None) -> None:
+        directory = directory or self.directory
+        elsewhere: dict[str, dict[int, Place]] = {}
+        for shard, place in enumerate(directory.places):
+            if shard not in self.rings:
+                elsewhere.setdefault(place.node, {})[shard] = place
+        nodes: list[Node] = [LocalNode(self.reader)] if self.reader and self.rings else []
+        nodes += [RemoteNode(places, self.state, os.getpid()) for places in elsewhere.values()]
+        self.nodes, self.remote = nodes, sorted(itertools.chain(*elsewhere.values()))
+        self.directory = directory  # Last, as other threads go by its epoch.
+
+    async def with_schema(self, schema: Schema, deadline: Deadline | None = None) -> Layout:
+        """The buffer's layout, once it has a schema. If it has none yet, this one becomes it."""
+        await self.refresh(deadline)
+        if self.reader is None:  # No timeout: reserving the memory takes as long as it takes.
+            await self.ask(self.coordinator.call(Coordinator.fix_schema, schema))
             await self.refresh()
         if self.reader is None:
-            raise ClosedError("The buffer is closed.")
-        return self.reader
+            raise CLOSED.error()
+        return self.reader.layout
 
     def statuses(self) -> list[Status]:
         rings, shards = self.rings, range(self.config.spec.shards)
-        return [rings[s].status() if s in rings else self.board.status(s) for s in shards]
+        return [rings[s].status() if s in rings else self.state.status(s) for s in shards]
 
     def size(self) -> int:
         size = sum([ring.size for ring in self.rings.values()])
-        return size + sum([int(self.board.status(shard).size) for shard in self.remote])
+        return size + sum([int(self.state.status(shard).size) for shard in self.remote])
+
+    def inserted(self) -> int:
+        present = sum(int(status.inserted) for status in self.statuses())
+        return present + self.state.words[state.INSERTED_ELSEWHERE]
+
+    @property
+    def fed(self) -> bool:
+        """Whether a pipeline is still collecting into the buffer."""
+        return self.state.words[state.FEEDERS] > 0
+
+    @property
+    def finished(self) -> bool:
+        """Whether the pipeline that owns the buffer has finished, and so have all others."""
+        return bool(self.state.words[state.FINISHED]) and not self.fed
+
+    def why_writers_wait(self) -> str | None:
+        """What holds writers back, as the end of "waited for", if the learners do."""
+        return None if self.limiter.may_write() else self.limiter.why_writers_wait()
+
+    async def add(self, counter: int, amount: int) -> int:
+        """Add to one of the shared state's counters, on every machine. Returns its new value."""
+        return await self.ask(self.coordinator.call(Coordinator.add, counter, amount))
 
     async def sync(self) -> None:
-        """Bring the board up to date with the other machines, if there are any."""
+        """Bring the shared state up to date with the other machines, if there are any."""
         await self.refresh()
-        if self.remote or self._keeper is not self.home:
-            await self.ask(self.home, "sync")
+        if self.remote or self._keeper is not self.coordinator:
+            await self.ask(self.coordinator.call(Coordinator.sync))
 
-    async def call_shard(self, shard: int, method: str, *args: Any) -> Any:
-        """Call a shard once, and note the status that it sends along."""
-        place = self.directory.places[shard]
-        if place.actor is None:
-            raise ActorLostError(f"Shard {shard} is being placed again.")
-        if method not in ("draw", "read"):  # With no deadline, it needs Ray to notice a lost node.
-            call = place.actor.call("serve", method, *args)
-        elif place.port is None:
-            call = _through_ray(place.actor, method, *args)
-        else:
-            if (line := self._lines.get(shard)) is None or line.port != place.port:
-                line = self._lines[shard] = Channel(place.port, f"shard {shard}")
-            call = line.call(functools.partial(_through_ray, place.actor), method, *args)
-        result, status, stamp = await call
-        self.board.mirror(shard, status, stamp)
-        return result
+    async def on_rings(
+        self, function: Callable[[Ring, A], T], work: Mapping[int, A]
+    ) -> dict[int, T]:
+        """Call `function(ring, work[shard])` for each shard, in a thread on its machine.
 
-    async def on_shard(
-        self, shard: int, local: Callable[[Ring], Any], method: str, *args: Any
-    ) -> Any:
-        """Run `local` in a thread if the ring is here, else call the shard until it answers."""
-        deadline = Deadline("A call to the buffer")
-        while True:
-            await self.refresh()
-            if ring := self.rings.get(shard):
-                return await in_thread(local, ring)
-            call = asyncio.ensure_future(self.call_shard(shard, method, *args))
+        While a ring is busy, or its shard is away, it tries again and logs why it waits.
+        """
+        done, deadline = dict[int, T](), Deadline("A call to the buffer")
+
+        async def on(node: Node) -> str | None:
+            if not (own := {s: work[s] for s in node.shards if s in work and s not in done}):
+                return None
+            call = node.run(_on_rings, function, own)
             try:
-                while not call.done():
-                    await asyncio.wait([call], timeout=deadline.allow(f"shard {shard} to answer."))
-                    self.check_open()
-                return call.result()
-            except (ActorLostError, ClosedError):
-                await asyncio.sleep(min(0.1, deadline.allow(f"shard {shard} to restart.")))
-            finally:
-                call.cancel()
+                results, reason = await deadline.wait(call, f"shards {list(own)} to answer.")
+            except BusyError as busy:
+                return str(busy)
+            done.update(results)
+            return reason
+
+        for tries in itertools.count():
+            await self.refresh()
+            # Every node finishes its turn, so that none still reads `work` when this raises.
+            reasons = await asyncio.gather(*map(on, self.nodes), return_exceptions=True)
+            if error := next((r for r in reasons if isinstance(r, BaseException)), None):
+                raise error
+            if len(done) == len(work):
+                break
+            reason = next((r for r in reasons if isinstance(r, str)), "a shard to be placed again.")
+            await asyncio.sleep(min(0.002 * (1 + tries), 0.1, deadline.allow(reason)))
+        return done
+
+    async def on_every_ring(self, function: Callable[[Ring, A], Any], argument: A) -> None:
+        await self.on_rings(function, dict.fromkeys(range(self.config.spec.shards), argument))
 
 
-async def _through_ray(shard: Actor, *args: Any) -> Any:
-    return unpack(*await shard.call("serve_packed", pickle.dumps(args)))
+def _on_rings(
+    reader: Reader, function: Callable[[Ring, A], T], work: Mapping[int, A], wait: bool
+) -> tuple[dict[int, T], str | None]:
+    """The results of the rings that weren't busy, and what one that was is waiting for."""
+    if not wait:
+        raise BusyError
+    results, reason, rings = {}, None, reader.rings.by_shard
+    for shard in work.keys() & rings.keys():
+        try:
+            results[shard] = function(rings[shard], work[shard])
+        except BusyError as busy:
+            reason = str(busy)
+    return results, reason

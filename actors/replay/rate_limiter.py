@@ -1,83 +1,139 @@
-"""A buffer's running totals, and the rate limit that is kept with them.
+"""The rate limit, and the running totals that it is kept with. Nothing else changes them.
 
-The *balance* is `samples_per_insert` times the rows charged, less the rows sampled. With a *slack*
-of one write's worth plus one batch, a writer waits while its write would take the balance above the
-slack, and a learner waits while its batch would take it below minus the slack. That leaves: writers
-wait while the balance is above a batch; learners, while it is below minus a write's worth.
+The *balance* is `samples_per_insert` times the rows charged, less the rows sampled. Writers wait
+while it is above one batch, and learners while it is below minus one write's worth.
 
 Invariant: the two never both wait, whatever the sizes, as no balance is both above and below zero.
-A learner that waits for rows instead, as for a whole sequence, forgives the balance.
+A learner that waits for rows instead, as for a whole sequence, waives the limit for one write at a
+time.
 
 Each machine adds to its own totals, atomically, and sees the others' a moment late.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from headrace.storage.ring import kernels
 from headrace.storage.schema import Array
 from headrace.storage.shm.memory import Segment
+from headrace.storage.shm.notifier import Notifier
 
-ADMITTED, CHARGED, SAMPLED, FORGIVEN, WRITE, BATCH = range(6)  # The last two are sizes, not totals.
 NBYTES = 128
-_ASSUMED_BATCH = 256  # Until a learner has asked for one.
+_ADMITTED, _CHARGED, _SAMPLED, _FORGIVEN, _WAIVERS, _WAIVERS_USED = range(6)  # Totals.
+_WRITE, _BATCH = 6, 7  # The latest sizes.
+_ASSUMED_BATCH = 256  # Until a learner has had one.
 
 
-def combined(ledgers: list[Array]) -> Array:
-    stacked = np.array([np.zeros(8, np.int64), *ledgers])
-    return np.concatenate([stacked[:, :WRITE].sum(0), stacked[:, WRITE:].max(0)])
+def combined(totals: Sequence[Array]) -> Array:
+    """The totals of several machines as one."""
+    stacked = np.array([np.zeros(8, np.int64), *totals])
+    return np.concatenate([stacked[:, :_WRITE].sum(0), stacked[:, _WRITE:].max(0)])
 
 
-class Ledger:
-    """`own` has this machine's totals, and `others` those of all other machines together."""
+class RateLimiter:
+    """A learner calls `reserve`, draws, and then `commit` or `give_back`.
 
-    def __init__(self, segment: Segment, offset: int, ratio: float | None, min_size: int) -> None:
+    Attributes:
+        own: This machine's totals.
+        others: Those of all other machines together.
+    """
+
+    def __init__(
+        self, segment: Segment, offset: int, notifier: Notifier, ratio: float | None, min_size: int
+    ) -> None:
         self.own, self.others = segment.array(offset, (2, 8), np.int64)
         self._own: memoryview = self.own.data
         self._others: memoryview = self.others.data
         self._address = segment.address + offset
-        self.ratio = ratio
-        self._min_size = min_size
+        self._notifier, self._ratio, self._min_size = notifier, ratio, min_size
 
-    def total(self, entry: int) -> int:
+    def _total(self, entry: int) -> int:
         return self._own[entry] + self._others[entry]
 
-    def add(self, entry: int, amount: int) -> int:
+    def _add(self, entry: int, amount: int) -> int:
         before: int = kernels.add(self._address + 8 * entry, amount)
         return before + self._others[entry]
 
     @property
+    def sampled(self) -> int:
+        return self._total(_SAMPLED)
+
+    @property
     def balance(self) -> float:
-        if self.ratio is None:
+        if self._ratio is None:
             return 0.0
-        return self.ratio * self.total(CHARGED) - self.total(SAMPLED) - self.total(FORGIVEN)
+        return self._ratio * self._total(_CHARGED) - self.sampled - self._total(_FORGIVEN)
+
+    @property
+    def _waived(self) -> bool:
+        return self._total(_WAIVERS) > self._total(_WAIVERS_USED)
 
     def may_write(self) -> bool:
-        return self.balance <= (max(self._own[BATCH], self._others[BATCH]) or _ASSUMED_BATCH)
+        batch = max(self._own[_BATCH], self._others[_BATCH]) or _ASSUMED_BATCH
+        return self.balance <= batch or self._waived
+
+    def inserted(self, rows: int, *, counted: bool) -> None:
+        """Note a write. Rows up to `min_size` are free."""
+        charged = rows - max(0, self._min_size - self._add(_ADMITTED, rows))
+        if counted and self._ratio is not None and charged > 0:
+            if self._waived:
+                self._add(_WAIVERS_USED, 1)
+            else:
+                self._own[_WRITE] = charged
+                self._add(_CHARGED, charged)
+        self._notifier.notify()
 
     def may_sample(self) -> bool:
-        if self.ratio is None:
+        if self._ratio is None:
             return True
-        return self.balance >= -self.ratio * max(self._own[WRITE], self._others[WRITE])
+        return self.balance >= -self._ratio * max(self._own[_WRITE], self._others[_WRITE])
 
-    def wrote(self, rows: int, *, counted: bool) -> None:
-        free = max(0, self._min_size - self.add(ADMITTED, rows))
-        if counted and self.ratio is not None and rows > free:
-            self._own[WRITE] = rows - free
-            self.add(CHARGED, rows - free)
+    def reserve(self, rows: int) -> None:
+        """Count rows as sampled before they are drawn, so that other learners see them."""
+        kernels.add(self._address + 8 * _SAMPLED, rows)
 
-    def sampled(self, rows: int) -> None:
-        """Count rows as delivered. A negative number gives back those that were not, after all."""
-        kernels.add(self._address + 8 * SAMPLED, rows)
-        if rows > self._own[BATCH]:
-            self._own[BATCH] = rows
+    def commit(self, rows: int) -> None:
+        """The reserved rows have made a batch."""
+        if self._ratio is not None:
+            self._own[_BATCH] = rows
+            if self.may_write():
+                self._notifier.notify()
 
-    def set_balance(self, balance: float) -> None:
-        self.add(FORGIVEN, math.ceil(self.balance - balance))
+    def give_back(self, rows: int) -> None:
+        """The reserved rows never reached their learner."""
+        self.reserve(-rows)
 
-    def restart(self, rows: int, balance: float = 0.0) -> None:
+    def waive(self) -> bool:
+        """Let one write in for free, if writers wait. Returns whether they did."""
+        if self.may_write():
+            return False
+        self._add(_WAIVERS, self._total(_WAIVERS_USED) - self._total(_WAIVERS) + 1)
+        self._notifier.notify()
+        return True
+
+    def end_waiver(self) -> None:
+        if self._waived:
+            self._add(_WAIVERS_USED, 1)
+
+    def restart(self, rows: int, *, sampled: int | None = None, balance: float = 0.0) -> None:
         """Start over with `rows` that are free, after a clear or a restore."""
-        self.add(ADMITTED, rows - self.total(ADMITTED))
-        if self.ratio is not None:
-            self.set_balance(balance)
+        if sampled is not None:
+            self._add(_SAMPLED, sampled - self.sampled)
+        self._add(_ADMITTED, rows - self._total(_ADMITTED))
+        if self._ratio is not None:
+            self._add(_FORGIVEN, math.ceil(self.balance - balance))
+        self._notifier.notify()
+
+    def why_writers_wait(self) -> str:
+        return (
+            f"learners to sample: samples_per_insert={self._ratio:g} holds writes back while "
+            f"{self.balance:,.0f} rows are still to be sampled."
+        )
+
+    def why_learners_wait(self) -> str:
+        return (
+            f"writers to insert: samples_per_insert={self._ratio:g}, and learners are "
+            f"{-self.balance:,.0f} rows ahead."
+        )

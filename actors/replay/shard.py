@@ -5,196 +5,103 @@ It imports PyTorch only for GPU storage.
 """
 
 import asyncio
-import contextlib
-import logging
 import pickle
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from headrace.actors.collect.rollout import FLAGS, STEP, Header
-from headrace.actors.replay.client import Link
-from headrace.actors.replay.sampling import read_here, updating
+from headrace.actors.replay.client import Client
+from headrace.actors.replay.coordinator import Coordinator
+from headrace.actors.replay.directory import Reply, ShardCalls
+from headrace.actors.replay.feed import Feed, stored_position
+from headrace.actors.replay.keeper import stamped_statuses
+from headrace.actors.replay.nodes import LocalNode
 from headrace.actors.replay.state import Config
-from headrace.actors.replay.writing import Writer, unpacking
-from headrace.actors.runtime.failure import Failure
-from headrace.actors.runtime.runtime import Actor
+from headrace.actors.runtime.runtime import Actor, repeatable
 from headrace.actors.transport.direct import Listener, Port
 from headrace.actors.transport.packing import pack
-from headrace.actors.transport.queue import Inlet, Slot, Source
+from headrace.actors.transport.queue import Source
 from headrace.storage import allocation
-from headrace.storage.checkpoint import snapshot
-from headrace.storage.errors import ClosedError, DeviceError
-from headrace.storage.ring.ring import Status, WriteId
-from headrace.storage.ring.rows import Rows
-from headrace.storage.sample.reader import Reader
-from headrace.storage.schema import SKIP
-from headrace.storage.threads import in_thread
-from headrace.storage.write.bookkeeping import Prepared
-from headrace.storage.write.router import Dealer, Lanes
-
-_log = logging.getLogger("headrace")
+from headrace.storage.errors import ClosedError
+from headrace.storage.sample.sampler import Sampler
+from headrace.storage.shm.mutex import BusyError
+from headrace.storage.threads import in_thread, stop
 
 
-class Shard:
-    """Shard `index` of a buffer."""
+class Shard(ShardCalls):
+    """Shard `index` of a buffer. `sampler` gives it its copy."""
 
-    def __init__(self, config: Config, home: Actor, index: int) -> None:
-        self._config, self._home, self._index = config, home, index
+    def __init__(
+        self,
+        config: Config,
+        sampler: Callable[[], Sampler],
+        coordinator: Actor[Coordinator],
+        index: int,
+    ) -> None:
+        self._config, self._sampler = config, sampler
+        self._coordinator, self._index = coordinator, index
         self._feeds: dict[int, asyncio.Task[None]] = {}
-        self._reader: Reader | None = None
         self._listener: Listener | None = None
-        self._open = asyncio.Event()
+        self._open, self._reads = asyncio.Event(), False
 
     async def start(self, node: str, host: str | None) -> Port | None:
-        """With a `host`, it also answers `serve` on a port there."""
+        """With a `host`, it also serves samples on a port there."""
         await in_thread(allocation.prepare_kernels, self._config.spec, "write")
         self._node = node
-        self._link = await Link.attach(self._config, self._home, node, None)
-        self._listener = Listener(host, self.serve) if host else None
+        self._client = await Client.attach(self._config, self._sampler(), self._coordinator, node)
+        self._listener = Listener(host, self._serve_pickled) if host else None
         self._open.set()
         return self._listener.port if self._listener else None
 
     async def heartbeat(self, wait: float) -> None:
+        """Answer after `wait` seconds. Raises if the keeper has died, or a feed has broken."""
         await asyncio.sleep(wait)
-        if not self._link.board.segment.handle.alive():
+        if not self._client.keeper_alive:
             raise ClosedError("The keeper of its rows has died.")
+        for writer in [writer for writer, feed in self._feeds.items() if feed.done()]:
+            self._feeds.pop(writer).result()
 
-    async def feed(self, stream: int, source: Source, lanes: Sequence[int] | None) -> int:
-        """Store a collector's rollouts from now on. Returns the stream's steps stored so far.
-
-        `lanes` has a shard for each env. With None, whole episodes are dealt to the shards.
-        """
+    async def feed(self, writer: int, source: Source, env_shards: Sequence[int] | None) -> int:
         await self._open.wait()
-        await self.unfeed(stream)
-        await self._link.refresh()
-        inlet = source.connect(self._node)
-        self._feeds[stream] = asyncio.ensure_future(self._drain(stream, inlet, lanes))
-        return await in_thread(self._position, stream)
-
-    async def unfeed(self, stream: int) -> None:
-        if task := self._feeds.pop(stream, None):
-            task.cancel()
-            await asyncio.wait([task])
-
-    def _position(self, stream: int) -> int:
-        position = 0
-        for ring in self._link.rings.values():
-            with ring.locked():
-                position = max(position, ring.position(stream))
+        await self.unfeed(writer)
+        position = await stored_position(self._client, writer)
+        feed = Feed(self._client, self._index, writer, position, env_shards)
+        self._feeds[writer] = asyncio.ensure_future(feed.drain(source.connect(self._node)))
         return position
 
-    async def _drain(self, stream: int, inlet: Inlet, lanes: Sequence[int] | None) -> None:
-        by_lane, by_episode = (
-            Writer(self._link, (lanes and Lanes(lanes)) or None),
-            Writer(self._link),
-        )
-        # Episodes may be dealt differently a second time, so no part of a repeat is written.
-        stored = await in_thread(self._position, stream)
-        with contextlib.closing(inlet), contextlib.suppress(ConnectionError):
-            while True:
-                item = await inlet.get()
-                note: Header = item.note
-                try:
-                    writer = by_lane if note.time_major else by_episode
-                    repeat = note.position <= stored and isinstance(writer.dealer, Dealer)
-                    limited = not repeat and await self._write(
-                        writer, item, WriteId(stream, note.position)
-                    )
-                except Exception as error:
-                    inlet.release(item, Failure.of(error))
-                else:
-                    inlet.release(item, limited)
-                await asyncio.sleep(0)
+    async def unfeed(self, writer: int) -> None:
+        if feed := self._feeds.pop(writer, None):
+            await stop(feed)
 
-    async def _write(self, writer: Writer, item: Slot, ticket: WriteId) -> bool:
-        """Write a slot's steps as one block. Returns whether the rate limit held them back."""
-        if 0 in item.shape:
-            return False
-        note: Header = item.note
-        if note.time_major:
-            steps, kept = item.arrays[STEP], item.arrays[FLAGS] < SKIP
-            if (gaps := np.flatnonzero(steps[0] != vars(writer).get("expected", 0))).size:
-                writer.dealer.forget(*[gaps] * isinstance(writer.dealer, Lanes))
-            vars(writer)["expected"] = steps[-1] + kept[-1]
-        if (data := item.cache or await self._prepare(writer, item)) is None:
-            return False
-        limited = await writer.admitted()
-        await writer.commit(data, counted=True, ticket=ticket)
-        return limited
-
-    async def _prepare(self, writer: Writer, item: Slot) -> Prepared | None:
-        """Describe a slot's rows. A description that copied nothing serves its next rollout too."""
-        self._pin(item)
-        note: Header = item.note
-        arrays, flags = dict(item.arrays), None
-        if note.time_major:
-            del arrays[STEP]
-            flags = np.require(arrays.pop(FLAGS).reshape(-1), requirements="W")
-        rows = Rows.of(arrays, item.schema, timed=not note.time_major and len(item.shape) == 2)
-        by_lane = isinstance(writer.dealer, Lanes)
-        if flags is not None and isinstance(writer.dealer, Dealer):
-            kept = (flags < SKIP).nonzero()[0]
-            rows = Rows.of({k: leaf.take(kept) for k, leaf in rows.leaves.items()}, item.schema)
-            flags = flags[kept]
-        if not len(rows):
-            return None
-        data = await writer.prepare(rows, flags)
-        if (
-            by_lane or not note.time_major
-        ):  # `postprocess` may drop steps, so ids don't prove order.
-            data.ids = None
-        views = all(leaf is rows.leaves.get(key) for key, leaf in data.rows.leaves.items())
-        if by_lane and views and data.masses is None:
-            item.cache = data
-        return data
-
-    def _pin(self, item: Slot) -> None:
-        spec = self._config.spec
-        if item.segment and allocation.on_gpu(spec, self._index) and spec.pin_memory is not False:
-            from headrace.storage.tensors import cuda
-
-            try:
-                cuda.pin(item.segment)
-            except DeviceError as error:
-                if spec.pin_memory:
-                    raise
-                _log.warning("%s Rollouts reach the GPU from unpinned memory instead.", error)
-
+    @repeatable
     async def serve_packed(self, call: bytes) -> Any:
-        """`serve`, with its arguments pickled and its answer packed."""
-        return pack(await self.serve(*pickle.loads(call)))
+        return pack(await self._serve_pickled(call))
 
-    async def serve(self, method: str, *args: Any) -> tuple[Any, Status, float]:
-        """Do something on this shard's ring for another machine, and add the ring's status."""
+    async def _serve_pickled(self, call: bytes) -> Reply:
+        return await self._serve(*pickle.loads(call))
+
+    async def serve(self, operation: Any, args: tuple[Any, ...]) -> Reply:
+        reply = await self._serve(operation, args)
+        self._client.notifier.notify()
+        return reply
+
+    async def _serve(self, operation: Any, args: tuple[Any, ...]) -> Reply:
         await self._open.wait()
-        await self._link.refresh()
-        if (ring := self._link.rings.get(self._index)) is None:
-            raise ClosedError(f"Shard {self._index} has no ring on this machine.")
-        if self._reader is None:
+        if not self._reads:
             await in_thread(allocation.prepare_kernels, self._config.spec, "read")
-            self._reader = Reader(ring.layout, {self._index: ring}, self._link.seeds)
-        if method in ("draw", "read"):
-            part = await read_here(self._reader, method, args[0], args[1], None)
-            result = part and part.on_host()
-        else:
-            reader = self._reader
-            special: dict[str, Callable[..., Any]] = {
-                "write": lambda parcel: unpacking(parcel)(ring),
-                "update": lambda keys, masses: updating(keys, masses)(ring),
-                "export": lambda *span: snapshot.export(reader, self._index, *span),
-                "eligible_mass": reader.eligible_mass,
-            }
-            result = await in_thread(special.get(method) or getattr(ring, method), *args)
-            self._link.board.notifier.notify()
-        return result, ring.status(), time.monotonic()
+            self._reads = True
+        client = self._client
+        await client.refresh()
+        if client.reader is None or self._index not in client.rings:
+            raise ClosedError(f"Shard {self._index} has no ring on this machine.")
+        try:
+            result, reason = await LocalNode(client.reader).run(operation, *args), None
+        except BusyError as busy:
+            result, reason = None, str(busy)
+        return Reply(result, reason, stamped_statuses(client.rings))
 
     async def close(self) -> None:
-        for stream in list(self._feeds):
-            await self.unfeed(stream)
+        await stop(*self._feeds.values())
+        self._feeds = {}
         if self._listener:
             await self._listener.close()
-        self._link.detach(Failure(ClosedError, "The buffer is closed."))
-        self._reader = None
+        self._client.detach()

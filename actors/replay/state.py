@@ -1,7 +1,7 @@
 """What every process on a machine can see of a buffer without asking anyone.
 
-The machine's keeper owns the board, and copies onto it what happens on other machines. Whoever
-changes something that others may be waiting for rings the notifier.
+The machine's keeper owns this state, and copies into it what happens on other machines. Whoever
+changes something that others may be waiting for notifies them.
 """
 
 import pickle
@@ -17,11 +17,11 @@ from headrace.storage.schema import Key
 from headrace.storage.shm.memory import Segment
 from headrace.storage.shm.notifier import Notifier
 
-GENERATION_BITS = 40  # A ring that replaces a lost one starts its serials this much later.
-ENDED, EPOCH, FEEDERS, FINISHED, INSERTED_ELSEWHERE, STREAMS = range(6)
-_NOTIFIER, _LEDGER, _TEXT = 64, 128, 128 + rate_limiter.NBYTES
-_TEXT_BYTES = 1 << 17
-_STATUSES = _TEXT + _TEXT_BYTES
+GENERATION_BITS = 40  # A ring that replaces a lost one starts this far past all other serials.
+ENDED, EPOCH, UNLINKED, FEEDERS, FINISHED, INSERTED_ELSEWHERE, WRITERS = range(7)
+COUNTERS = range(FEEDERS, WRITERS + 1)  # The words that the coordinator keeps for all machines.
+_NOTIFIER, _LIMITER, _ENDING = 64, 128, 128 + rate_limiter.NBYTES
+_STATUSES = _ENDING + (1 << 17)
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,22 @@ class Config:
     samples_per_insert: float | None = None
     store_keys: tuple[Key, ...] | None = None
 
+    @property
+    def device(self) -> str:
+        """The device that the buffer's keepers need a share of."""
+        return next((device for device in self.spec.devices if device != "cpu"), "cpu")
 
-class Board:
+
+class SharedState:
     """`words` holds, by the names above:
 
-    ENDED: The length of the text that says why the buffer ended, or 0.
+    ENDED: The length of the Failure that says why the buffer ended, or 0.
     EPOCH: The number of the keeper's directory.
+    UNLINKED: Whether this machine has written steps of which nothing said what follows what.
     FEEDERS: Pipelines that are still collecting into the buffer.
     FINISHED: Whether the pipeline that owns the buffer has finished.
     INSERTED_ELSEWHERE: Rows counted as inserted that no present ring saw: lost or restored.
-    STREAMS: The last number given to a collector.
+    WRITERS: The last number given to a collector.
     """
 
     def __init__(self, config: Config, segment: Segment | None = None) -> None:
@@ -50,34 +56,35 @@ class Board:
         self.segment = segment or Segment.create(_STATUSES + 8 * shape[0] * shape[1])
         self.words = self.segment.array(0, (8,), np.int64).data
         self.notifier = Notifier(self.segment, _NOTIFIER)
-        self.ledger = rate_limiter.Ledger(
-            self.segment, _LEDGER, config.samples_per_insert, config.min_size
+        self.limiter = rate_limiter.RateLimiter(
+            self.segment, _LIMITER, self.notifier, config.samples_per_insert, config.min_size
         )
         self._statuses = self.segment.array(_STATUSES, shape, np.float64)
 
     def end(self, failure: Failure) -> None:
         """Make every call raise this, unless the buffer has ended already."""
         if not self.words[ENDED]:
-            text = pickle.dumps(failure)
-            self.segment.bytes[_TEXT : _TEXT + len(text)] = np.frombuffer(text, np.uint8)
-            self.words[ENDED] = len(text)
+            data = pickle.dumps(failure)
+            self.segment.bytes[_ENDING : _ENDING + len(data)] = np.frombuffer(data, np.uint8)
+            self.words[ENDED] = len(data)
             self.notifier.notify()
 
     @property
     def ending(self) -> Failure | None:
         if not (length := self.words[ENDED]):
             return None
-        return pickle.loads(self.segment.bytes[_TEXT : _TEXT + length].tobytes())
+        failure: Failure = pickle.loads(self.segment.bytes[_ENDING : _ENDING + length].data)
+        return failure
 
     def status(self, shard: int) -> Status:
         """The last that was heard of a shard on another machine."""
         return Status(*self._statuses[shard, :-1].tolist())
+
+    def stamp(self, shard: int) -> float:
+        return float(self._statuses[shard, -1])
 
     def mirror(self, shard: int, status: Status, stamp: float) -> None:
         """Note a remote shard's status, taken at `stamp` on its clock, unless it is old news."""
         known = int(self.status(shard).head) >> GENERATION_BITS, self._statuses[shard, -1]
         if (int(status.head) >> GENERATION_BITS, stamp) >= known:
             self._statuses[shard] = *status, stamp
-
-    def stamp(self, shard: int) -> float:
-        return float(self._statuses[shard, -1])

@@ -4,194 +4,210 @@ Invariant: everything that can refuse or wait comes first and can be cancelled. 
 is copied the write runs to its end, on the background loop if need be.
 """
 
-import asyncio
-import concurrent.futures
 import itertools
+import logging
 import secrets
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from headrace.actors.replay.client import Link
+from headrace.actors.replay import state
+from headrace.actors.replay.client import Client
 from headrace.actors.runtime.deadline import Deadline
-from headrace.storage.ring.ring import Ring, Write, WriteId
+from headrace.storage.ring.ring import Ring, Write, write_all
 from headrace.storage.ring.rows import Rows
-from headrace.storage.schema import SKIP, Array, Arrays, Schema
+from headrace.storage.ring.writers import WriteId
+from headrace.storage.sample.reader import QUICK_BYTES, Reader
+from headrace.storage.schema import PRIORITY, REWARD, Array, Schema
 from headrace.storage.shm.mutex import BusyError
-from headrace.storage.threads import background, in_thread, shielded
+from headrace.storage.threads import in_thread, shielded, together
 from headrace.storage.write import bookkeeping
 from headrace.storage.write.bookkeeping import Prepared
-from headrace.storage.write.router import Dealer, Lanes
+from headrace.storage.write.router import Route, Router
 
-_INLINE_BYTES = 32 << 20  # Up to here a write takes a few milliseconds, and runs on the loop.
-_INLINE_ROWS = 1 << 17
+_QUICK_ROWS = 1 << 17
 _GRACE = 5.0  # Seconds that a cancelled caller waits for the write to stop reading its data.
+_EARLIER_WRITE = "an earlier write of this program to end."
 
-
-@dataclass
-class Parcel:
-    """A write as plain arrays, for a shard on another machine."""
-
-    arrays: Arrays
-    flags: Array
-    chains: Array
-    last: Array
-    masses: Array | float | None
-    ticket: WriteId | None
-
-    def open(self, ring: Ring) -> Write:
-        rows = Rows.of(self.arrays, ring.layout.schema)
-        masses = self.masses.copy() if isinstance(self.masses, np.ndarray) else self.masses
-        flags, chains, last = self.flags.copy(), self.chains.copy(), self.last.copy()
-        return Write(rows, np.arange(len(rows)), flags, chains, last, masses, self.ticket)
+_log = logging.getLogger("headrace")
 
 
 class Writer:
-    """One writer. Its writes take effect one at a time."""
+    """One writer. Its writes take effect one at a time. `env_shards` is as for a `Router`."""
 
-    def __init__(self, link: Link, dealer: Dealer | Lanes | None = None) -> None:
-        self.dealer = dealer or Dealer()
-        self._link = link
+    def __init__(self, client: Client, env_shards: Sequence[int] | None = None) -> None:
+        self._client = client
+        self._router = Router(client.config.spec.shard_capacity(0), env_shards)
         self._turn = threading.Lock()
-        self._finishing: concurrent.futures.Future[None] | None = None
-        self._stream = secrets.randbits(62) | 1 << 62
+        self._number = secrets.randbits(62) | 1 << 62
         self._positions = itertools.count(1)
         self._fitting: Schema | None = None
-        self._row_bytes = 0
+        self._row_bytes, self._may_warn = 0, True
 
-    async def prepare(self, rows: Rows, flags: Array | None = None) -> Prepared:
+    async def prepare(
+        self,
+        rows: Rows,
+        deadline: Deadline | None = None,
+        *,
+        flags: Array | None = None,
+        collected: bool = False,
+    ) -> Prepared:
         """Check rows against the schema, or make theirs the schema."""
-        config = self._link.config
-        arguments = rows, config.spec.alpha, config.store_keys, flags
-        if len(rows) > _INLINE_ROWS:
-            data = await in_thread(bookkeeping.prepare, *arguments)
+        client = self._client
+        if not client.current:
+            await client.refresh(deadline)
+        options = rows, client.config.spec.alpha, client.config.store_keys, client.directory.schema
+        if len(rows) > _QUICK_ROWS:
+            data = await in_thread(bookkeeping.prepare, *options, flags=flags, collected=collected)
         else:
-            data = bookkeeping.prepare(*arguments)
+            data = bookkeeping.prepare(*options, flags=flags, collected=collected)
         # Fields are interned, so comparing with the last rows that fitted is by identity.
         if (given := data.rows.schema) != self._fitting:
-            layout = (await self._link.with_schema(given)).layout
-            bookkeeping.conform(data.rows, layout.schema)
+            layout = await client.with_schema(given, deadline)
+            if PRIORITY in given and PRIORITY not in layout.schema:
+                self._drop_priorities(data.rows)
+            if len(rows) * layout.row_bytes > QUICK_BYTES:
+                await in_thread(bookkeeping.conform, data.rows, layout.schema)
+            else:
+                bookkeeping.conform(data.rows, layout.schema)
             self._fitting = given if given == layout.schema else None
             self._row_bytes = layout.row_bytes
         return data
 
-    async def admitted(self, timeout: float | None = None) -> bool:
-        """Wait for the rate limit. Returns whether there was a wait."""
-        link, deadline = self._link, None
+    def _drop_priorities(self, rows: Rows) -> None:
+        """For rows that were saved with priorities, and restored into a buffer without."""
+        del rows.leaves[PRIORITY]
+        if self._may_warn:
+            self._may_warn = False
+            _log.warning("The key 'priority' is left out: it needs sampler=hr.Prioritized().")
+
+    async def write(
+        self, data: Prepared, deadline: Deadline, *, counted: bool, id: WriteId | None = None
+    ) -> bool:
+        """Store prepared rows once they may be. Returns whether the rate limit held them back."""
+        client, limited, pause = self._client, False, 0.002
         while True:
-            mark = link.board.notifier.mark()
-            if link.board.ledger.may_write():
-                return deadline is not None
-            link.check()
-            deadline = deadline or Deadline("A writer", timeout)
-            await link.board.notifier.wait(mark, deadline.allow(owed(link)))
-
-    async def commit(self, data: Prepared, *, counted: bool, ticket: WriteId | None = None) -> None:
-        while not self._turn.acquire(blocking=False):
-            if (finishing := self._finishing) and not finishing.done():
-                await asyncio.wait([asyncio.ensure_future(_ended(finishing))])
+            mark = client.notifier.mark()
+            if counted and not client.limiter.may_write():
+                client.check()
+                limited, allowed = True, deadline.allow(client.limiter.why_writers_wait())
             else:
-                await asyncio.sleep(0.0005)  # Another thread is in the middle of a short write.
-        try:
-            if not self._link.current:
-                await self._link.refresh()
-            count = len(data.rows)
-            small = count * self._row_bytes <= _INLINE_BYTES and count <= _INLINE_ROWS
-            writes = self._deal(data, ticket) if small else None
-            if writes is not None:
-                rows = sum(len(write.select) for write in writes.values())
-                writes = {s: write for s, write in writes.items() if not self._try(s, write)}
-                if not writes:
-                    self._done(rows, counted)
-                    self._turn.release()
-                    return
-        except BaseException:
-            self._turn.release()
-            raise
-        self._finishing = background().submit(self._finish(data, writes, counted, ticket))
-        await _through_cancel(self._finishing)
+                try:
+                    if not client.current:
+                        await client.refresh(deadline)
+                    if not self._at_once(data, counted, id):
+                        await shielded(self._slowly(data, counted, id, deadline), grace=_GRACE)
+                    return limited
+                except BusyError as busy:
+                    client.check()
+                    allowed = min(pause := min(2 * pause, 0.1), deadline.allow(str(busy)))
+            await client.notifier.wait(mark, allowed)
 
-    def _deal(self, data: Prepared, ticket: WriteId | None) -> dict[int, Write]:
-        statuses = self._link.statuses()
-        largest = max(status.largest for status in statuses) or 1.0
-        writes = self.dealer.deal(data, statuses)
-        for write in writes.values():
-            write.masses = largest if write.masses is None else write.masses
-            write.ticket = ticket
-        return writes
-
-    def _try(self, shard: int, write: Write) -> bool:
-        if (ring := self._link.rings.get(shard)) is None:
+    def _at_once(self, data: Prepared, counted: bool, id: WriteId | None) -> bool:
+        """Write on the caller's loop, if that takes no wait and no other machine."""
+        count, rings = len(data.rows), self._client.rings
+        if count * self._row_bytes > QUICK_BYTES or count > _QUICK_ROWS:
             return False
+        self._take_turn()
         try:
-            ring.write(write, wait=False)
+            route = self._route(data, id)
+            if not route.writes.keys() <= rings.keys():
+                return False
+            write_all([(rings[shard], write) for shard, write in route.writes.items()], wait=False)
         except BusyError:
             return False
-        return True
-
-    async def _finish(
-        self, data: Prepared, writes: dict[int, Write] | None, counted: bool, ticket: WriteId | None
-    ) -> None:
-        try:
-            await self.store(writes or await in_thread(self._deal, data, ticket))
-            self._done(int(np.count_nonzero(data.flags < SKIP)), counted)
+        else:
+            self._stored(data, route, counted)
+            return True
         finally:
             self._turn.release()
 
-    def _done(self, rows: int, counted: bool) -> None:
-        self.dealer.record()
-        self._link.board.ledger.wrote(rows, counted=counted)
-        self._link.board.notifier.notify()
+    async def _slowly(
+        self, data: Prepared, counted: bool, id: WriteId | None, deadline: Deadline
+    ) -> None:
+        self._take_turn()
+        try:
+            route = await in_thread(self._route, data, id)
+            await self.store(route.writes, deadline)
+            self._stored(data, route, counted)
+        finally:
+            self._turn.release()
 
-    async def store(self, writes: dict[int, Write]) -> None:
-        """Carry out writes that are already dealt, waiting as long as it takes."""
-        results = await asyncio.gather(
-            *itertools.starmap(self._store, writes.items()), return_exceptions=True
-        )
-        for result in results:
-            if result is not None:
-                raise result
+    def _take_turn(self) -> None:
+        if not self._turn.acquire(blocking=False):
+            raise BusyError(_EARLIER_WRITE)
 
-    async def _store(self, shard: int, write: Write) -> None:
-        if ring := self._link.rings.get(shard):
-            await in_thread(lambda: ring.write(write, wait=True))
-            return
-        used, chains = np.unique(write.chains, return_inverse=True)
-        leaves = write.rows.leaves
-        arrays = await in_thread(lambda: {k: leaf.take(write.select) for k, leaf in leaves.items()})
-        ticket = write.ticket or WriteId(self._stream, next(self._positions))
-        parcel = Parcel(arrays, write.flags, chains, write.last[used], write.masses, ticket)
-        write.last[used] = await self._link.on_shard(shard, unpacking(parcel), "write", parcel)
+    def _route(self, data: Prepared, id: WriteId | None) -> Route:
+        statuses = self._client.statuses()
+        largest = max(status.largest for status in statuses) or 1.0
+        route = self._router.route(data, statuses)
+        for write in route.writes.values():
+            write.masses = largest if write.masses is None else write.masses
+            write.id = id
+        return route
+
+    def _stored(self, data: Prepared, route: Route, counted: bool) -> None:
+        route.record()
+        writes = route.writes.values()
+        if not any(len(write.chains) for write in writes) and REWARD in data.rows.leaves:
+            self._client.state.words[state.UNLINKED] = 1
+        self._client.limiter.inserted(sum(len(write.select) for write in writes), counted=counted)
+
+    async def store(self, writes: dict[int, Write], deadline: Deadline) -> None:
+        """Carry out routed writes on all machines. If it raises BusyError, it has changed nothing.
+
+        The machines elsewhere are asked first, where they may refuse or the caller can't wait.
+        """
+        client, rings = self._client, self._client.rings
+        local = [(rings[shard], write) for shard, write in writes.items() if shard in rings]
+        remote = {shard: write for shard, write in writes.items() if shard not in rings}
+        packed = await in_thread(self._packed, remote) if remote else {}
+        if packed and (deadline.timeout is not None or client.config.spec.may_refuse):
+            asked = packed if client.config.spec.may_refuse else {}
+            checks = [
+                node.run(_check, {s: asked.get(s) for s in node.shards if s in packed})
+                for node in client.nodes
+                if packed.keys() & set(node.shards)
+            ]
+            await deadline.wait(together(*checks), f"shards {list(packed)} to answer.")
+        if local:
+            await in_thread(write_all, local, wait=True)
+        if packed:
+            for shard, last in (await client.on_rings(_write, packed)).items():
+                remote[shard].last[np.unique(remote[shard].chains)] = last
+
+    def _packed(self, writes: dict[int, Write]) -> dict[int, Write]:
+        """The same with only their own rows and chains, and with an id, so that each can travel."""
+        packed, id = {}, WriteId(self._number, next(self._positions))
+        for shard, write in writes.items():
+            used, chains = np.unique(write.chains, return_inverse=True)
+            rows, select = write.rows.take(write.select), np.arange(len(write.select))
+            packed[shard] = Write(
+                rows, select, write.flags, chains, write.last[used], write.masses, write.id or id
+            )
+        return packed
 
 
-def unpacking(parcel: Parcel) -> Callable[[Ring], Array]:
-    """The function that writes a parcel into a ring, and returns where its chains now end."""
-
-    def write_into(ring: Ring) -> Array:
-        write = parcel.open(ring)
-        ring.write(write, wait=True)
-        return write.last
-
-    return write_into
+def _own(write: Write) -> Write:
+    """What comes through Ray is read-only, which the kernels don't take."""
+    names = ("select", "flags", "chains", "last")
+    return replace(write, **{name: getattr(write, name).copy() for name in names})
 
 
-def owed(link: Link) -> str:
-    """What a writer that the rate limit holds back is waiting for."""
-    return (
-        f"learners to sample: samples_per_insert={link.config.samples_per_insert:g} holds writes "
-        f"back while {link.board.ledger.balance:,.0f} rows are still to be sampled."
-    )
+def _write(ring: Ring, write: Write) -> Array:
+    """Returns where the write's chains now end."""
+    ring.write(write := _own(write), wait=True)
+    return write.last
 
 
-async def _ended(future: concurrent.futures.Future[None]) -> None:
-    await asyncio.gather(shielded(future), return_exceptions=True)
-
-
-async def _through_cancel(future: concurrent.futures.Future[None]) -> None:
-    try:
-        await shielded(future)
-    except asyncio.CancelledError:
-        await asyncio.wait([asyncio.ensure_future(_ended(future))], timeout=_GRACE)
-        raise
+def _check(reader: Reader, writes: dict[int, Write | None], wait: bool) -> None:
+    """Raise what these writes would. For None, only see that the ring's locks are free."""
+    if not wait:
+        raise BusyError
+    for shard, write in writes.items():
+        if ring := reader.rings.by_shard.get(shard):
+            with ring.locked():
+                if write is not None:
+                    ring.check(_own(write))

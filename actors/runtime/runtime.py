@@ -66,7 +66,7 @@ class Actor(ABC, Generic[A]):
             ActorLostError: The actor is gone.
             HeadraceError: The method raised. The error is as `Failure` has it.
         """
-        name, repeatable = getattr(method, "__name__", method), hasattr(method, "repeatable")
+        name, repeatable = method.__name__, hasattr(method, "repeatable")
         value, failure = await self._send(name, args, kwargs, repeatable=repeatable)
         if failure is not None:
             raise failure.error()

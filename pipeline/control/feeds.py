@@ -5,16 +5,22 @@ import contextlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from headrace.actors.replay import state
-from headrace.actors.replay.client import Link
+from headrace.actors.replay.client import Client
+from headrace.actors.replay.directory import ShardCalls
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.actors.transport.queue import Inlet, Slot, Source
 from headrace.control import placement
-from headrace.storage.schema import PRIORITY, Schema, check_fits, narrow
+from headrace.control.shards import check_keeper
+from headrace.storage.errors import ClosedError
+from headrace.storage.schema import Schema, check_fits
 from headrace.storage.write import bookkeeping
+
+if TYPE_CHECKING:
+    from tensordict import TensorDictBase
 
 
 class Feed(ABC):
@@ -23,11 +29,11 @@ class Feed(ABC):
     placed: Sequence[tuple[str, int]]  # Each collector's node and number of envs.
 
     @abstractmethod
-    async def new_streams(self, count: int) -> range:
+    async def new_writers(self, count: int) -> range:
         """Numbers that no collector of this consumer has had."""
 
     @abstractmethod
-    async def connect(self, collector: int, stream: int, source: Source) -> int:
+    async def connect(self, collector: int, writer: int, source: Source) -> int:
         """Take rollouts from `source`, in place of any before. Returns the steps taken so far."""
 
     def check(self) -> None:  # noqa: B027
@@ -43,61 +49,70 @@ class Feed(ABC):
     async def close(self) -> None: ...
 
 
-class BufferFeed(Feed):
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._routes: dict[int, tuple[int, Source, int, int]] = {}
+class _Route(NamedTuple):
+    """Where a collector's rollouts go: to the actor that `shard` had after so many `restarts`."""
 
-    async def new_streams(self, count: int) -> range:
-        last = await self._link.ask(self._link.home, "add", state.STREAMS, count)
+    writer: int
+    source: Source
+    shard: int
+    restarts: int
+
+
+class BufferFeed(Feed):
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._routes: dict[int, _Route] = {}
+
+    async def new_writers(self, count: int) -> range:
+        last = await self._client.add(state.WRITERS, count)
         return range(last - count + 1, last + 1)
 
-    async def connect(self, collector: int, stream: int, source: Source) -> int:
-        link, deadline = self._link, Deadline(f"Collector {collector}")
+    async def connect(self, collector: int, writer: int, source: Source) -> int:
+        client, deadline = self._client, Deadline(f"Collector {collector}")
         while True:
-            await link.refresh()
-            link.check()
-            places = link.directory.places
-            lanes = placement.lanes(self.placed, [place.node for place in places])
-            own = lanes[collector] if lanes else None
+            await client.refresh()
+            client.check()
+            places = client.directory.places
+            env_shards = placement.env_shards(self.placed, [place.node for place in places])
+            own = env_shards[collector] if env_shards else None
             choices = own or [collector % len(places)]
             shard = max(
                 choices, key=lambda s: (places[s].node == source.actor.node, choices.count(s))
             )
-            with contextlib.suppress(ActorLostError):
-                if (before := self._routes.get(collector)) and before[2] != shard:
-                    await self._unfeed(collector)
+            reason = f"shard {shard} to answer, or to restart."
+            with contextlib.suppress(ActorLostError, ClosedError):
+                if (before := self._routes.get(collector)) and before.shard != shard:
+                    await deadline.wait(self._unfeed(collector), reason)
                 if actor := places[shard].actor:
-                    position: int = await actor.call("feed", stream, source, own)
-                    self._routes[collector] = stream, source, shard, places[shard].restarts
+                    call = actor.call(ShardCalls.feed, writer, source, own)
+                    position = await deadline.wait(call, reason)
+                    self._routes[collector] = _Route(writer, source, shard, places[shard].restarts)
                     return position
-            await asyncio.sleep(min(0.1, deadline.allow(f"shard {shard} to restart.")))
+            await asyncio.sleep(min(0.1, deadline.allow(reason)))
 
     def check(self) -> None:
-        self._link.check()
+        check_keeper(self._client)
+        self._client.check()
 
     async def follow(self, collector: int) -> None:
-        stream, source, shard, restarts = self._routes[collector]
-        await self._link.refresh()
-        self._link.check()
-        if self._link.directory.places[shard].restarts != restarts:
-            await self.connect(collector, stream, source)
+        route = self._routes[collector]
+        await self._client.refresh()
+        if self._client.directory.places[route.shard].restarts != route.restarts:
+            await self.connect(collector, route.writer, route.source)
 
     async def expect(self, schema: Schema) -> None:
-        config = self._link.config
-        if config.spec.alpha is not None:
-            schema = {key: field for key, field in schema.items() if key != PRIORITY}
-        schema = narrow(schema, config.store_keys)
-        bookkeeping.check_unreserved(schema, config.spec.alpha)
-        check_fits(schema, (await self._link.with_schema(schema)).layout.schema)
+        config = self._client.config
+        schema = bookkeeping.storable(schema, config.spec.alpha, config.store_keys)
+        check_fits(schema, (await self._client.with_schema(schema)).schema)
 
     async def _unfeed(self, collector: int) -> None:
-        stream, _, shard, _ = self._routes.pop(collector)
-        if actor := self._link.directory.places[shard].actor:
-            await actor.call("unfeed", stream)
+        route = self._routes[collector]
+        if actor := self._client.directory.places[route.shard].actor:
+            with contextlib.suppress(ActorLostError):
+                await actor.call(ShardCalls.unfeed, route.writer)
 
     async def close(self) -> None:
-        calls = asyncio.gather(*map(self._unfeed, list(self._routes)), return_exceptions=True)
+        calls = asyncio.gather(*map(self._unfeed, self._routes), return_exceptions=True)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(calls, 2)
 
@@ -105,7 +120,9 @@ class BufferFeed(Feed):
 class LearnerFeed(Feed):
     """Holds rollouts for `take`, which any thread may call. `in_rounds` joins one from each."""
 
-    def __init__(self, node: str, arrived: Callable[[], None], *, in_rounds: bool) -> None:
+    def __init__(
+        self, node: str, arrived: Callable[[], None], writers: int, *, in_rounds: bool
+    ) -> None:
         self.positions: dict[int, int] = {}
         self.taken = 0
         self._node, self._arrived, self._in_rounds = node, arrived, in_rounds
@@ -113,13 +130,13 @@ class LearnerFeed(Feed):
         self._inlets: dict[int, Inlet] = {}
         self._lent: list[tuple[Inlet, Slot]] = []
         self._lock = threading.Lock()
-        self.streams = 0
+        self.writers = writers
 
-    async def new_streams(self, count: int) -> range:
-        self.streams += count
-        return range(self.streams - count + 1, self.streams + 1)
+    async def new_writers(self, count: int) -> range:
+        self.writers += count
+        return range(self.writers - count + 1, self.writers + 1)
 
-    async def connect(self, collector: int, stream: int, source: Source) -> int:
+    async def connect(self, collector: int, writer: int, source: Source) -> int:
         inlet = source.connect(self._node)
         inlet.arrived = self._arrived
         with self._lock:
@@ -135,7 +152,7 @@ class LearnerFeed(Feed):
         for inlet, item in lent:
             self._loop.call_soon_threadsafe(inlet.release, item)
 
-    def take(self, *, lazy: bool) -> Any:
+    def take(self, *, lazy: bool) -> "TensorDictBase | None":
         """The next rollout, or None if there is none yet."""
         from headrace.control import rollouts  # Late, for the reason in `import_tensordict`.
 
@@ -146,7 +163,9 @@ class LearnerFeed(Feed):
             chosen = ready if self._in_rounds else [min(ready, key=self.positions.__getitem__)]
             items = [self._inlets[index].items[0] for index in chosen]
             empty = any(0 in item.shape for item in items)  # No lazy stack has no members.
-            rollout = rollouts.lent(items) if lazy and not empty else rollouts.copied(items)
+            rollout: TensorDictBase = (
+                rollouts.lent(items) if lazy and not empty else rollouts.copied(items)
+            )
             for index, item in zip(chosen, items, strict=True):
                 self.positions[index] = item.note.position
                 self._lent.append((self._inlets[index], self._inlets[index].items.popleft()))

@@ -17,20 +17,22 @@ def quotas(steps: int | None, sizes: Sequence[int], *, in_rounds: bool) -> list[
     return shares
 
 
-def lanes(collectors: Sequence[tuple[str, int]], shards: Sequence[str]) -> list[list[int]] | None:
+def env_shards(
+    collectors: Sequence[tuple[str, int]], shards: Sequence[str]
+) -> list[list[int]] | None:
     """A shard for each env of each collector, given as (node, envs). `shards` has their nodes.
 
     Envs go to their own node's shards, evenly and in runs. Those on a node with none go to the
     emptiest shards, and a shard that is left without any takes some from the fullest. None means
-    that there are fewer envs than shards, so whole episodes have to be dealt instead.
+    that there are fewer envs than shards, so whole episodes have to be placed instead.
     """
     nodes = [node for node, count in collectors for _ in range(count)]
     if len(nodes) < len(shards):
         return None
     owned: list[list[int]] = [[] for _ in shards]
     for node in dict.fromkeys(shards):
-        envs = [env for env, home in enumerate(nodes) if home == node]
-        local = [shard for shard, home in enumerate(shards) if home == node]
+        envs = [env for env, where in enumerate(nodes) if where == node]
+        local = [shard for shard, where in enumerate(shards) if where == node]
         for place, env in enumerate(envs):
             owned[local[place * len(local) // len(envs)]].append(env)
     for env, node in enumerate(nodes):

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import Any
 
@@ -56,6 +56,11 @@ class Progress:
         self._kept = _Episodes()
         self._times = Counter[str]()
         self._history: deque[tuple[float, dict[str, float]]] = deque([(self.began, {})])
+
+    def go_on_from(self, episodes: int, recent_returns: Iterable[float]) -> None:
+        """Start the clock, with the counts of earlier runs."""
+        self.episodes, self.began = episodes, monotonic()
+        self.recent_returns.extend(recent_returns)
 
     def add(self, finished: list[Finished], times: dict[str, float]) -> None:
         if times and self.rate_limited():  # Collectors learn why only when the wait is over.

@@ -3,247 +3,277 @@
 import asyncio
 import contextlib
 import logging
-import os
 from collections.abc import Mapping
+from dataclasses import replace
 from time import monotonic
-from typing import Any
 
 import torch
 
 from headrace.actors.policy import weight_store
+from headrace.actors.policy.policy import weights_of
+from headrace.actors.policy.weight_store import WeightStore
 from headrace.actors.replay import state
-from headrace.actors.replay.client import Link
-from headrace.actors.replay.writing import owed
+from headrace.actors.replay.client import Client
 from headrace.actors.runtime.failure import Failure
-from headrace.actors.runtime.runtime import Runtime
-from headrace.buffer import stats_of
 from headrace.control import weights
+from headrace.control.buffer_service import BufferService
+from headrace.control.crew import Crew
 from headrace.control.feeds import BufferFeed, LearnerFeed
-from headrace.control.supervisor import Plan, Supervisor
+from headrace.control.gateway import GatewayWorker, Notice
+from headrace.control.plan import Plan
+from headrace.control.relays import WeightStores
+from headrace.control.saved import Saved
+from headrace.control.service import Service, import_tensordict
+from headrace.control.shards import KeeperWorker
+from headrace.control.supervisor import Supervisor
 from headrace.replay import checkpoint
+from headrace.replay.access import stats_of
 from headrace.stats import ActorInfo, PipelineStats
+from headrace.storage.checkpoint.archive import Archive
 from headrace.storage.errors import ClosedError, HeadraceError, SchemaError
 from headrace.storage.shm.memory import Segment
 from headrace.storage.shm.notifier import Notifier
-from headrace.storage.threads import in_thread, stop
+from headrace.storage.threads import in_thread, shielded, together
 
 _log = logging.getLogger("headrace")
 
-NEW: Mapping[str, Any] = {"steps": 0, "episodes": 0, "returns": [], "version": 0, "streams": 0}
-"""The counters of a run that isn't restored, as a checkpoint has them."""
 
+class Run(Service):
+    """Runs `plan`, into `buffer` if there is one. `seed` is for a buffer that has none.
 
-class Run:
-    """`changed` rings when the state or a counter does. `saved` has the counters to go on from."""
+    Attributes:
+        changed: Is notified when the state or a counter changes.
+        saved: What the run goes on from.
+        ending: Why it failed or closed.
+    """
+
+    what = "pipeline"
+    changed: Notifier
+    crew: Crew
+    store: WeightStore
 
     def __init__(
-        self, runtime: Runtime, plan: Plan, max_policy_lag: int | None, saved: Mapping[str, Any]
+        self,
+        plan: Plan,
+        buffer: BufferService | None,
+        seed: int | None,
+        restore_from: str | None,
+        name: str | None,
     ) -> None:
-        self.changed = Notifier(Segment.create(1), 0)
-        self.supervisor = Supervisor(runtime, plan, self.changed.notify)
-        self.link: Link | None = None
+        super().__init__()
+        self.plan, self.buffer, self.saved = plan, buffer, Saved()
+        self.client: Client | None = None
         self.learner: LearnerFeed | None = None
         self.ending: Failure | None = None
         self.finished = False
-        self._runtime, self._plan, self._lag, self._saved = runtime, plan, max_policy_lag, saved
-        self._undo = contextlib.AsyncExitStack()
+        self.last_stats: PipelineStats | None = None
+        self._seed, self._restore_from = seed, restore_from
+        self._gateway = GatewayWorker(plan.runtime, name, self._notice) if name else None
         self._feeding = self._owns_buffer = False
 
-    async def begin(self, link: Link | None, owns_buffer: bool, initial: Mapping[str, Any]) -> None:
-        """Start collecting, with launched actors, from the weights `initial`."""
-        supervisor, progress = self.supervisor, self.supervisor.progress
-        self.link, self._owns_buffer = link, owns_buffer
-        stores = supervisor.stores = weights.WeightStores(
-            self._runtime, supervisor.signature.weights
+    @property
+    def reachable_elsewhere(self) -> bool:
+        return bool(self._gateway or (self.buffer and self.buffer.reachable_elsewhere))
+
+    async def _open(self) -> None:
+        plan, self.changed = self.plan, Notifier(Segment.create(1), 0)
+        jobs, archive = await in_thread(plan.jobs), None
+        if hasattr(plan.policy, "state_dict") and not plan.is_factory:
+            own = plan.policy.state_dict()
+            self.saved = Saved(
+                weights={n: own[n].detach().clone() for n in weights_of(plan.policy)}
+            )
+        async with contextlib.AsyncExitStack() as stack:
+            if self._restore_from is not None:
+                archive = await stack.enter_async_context(checkpoint.reading(self._restore_from))
+                self.saved = await in_thread(Saved.read, archive)
+            self.crew = Crew(plan, jobs, self.saved.steps, self.changed)
+            await self._launch()
+            if self.buffer is None:
+                await self._feed_learner()
+            else:
+                await self._feed_buffer(self.buffer.client, archive)
+        self.crew.progress.go_on_from(self.saved.episodes, self.saved.returns)
+        self.keep(self._supervise())
+        self.undo.callback(self._end)
+        if self._gateway:
+            await self._gateway.post()
+            supervisor = Supervisor()  # Of its own, as it outlasts the collecting.
+            supervisor.add(self._gateway)
+            self.keep(supervisor.watch())
+
+    async def _launch(self) -> None:
+        """Start the buffer and the actors side by side."""
+        runtime, buffer = self.plan.runtime, self.buffer
+        imported = await import_tensordict(runtime)
+        acquired = asyncio.ensure_future(self.acquire(runtime))
+        await asyncio.sleep(0)  # It registers its undoing first, so that Ray is released last.
+        if buffer and buffer.adopt(runtime, self.plan.step_timeout, self._seed):
+            self._owns_buffer = True
+            self.undo.push_async_callback(buffer.close)
+        self.undo.push_async_callback(self.crew.supervisor.close)
+
+        async def actors() -> None:
+            await acquired
+            if self._gateway:
+                self.undo.push_async_callback(self._gateway.retire)
+                await self._gateway.start()
+            await self.crew.launch()
+
+        await together(
+            acquired, actors(), shielded(imported), *([buffer.start()] if buffer else [])
         )
-        self._undo.push_async_callback(stores.close)
-        self.store = stores.home
-        self._undo.callback(self.store.set, weight_store.CLOSED, 1)
+
+    def _open_store(self) -> None:
+        plan, crew = self.plan, self.crew
+        self.store = WeightStore(crew.signature.weights)
+        self.undo.callback(self.store.set, weight_store.CLOSED, 1)
+        crew.stores = WeightStores(plan.runtime, self.store, crew.supervisor, plan.step_timeout)
         try:
-            arrays = weights.checked(initial, self.store.fields)
+            arrays = weights.checked(self.saved.weights, self.store.fields, saved=True)
         except SchemaError as error:
             raise SchemaError(f"The checkpoint's weights don't fit the policy: {error}") from None
-        self.store.publish(arrays, self._saved["version"], wait=True)
-        if link:
-            supervisor.feed = BufferFeed(link)
-            progress.rate_limited = lambda: not link.board.ledger.may_write()
-            await link.ask(link.home, "add", state.FEEDERS, 1)
-            self._feeding = True
-        else:
-            in_rounds = self._lag is not None
-            self.learner = LearnerFeed(
-                self._runtime.here(), self.changed.notify, in_rounds=in_rounds
-            )
-            self.learner.streams, supervisor.feed = self._saved["streams"], self.learner
-        self._undo.push_async_callback(supervisor.feed.close)
-        if self._lag is not None:
-            self.store.set(weight_store.ROUNDS, self._lag + 1)
-            self.note_taken()
-        progress.episodes = self._saved["episodes"]
-        progress.recent_returns.extend(self._saved["returns"])
-        await supervisor.begin()
-        progress.began = monotonic()
-        self._task = asyncio.ensure_future(self._supervise())
-        self._undo.push_async_callback(stop, self._task)
+        self.store.publish(arrays, self.saved.version, wait=True)
+        if plan.max_policy_lag is not None:
+            self.store.set(weight_store.ROUNDS, plan.max_policy_lag + 1)
+
+    async def _feed_buffer(self, client: Client, archive: Archive | None) -> None:
+        """The buffer's rows are replaced last, when nothing is left that could refuse the run."""
+        crew, self.client = self.crew, client
+        crew.feed = BufferFeed(client)
+        crew.progress.rate_limited = lambda: not client.limiter.may_write()
+        crew.supervisor.add(KeeperWorker(client, client.check))
+        restoration = await checkpoint.plan_restore(client, archive) if archive else None
+        self._open_store()
+        self.undo.push_async_callback(self._stop_feeding)
+        self.undo.push_async_callback(crew.feed.close)
+        self._feeding = True
+        await client.add(state.FEEDERS, 1)
+        await crew.connect_all()
+        if restoration:
+            await checkpoint.restore(client, restoration)
+
+    async def _feed_learner(self) -> None:
+        self._open_store()
+        in_rounds = self.plan.max_policy_lag is not None
+        self.crew.feed = self.learner = LearnerFeed(
+            self.plan.runtime.here(), self.changed.notify, self.saved.writers, in_rounds=in_rounds
+        )
+        self.undo.push_async_callback(self.learner.close)
+        self.note_taken()
+        await self.crew.connect_all()
 
     def note_taken(self) -> None:
         """Updates between two rollouts add one round at most, or rollouts would grow stale."""
-        if self.learner and self._lag is not None:
-            self.store.set(weight_store.ROUNDS_LIMIT, self.learner.taken + self._lag + 1)
+        if self.learner and (lag := self.plan.max_policy_lag) is not None:
+            self.store.set(weight_store.ROUNDS_LIMIT, self.learner.taken + lag + 1)
 
     async def _supervise(self) -> None:
         try:
-            await self.supervisor.supervise()
+            await self.crew.supervisor.watch(until_done=self.crew.collectors)
             await self._stop_feeding(finished=True)
             self.finished = True
         except Exception as error:
             self.ending = Failure.of(error)
-            if self.ending.kind != ClosedError:
-                _log.error("The pipeline has failed. %s", self.ending.message.partition("\n")[0])
+            if self.ending.kind is not ClosedError:
+                _log.error("The pipeline has failed. %s", self.ending.message)
             self.store.set(weight_store.PAUSED, 1)
-            if self.link and self._owns_buffer:
-                self.link.board.end(self.ending)
-            await self._stop_feeding(finished=False)
+            if self.client and self._owns_buffer:
+                self.client.state.end(self.ending)
+            self._notify()
+            await self._stop_feeding()
         finally:
-            self._ring()
+            self._notify()
 
-    def _ring(self) -> None:
+    def _notify(self) -> None:
         self.changed.notify()
-        if self.link:
-            self.link.board.notifier.notify()
+        if self.client:
+            self.client.notifier.notify()
 
-    async def _stop_feeding(self, *, finished: bool) -> None:
-        if self.link and self._feeding:
+    async def _stop_feeding(self, *, finished: bool = False) -> None:
+        if self.client and self._feeding:
             self._feeding = False
             with contextlib.suppress(HeadraceError):
-                await self.link.ask(self.link.home, "add", state.FEEDERS, -1)
+                await self.client.add(state.FEEDERS, -1)
                 if finished and self._owns_buffer:
-                    await self.link.ask(self.link.home, "add", state.FINISHED, 1)
+                    await self.client.add(state.FINISHED, 1)
+
+    def _end(self) -> None:
+        self.last_stats = replace(self.snapshot(), state="closed")
+        self.ending = self.ending or Failure(ClosedError, "The pipeline is closed.")
+        self._notify()
 
     def guard(self) -> bool:
         """Raise if the run has failed or closed. Returns whether no pipeline will add more rows."""
         if self.ending:
             raise self.ending.error()
-        return self.finished and not (self.link and self.link.board.words[state.FEEDERS])
+        return self.finished and not (self.client and self.client.fed)
+
+    @property
+    def paused(self) -> bool:
+        return bool(self.store.words[weight_store.PAUSED])
 
     @property
     def steps(self) -> int:
-        positions = [member.position for member in self.supervisor.collectors]
+        positions = [collector.position for collector in self.crew.collectors]
         if self.learner:
             positions = list(self.learner.positions.values())
-        return int(self._saved["steps"] + sum(positions))
-
-    @property
-    def delivered(self) -> bool:
-        """Whether `rollouts()` has handed out the last one."""
-        assert self.learner is not None
-        return all(self.learner.positions[m.index] >= m.quota for m in self.supervisor.collectors)
-
-    def holdup(self) -> str:
-        """Why collection isn't getting on, as the end of "waited for"."""
-        members, words = self.supervisor.collectors, self.store.words
-        if words[weight_store.PAUSED]:
-            return "resume(): the pipeline is paused."
-        if restarting := [str(m) for m in members + self.supervisor.servers if m.restarting]:
-            return f"{' and '.join(restarting)} to restart."
-        reports = [member.report for member in members if member.report]
-        if self._lag is not None and any(
-            r.activity == "learner" and not r.in_flight for r in reports
-        ):
-            return f"update_policy(): max_policy_lag={self._lag} holds the collectors back."
-        if self.link and not self.link.board.ledger.may_write():
-            return owed(self.link)
-        if self.learner and any(report.in_flight for report in reports):
-            return "the learner to take rollouts(), as there is no buffer."
-        return f"the collectors, which have done {self.steps:,} steps."
-
-    def last_old_reports(self) -> dict[tuple[int, int], int]:
-        """The highest number that a report made before now can have, for each collector's actor.
-
-        Two may be on their way: its heartbeat's and a poll's.
-        """
-        members = self.supervisor.collectors
-        return {(m.index, m.restarts): (m.report.number if m.report else 0) + 2 for m in members}
-
-    def at_rest(self, old: Mapping[tuple[int, int], int]) -> bool:
-        """Whether reports after `old` show the collectors stopped, with all stored that can be."""
-        stuck = self.link is None or not self.link.board.ledger.may_write()
-        return all(
-            member.position >= member.quota
-            or member.restarting
-            or (
-                member.report is not None
-                and member.report.number > old.get((member.index, member.restarts), 0)
-                and member.report.activity not in ("starting", "envs", "inference")
-                and (stuck or not member.report.in_flight)
-            )
-            for member in self.supervisor.collectors
-        )
+        return int(self.saved.steps + sum(positions))
 
     async def stats(self) -> PipelineStats:
         if not self.ending:
-            await self.supervisor.poll()
-            if self.link:
+            await self.crew.poll()
+            if self.client:
                 with contextlib.suppress(HeadraceError):
-                    await self.link.sync()
+                    await self.client.sync()
         return self.snapshot()
 
     def snapshot(self) -> PipelineStats:
-        supervisor, version = self.supervisor, self.store.words[weight_store.VERSION]
-        members = supervisor.collectors + supervisor.servers
-        actors = [ActorInfo(m.role, m.index, m.live.pid, m.live.node, m.restarts) for m in members]
-        for index, place in enumerate(self.link.directory.places if self.link else ()):
-            if place.actor:
-                actors.append(
-                    ActorInfo("shard", index, place.actor.pid, place.node, place.restarts)
-                )
-        acted = [m.report.oldest_version for m in members if m.report]
-        episodes, returns, times, bottleneck = supervisor.progress.summary()
-        state: Any = "paused" if self.store.words[weight_store.PAUSED] else "running"
-        if self.ending:
-            state = "closed" if self.ending.kind == ClosedError else "failed"
-        elif self.finished:
-            state = "finished"
-        total = self._plan.total_steps
-        return PipelineStats(
-            state=state,
+        crew, version = self.crew, self.store.words[weight_store.VERSION]
+        actors = [
+            ActorInfo(m.role, m.index, m.actor.pid, m.actor.node, m.restarts) for m in crew.members
+        ]
+        for index, place in enumerate(self.client.directory.places if self.client else ()):
+            if actor := place.actor:
+                actors.append(ActorInfo("shard", index, actor.pid, place.node, place.restarts))
+        acted = [each.report.oldest_version for each in crew.collectors if each.report]
+        episodes, returns, times, bottleneck = crew.progress.summary()
+        stats = PipelineStats(
+            state="finished" if self.finished else "paused" if self.paused else "running",
             steps=self.steps,
-            total_steps=None if total is None else total + self._saved["steps"],
+            total_steps=self.plan.total_steps,
             episodes=episodes,
             recent_returns=returns,
             restarts=sum(actor.restarts for actor in actors),
             policy_version=version,
             policy_lag=version - min((v for v in acted if v is not None), default=version),
-            elapsed=monotonic() - supervisor.progress.began,
+            elapsed=monotonic() - crew.progress.began,
             times=times,
             bottleneck=bottleneck,
             actors=tuple(actors),
-            buffer=stats_of(self.link) if self.link else None,
+            buffer=stats_of(self.client) if self.client else None,
         )
+        if self.ending:
+            return replace(stats, state="closed" if self.ending.kind is ClosedError else "failed")
+        return stats
 
-    async def save(self, path: str | os.PathLike[str], extra: Mapping[str, torch.Tensor]) -> None:
+    def _notice(self) -> Notice:
+        shared = self.buffer.share() if self.buffer else None
+        return Notice(self.snapshot(), self.store.address, shared)
+
+    async def save(self, path: str, extra: Mapping[str, torch.Tensor]) -> None:
         async with checkpoint.writing(path) as (archive, manifest):
             stats = await self.stats()
             version, arrays = await in_thread(self.store.copy)
-            if self.link:
-                manifest["buffer"] = await checkpoint.save_buffer(self.link, archive)
-            manifest["pipeline"] = {
-                "steps": stats.steps,
-                "episodes": stats.episodes,
-                "returns": stats.recent_returns,
-                "version": version,
-                "streams": self.learner.streams if self.learner else 0,
-                "weights": await checkpoint.add_tensors(
-                    archive, weights.as_tensors(arrays, self.store.fields)
-                ),
-                "extra": await checkpoint.add_tensors(archive, extra),
-            }
-
-    async def close(self) -> None:
-        self.ending = self.ending or Failure(ClosedError, "The pipeline is closed.")
-        self._ring()
-        try:
-            await self._undo.aclose()
-            await self._stop_feeding(finished=False)
-        finally:
-            await self.supervisor.close()
+            if self.client:
+                manifest["buffer"] = await checkpoint.save_buffer(self.client, archive)
+            saved = Saved(
+                stats.steps,
+                stats.episodes,
+                stats.recent_returns,
+                version,
+                self.learner.writers if self.learner else 0,
+                weights.as_tensors(arrays, self.store.fields),
+                dict(extra),
+            )
+            manifest["pipeline"] = await saved.add_to(archive)

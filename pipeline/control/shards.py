@@ -1,17 +1,21 @@
-"""Starting a buffer's shard actors, and starting them again when they die or hang."""
+"""How a buffer's actors are watched: shards restart without limit, and the keeper not at all."""
 
 import asyncio
 import contextlib
-import functools
 import logging
+from collections.abc import Callable
+from functools import partial
 
-from headrace.actors.replay.client import Link
+from headrace.actors.replay.client import Client
+from headrace.actors.replay.coordinator import Coordinator
 from headrace.actors.replay.shard import Shard
 from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.runtime import Actor, Runtime
-from headrace.storage.errors import HeadraceError
-from headrace.storage.threads import in_thread, together
+from headrace.control.supervisor import Worker
+from headrace.storage.errors import HeadraceError, WorkerError
+from headrace.storage.sample.sampler import Sampler
+from headrace.storage.threads import in_thread
 
 _HEARTBEAT = 1.0
 _ATTEMPTS = 5  # Starts in a row that may fail before the buffer does.
@@ -19,75 +23,80 @@ _ATTEMPTS = 5  # Starts in a row that may fail before the buffer does.
 _log = logging.getLogger("headrace")
 
 
-class Shards:
-    """The owner's handles to the shards. One that is silent for `timeout` seconds is killed."""
+class ShardWorker(Worker):
+    """A shard that is silent for `timeout` seconds is killed."""
 
-    def __init__(self, runtime: Runtime, link: Link, timeout: float | None) -> None:
-        self._runtime, self._link, self._timeout = runtime, link, timeout
-        self._actors: dict[int, Actor] = {}
+    def __init__(
+        self,
+        runtime: Runtime,
+        client: Client,
+        sampler: Callable[[], Sampler],
+        index: int,
+        timeout: float | None,
+    ) -> None:
+        self._runtime, self._client, self._index, self._timeout = runtime, client, index, timeout
+        self._factory = partial(Shard, client.config, sampler, client.coordinator, index)
+        self._actor: Actor[Shard] | None = None
+        self._node: str | None = None
+        self._pause = 0.0
 
-    async def start(self) -> None:
-        await together(*map(self._launch, range(self._link.config.spec.shards)))
-
-    async def _launch(self, index: int, node: str | None = None) -> None:
-        config, home = self._link.config, self._link.home
-        device = config.spec.devices[index] if config.spec.devices else "cpu"
-        actor = self._actors[index] = await self._runtime.spawn(
+    async def start(self, node: str | None = None) -> None:
+        index, devices = self._index, self._client.config.spec.devices
+        actor = self._actor = await self._runtime.spawn(
             "shard",
-            functools.partial(Shard, config, home, index),
+            self._factory,
             index=index,
             node=node,
-            device=device,
+            device=devices[index] if devices else "cpu",
         )
         host = await in_thread(self._runtime.sampling_host, actor.node)
-        await home.call("place", index, actor, await actor.call("start", actor.node, host))
+        port = await actor.call(Shard.start, actor.node, host)
+        await self._client.coordinator.call(Coordinator.place, index, actor, port)
+        if self._node not in (None, actor.node):
+            _log.warning("Shard %d lost its machine, and starts again empty.", index)
+        self._node = actor.node
 
-    async def supervise(self) -> None:
-        try:
-            await together(self._watch_home(), *map(self._watch, self._actors))
-        except HeadraceError as error:
-            _log.error("%s", error)
-            self._link.board.end(Failure.of(error))
+    async def heartbeat(self) -> None:
+        assert self._actor is not None
+        call, limit = self._actor.call(Shard.heartbeat, _HEARTBEAT), self._timeout
+        await answered(call, f"shard {self._index}", "answer", limit and limit + _HEARTBEAT)
 
-    async def _watch_home(self) -> None:
-        while self._link.board.segment.handle.alive():
-            await asyncio.sleep(_HEARTBEAT / 2)
-        lost = Failure(None, "Its process is gone, and the rows on this machine with it.")
-        raise lost.blame("The buffer's keeper died").error()
+    def before_restart(self, failure: Failure, attempt: int) -> str:
+        check_keeper(self._client)
+        if attempt >= _ATTEMPTS:
+            raise failure.blame(f"Shard {self._index} could not be started again").error()
+        self._pause = 0.1 * 2**attempt if attempt else 0.0
+        return f"shard {self._index}"
 
-    async def _watch(self, index: int) -> None:
-        while True:
-            limit = self._timeout and self._timeout + _HEARTBEAT
+    async def restart(self) -> None:
+        await asyncio.sleep(self._pause)
+        await self.start(self._node if self._node in await in_thread(self._runtime.nodes) else None)
+
+    async def retire(self) -> None:
+        if actor := self._actor:
             try:
-                await answered(
-                    self._actors[index].call("heartbeat", _HEARTBEAT),
-                    f"shard {index}",
-                    "answer",
-                    limit,
-                )
-            except HeadraceError as error:
-                _log.warning("Restarting shard %d: %s", index, Failure.of(error).message)
-                await self._restart(index)
+                with contextlib.suppress(HeadraceError, TimeoutError):
+                    await asyncio.wait_for(actor.call(Shard.close), 0.1 if self.restarting else 2)
+            finally:
+                actor.kill()
 
-    async def _restart(self, index: int) -> None:
-        for attempt in range(_ATTEMPTS):
-            old = self._actors[index]
-            old.kill()
-            stays = old.node in await in_thread(self._runtime.nodes)
-            try:
-                await self._launch(index, old.node if stays else None)
-            except HeadraceError as error:
-                failure = Failure.of(error)
-                await asyncio.sleep(0.2 * 2**attempt)
-            else:
-                if self._actors[index].node != old.node:
-                    _log.warning("Shard %d lost its machine, and starts again empty.", index)
-                return
-        raise failure.blame(f"Shard {index} could not be started again").error()
 
-    async def close(self) -> None:
-        calls = [actor.call("close") for actor in self._actors.values()]
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 2)
-        for actor in self._actors.values():
-            actor.kill()
+class KeeperWorker(Worker):
+    """Watches the keeper on this machine, and with `check` whatever else can end the buffer."""
+
+    def __init__(self, client: Client, check: Callable[[], None] = lambda: None) -> None:
+        self._client, self._check = client, check
+
+    async def heartbeat(self) -> None:
+        await asyncio.sleep(_HEARTBEAT / 2)
+        check_keeper(self._client)
+        self._check()
+
+
+def check_keeper(client: Client) -> None:
+    if not client.keeper_alive:
+        if ending := client.state.ending:
+            raise ending.error()
+        raise WorkerError(
+            "The buffer's keeper died: Its process is gone, and the rows on this machine with it."
+        )

@@ -1,6 +1,5 @@
-"""Publishing weights: checking them, and carrying them to each machine once."""
+"""Checking the weights that a learner gives, and publishing them."""
 
-import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,17 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from headrace.actors.policy import weight_store
-from headrace.actors.policy.relay import Relay
 from headrace.actors.policy.signature import TiedWeight
-from headrace.actors.policy.weight_store import Address, Fields, WeightStore
-from headrace.actors.runtime.failure import ActorLostError
-from headrace.actors.runtime.runtime import Actor, Runtime
+from headrace.actors.policy.weight_store import Fields, WeightStore
 from headrace.storage.errors import MissingKeyError, OptionError, SchemaError, missing_key
 from headrace.storage.schema import Array, Field
 from headrace.storage.shm.mutex import BusyError
 from headrace.storage.tensors.arrays import to_array, to_tensor
-from headrace.storage.threads import in_thread, stop
+from headrace.storage.threads import in_thread
 
 _INLINE_BYTES = 16 << 20
 # The levels that torch.compile, DataParallel, DDP, FSDP and activation checkpointing add to a name.
@@ -140,68 +135,3 @@ async def publish(home: WeightStore, weights: Any) -> int:
             return home.publish(arrays, wait=False)
     copies = {name: array.copy() for name, array in arrays.items()}  # The caller may be cancelled.
     return await in_thread(lambda: home.publish(copies, wait=True))
-
-
-class WeightStores:
-    """The home store, and a relay that mirrors it on each other machine that has an actor."""
-
-    def __init__(self, runtime: Runtime, fields: Fields) -> None:
-        self.home = WeightStore(fields)
-        self._runtime = runtime
-        self._relays: dict[str, tuple[Actor, Address]] = {}
-        self._changing = asyncio.Lock()
-        self._sent = -1
-        self._mirroring: asyncio.Task[None] | None = None
-
-    async def on(self, node: str) -> Address:
-        if node == self._runtime.here():
-            return self.home.address
-        async with self._changing:
-            if node not in self._relays:
-                relay = await self._runtime.spawn("relay", Relay, node=node)
-                try:
-                    address = await relay.call(Relay.open, self.home.fields)
-                    words = self.home.words.tolist()
-                    await relay.call(Relay.mirror, *await in_thread(self.home.copy))
-                    await relay.call(
-                        Relay.switch, words[weight_store.PAUSED], words[weight_store.ROUNDS]
-                    )
-                except BaseException:
-                    relay.kill()
-                    raise
-                self._relays[node] = relay, address
-                self._mirroring = self._mirroring or asyncio.ensure_future(self._mirror())
-            return self._relays[node][1]
-
-    def serves(self, node: str, address: Address) -> bool:
-        """Whether the weight store at `address` is still kept up to date."""
-        return address is self.home.address or self._relays.get(node, (None, None))[1] is address
-
-    async def _mirror(self) -> None:
-        while True:
-            mark = self.home.notifier.mark()
-            async with self._changing:
-                words = self.home.words.tolist()
-                if words[weight_store.VERSION] != self._sent:
-                    self._sent, weights = await in_thread(self.home.copy, self._sent)
-                    await self._tell(Relay.mirror, self._sent, weights)
-                # Only now, so that no collector begins a round before its weights are everywhere.
-                await self._tell(
-                    Relay.switch, words[weight_store.PAUSED], words[weight_store.ROUNDS]
-                )
-            await self.home.notifier.wait(mark, 1.0)
-
-    async def _tell(self, method: str, *args: Any) -> None:
-        async def tell(node: str, relay: Actor) -> None:
-            try:
-                await relay.call(method, *args)
-            except ActorLostError:
-                del self._relays[node]
-
-        await asyncio.gather(*(tell(node, relay) for node, (relay, _) in self._relays.items()))
-
-    async def close(self) -> None:
-        if self._mirroring:
-            await stop(self._mirroring)
-        for relay, _ in self._relays.values():
-            relay.kill()

@@ -6,58 +6,49 @@ if they are about to evict a row that isn't saved yet.
 
 import asyncio
 import contextlib
-import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from operator import methodcaller
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
-from headrace.actors.replay import rate_limiter, state
-from headrace.actors.replay.client import Link
+from headrace.actors.replay import state
+from headrace.actors.replay.client import Client
 from headrace.actors.replay.writing import Writer
+from headrace.actors.runtime.deadline import Deadline
 from headrace.storage.checkpoint import snapshot
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter, Entry
-from headrace.storage.errors import CheckpointError, SchemaError
-from headrace.storage.ring.layout import Layout
-from headrace.storage.sample.reader import Reader
+from headrace.storage.checkpoint.restoration import Restoration
+from headrace.storage.errors import SchemaError
+from headrace.storage.ring.ring import Ring, Write
 from headrace.storage.schema import Field, check_fits
+from headrace.storage.shm.mutex import BusyError
 from headrace.storage.tensors.arrays import field_of, to_array, to_tensor
-from headrace.storage.threads import in_thread
-from headrace.storage.write.bookkeeping import check_unreserved
+from headrace.storage.threads import in_thread, shielded, start_thread
 
 T = TypeVar("T")
 
+_GRACE = 5.0  # Seconds that a cancelled save waits for other machines. Their holds lapse anyway.
+
 
 @contextlib.asynccontextmanager
-async def writing(
-    path: str | os.PathLike[str],
-) -> AsyncIterator[tuple[ArchiveWriter, dict[str, Any]]]:
+async def writing(path: str) -> AsyncIterator[tuple[ArchiveWriter, dict[str, Any]]]:
     """An archive and its manifest, committed if the block ends well."""
     archive, manifest = ArchiveWriter(path), dict[str, Any]()
     try:
         yield archive, manifest
-        await _to_the_end(archive.commit, manifest)
+        await _on_file(lambda: archive.commit(manifest))
     finally:
-        archive.abandon()
+        await _on_file(archive.abandon)
 
 
-async def _uncut(work: Awaitable[T]) -> T:
-    """A cancelled caller waits for the step, which must not outlast the file or renew a hold."""
-    task = asyncio.ensure_future(work)
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await asyncio.wait([asyncio.gather(task, return_exceptions=True)])
-        raise
-
-
-async def _to_the_end(function: Callable[..., T], *args: Any) -> T:
-    return await _uncut(in_thread(function, *args))
+async def _on_file(step: Callable[[], T]) -> T:
+    """A cancelled caller waits for the step, which must not outlast the file."""
+    return await shielded(start_thread(step), grace=None)
 
 
 @contextlib.asynccontextmanager
-async def reading(path: str | os.PathLike[str]) -> AsyncIterator[Archive]:
+async def reading(path: str) -> AsyncIterator[Archive]:
     with contextlib.closing(await in_thread(Archive, path)) as archive:
         yield archive
 
@@ -68,98 +59,98 @@ async def add_tensors(
     def add() -> dict[str, Entry]:
         return {n: archive.add(to_array(t), field_of((n,), t, 0).dtype) for n, t in tensors.items()}
 
-    return await _to_the_end(add)
+    return await _on_file(add)
 
 
 def read_tensors(archive: Archive, entries: Mapping[str, Entry]) -> dict[str, torch.Tensor]:
     return {n: to_tensor(archive.array(e), Field((), e["dtype"])) for n, e in entries.items()}
 
 
-async def on_rings(link: Link, method: str, *args: Any) -> list[Any]:
-    """Call a method of every ring, one after another, so that two callers can't deadlock."""
-    call, shards = methodcaller(method, *args), range(link.config.spec.shards)
-    return [await link.on_shard(shard, call, method, *args) for shard in shards]
-
-
-async def save_buffer(link: Link, archive: ArchiveWriter) -> dict[str, Any]:
+async def save_buffer(client: Client, archive: ArchiveWriter) -> dict[str, Any]:
     """Add the rows to the archive. Returns the buffer's part of the manifest."""
-    await link.sync()
-    if (reader := link.reader) is None:
-        return await _counters(link) | {"schema": [], "shards": []}
-    schema = reader.layout.schema
-    shards: list[list[Entry]] = [[] for _ in range(link.config.spec.shards)]
+    await client.sync()
+    if client.reader is None:
+        return await _counters(client) | {"schema": [], "shards": []}
+    layout, held = client.reader.layout, dict[int, range]()
+    shards: list[list[Entry]] = [[] for _ in range(layout.spec.shards)]
     try:
-        ranges = await _uncut(on_rings(link, "begin_hold"))
-        saved = await _counters(link) | {"schema": snapshot.describe(schema), "shards": shards}
-        bounds = snapshot.chunk_bounds(reader.layout, ranges)
-        for step in range(len(bounds[0]) - 1):
-            for shard, serials in enumerate(bounds):
-                chunk = await _uncut(_export(link, reader, shard, *serials[step : step + 2]))
-                shards[shard].append(await _to_the_end(snapshot.add_chunk, archive, schema, chunk))
+        for shard in range(len(shards)):  # In turn, so that two saves can't deadlock.
+            await _on_ring(_hold(client, shard, held))
+        saved = await _counters(client)
+        for chunks in snapshot.plan_rounds(layout, list(held.values())):
+            for shard, rows in enumerate(chunks):
+                chunk = (await _on_ring(client.on_rings(snapshot.export, {shard: rows})))[shard]
+                entry = await _on_file(partial(snapshot.add_chunk, archive, layout.schema, chunk))
+                shards[shard].append(entry)
     finally:
-        if link.reader:
-            await _uncut(on_rings(link, "hold", None))
-    return saved
+        if client.reader:
+            await _on_ring(client.on_rings(Ring.hold, dict.fromkeys(held)))
+            client.notifier.notify()
+    return saved | {"schema": snapshot.describe(layout.schema), "shards": shards}
 
 
-async def _export(link: Link, reader: Reader, shard: int, first: int, end: int) -> Any:
-    def export(_: object) -> snapshot.Chunk:
-        return snapshot.export(reader, shard, first, end)
-
-    return await link.on_shard(shard, export, "export", first, end)
+async def _on_ring(step: Coroutine[Any, Any, T]) -> T:
+    """A cancelled caller waits for the step, which must not renew a hold after its release."""
+    return await shielded(step, grace=_GRACE)
 
 
-async def _counters(link: Link) -> dict[str, Any]:
-    spec, statuses = link.config.spec, link.statuses()
+async def _hold(client: Client, shard: int, held: dict[int, range]) -> None:
+    held.update(await client.on_rings(_begin_hold, {shard: None}))
+
+
+def _begin_hold(ring: Ring, _: None) -> range:
+    return ring.begin_hold()
+
+
+async def _counters(client: Client) -> dict[str, Any]:
+    spec, statuses = client.config.spec, client.statuses()
     return {
         "alpha": spec.alpha,
         "largest_mass": max(status.largest for status in statuses),
         "next_key": max(int(status.head) for status in statuses) << spec.shift,
-        "inserted": inserted(link),
-        "sampled": link.board.ledger.total(rate_limiter.SAMPLED),
-        "balance": link.board.ledger.balance,
-        "streams": await link.ask(link.home, "add", state.STREAMS, 0),
+        "inserted": client.inserted(),
+        "sampled": client.limiter.sampled,
+        "balance": client.limiter.balance,
+        "streams": await client.add(state.WRITERS, 0),
     }
 
 
-def inserted(link: Link) -> int:
-    present = sum(int(status.inserted) for status in link.statuses())
-    return present + link.board.words[state.INSERTED_ELSEWHERE]
+async def plan_restore(client: Client, archive: Archive) -> Restoration:
+    """Raise all that could keep the archive's rows out of the buffer. It changes no row."""
+    plan = await in_thread(Restoration, archive, client.config.spec, client.config.store_keys)
+    await client.refresh()
+    if plan.schema and (schema := (await client.with_schema(plan.schema)).schema) != plan.schema:
+        try:
+            check_fits(plan.schema, schema)
+            check_fits(schema, plan.schema)
+        except SchemaError as error:
+            raise SchemaError(
+                f"The checkpoint {archive.name} has another schema than the buffer: {error}"
+            ) from None
+    await client.add(state.WRITERS, int(plan.saved["streams"]))
+    return plan
 
 
-async def restore_buffer(link: Link, archive: Archive) -> None:
-    """Replace the buffer's rows. All that can refuse them comes before the first change."""
-    spec = link.config.spec
-    try:
-        rows = await in_thread(snapshot.Snapshot, archive, spec)
-    except (KeyError, TypeError, IndexError) as error:
-        raise CheckpointError(f"The checkpoint {archive.name} has a malformed manifest.") from error
-    saved = rows.saved
-    await link.refresh()
-    if rows.schema:
-        Layout(spec, rows.schema)
-        check_unreserved(rows.schema, spec.alpha)
-        schema = (await link.with_schema(rows.schema)).layout.schema
-        if schema != rows.schema:
-            try:
-                check_fits(rows.schema, schema)
-                check_fits(schema, rows.schema)
-            except SchemaError as error:
-                message = (
-                    f"The checkpoint {archive.name} has another schema than the buffer: {error}"
-                )
-                raise SchemaError(message) from None
-    if link.reader:
-        await on_rings(link, "clear", -(-saved["next_key"] >> spec.shift))
-        writer, rounds = Writer(link), rows.rounds()
-        while (writes := await in_thread(next, rounds, None)) is not None:
-            await writer.store(writes)
-        await on_rings(link, "raise_largest", rows.largest_mass)
-    await link.sync()
-    shared = link.board
-    shared.ledger.add(
-        rate_limiter.SAMPLED, saved["sampled"] - shared.ledger.total(rate_limiter.SAMPLED)
-    )
-    shared.ledger.restart(rows.rows, saved["balance"])
-    await link.ask(link.home, "add", state.INSERTED_ELSEWHERE, saved["inserted"] - inserted(link))
-    await link.ask(link.home, "add", state.STREAMS, saved["streams"])
+async def restore(client: Client, plan: Restoration) -> None:
+    """Replace the buffer's rows."""
+    saved, writer = plan.saved, Writer(client)
+    if client.reader:
+        await client.on_every_ring(
+            Ring.clear, -(-int(saved["next_key"]) >> client.config.spec.shift)
+        )
+        writes = plan.writes()
+        while (some := await in_thread(next, writes, None)) is not None:
+            await _store(writer, some)
+        await client.on_every_ring(Ring.raise_largest, plan.largest_mass)
+    await client.sync()
+    client.limiter.restart(plan.rows, sampled=int(saved["sampled"]), balance=saved["balance"])
+    await client.add(state.INSERTED_ELSEWHERE, int(saved["inserted"]) - client.inserted())
+
+
+async def _store(writer: Writer, writes: dict[int, Write]) -> None:
+    deadline = Deadline("restore()")
+    while True:
+        try:
+            return await writer.store(writes, deadline)
+        except BusyError as busy:
+            await asyncio.sleep(min(0.01, deadline.allow(str(busy))))

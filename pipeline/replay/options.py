@@ -2,18 +2,17 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 from headrace.actors.replay.state import Config
-from headrace.storage import checks
+from headrace.actors.runtime.runtime import Runtime
+from headrace.storage import checks, limits
 from headrace.storage.errors import OptionError
 from headrace.storage.ring.layout import Spec
-from headrace.storage.sample.samplers import Prioritized, Sampler
-from headrace.storage.schema import as_key
+from headrace.storage.sample.sampler import Sampler
+from headrace.storage.schema import as_keys
 from headrace.storage.shm.memory import Segment
 from headrace.storage.tensors import cuda
-
-_MOST_SHARDS = 1024  # A key has ten bits for the shard.
 
 
 def configure(
@@ -30,21 +29,20 @@ def configure(
     store_keys: Sequence[Any] | None,
 ) -> Config:
     capacity, shards = checks.whole("capacity", capacity), checks.whole("shards", shards)
-    if shards > min(capacity, _MOST_SHARDS):
+    if shards > min(capacity, limits.SHARDS):
         raise OptionError(
-            f"shards={shards} must be at most capacity={capacity}, and {_MOST_SHARDS}."
+            f"shards={shards} must be at most capacity={capacity}, and {limits.SHARDS}."
         )
     if (min_size := checks.whole("min_size", min_size, 0)) > capacity:
         raise OptionError(f"min_size={min_size} is above capacity={capacity}, so it can't be met.")
-    samplers = "hr.Uniform(), hr.Prioritized() or hr.WithoutReplacement()"
-    checks.instance("sampler", sampler, get_args(Sampler), samplers)
+    checks.instance("sampler", sampler, Sampler, "an hr.Sampler, such as hr.Uniform()")
     checks.instance("compact", compact, bool, "True or False")
     checks.instance("pin_memory", pin_memory, (bool, type(None)), "True, False or None")
-    checks.instance("directory", directory, (str, os.PathLike, type(None)), "a path")
-    checks.instance("store_keys", store_keys, (list, tuple, set, type(None)), "a list of keys")
     frame_stack = checks.whole("frame_stack", frame_stack)
     if samples_per_insert is not None:
-        samples_per_insert = checks.number("samples_per_insert", samples_per_insert, zero=False)
+        samples_per_insert = checks.number(
+            "samples_per_insert", samples_per_insert, zero=False, maximum=limits.SAMPLES_PER_INSERT
+        )
     devices = devices_of(device, shards)
     if directory is not None and (pin_memory or any(name != "cpu" for name in devices)):
         raise OptionError("directory= keeps rows in files, which can't be pinned or on a GPU.")
@@ -54,15 +52,20 @@ def configure(
     spec = Spec(
         capacity,
         shards,
-        sampler.alpha if isinstance(sampler, Prioritized) else None,
-        compact or frame_stack > 1,
-        frame_stack,
-        None if directory is None else os.path.abspath(os.path.expanduser(directory)),
-        devices,
-        pin_memory,
+        compact=compact or frame_stack > 1,
+        frame_stack=frame_stack,
+        directory=None if directory is None else checks.path("directory", directory),
+        devices=devices,
+        pin_memory=pin_memory,
     )
-    keys = None if store_keys is None else tuple(as_key("store_keys", key) for key in store_keys)
-    return Config(spec, max(min_size, 1), samples_per_insert, keys)
+    keys = None if store_keys is None else as_keys("store_keys", store_keys)
+    return Config(sampler.shape_rings(spec), max(min_size, 1), samples_per_insert, keys)
+
+
+def check_placing(name: object, runtime: object) -> None:
+    checks.instance("runtime", runtime, (Runtime, type(None)), "hr.Ray() or hr.Inline()")
+    if name is not None and not (isinstance(name, str) and name):
+        raise OptionError(f"name must be a string that isn't empty, not {name!r}.")
 
 
 def devices_of(device: Any, shards: int) -> tuple[str, ...]:

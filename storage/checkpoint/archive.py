@@ -2,22 +2,29 @@
 
 Invariant: a path holds a whole archive or what it held before. An archive is written to a
 temporary file beside it, synced, and renamed. Reading one runs none of its content.
-docs/checkpoints.md describes the format.
+The manual describes the format.
 """
 
 import contextlib
 import json
 import math
 import os
+import shutil
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from headrace.storage.errors import CheckpointError, CheckpointNotFoundError, DiskError
-from headrace.storage.schema import Array, Field, aligned
+from headrace.storage.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    DiskError,
+    HeadraceError,
+)
+from headrace.storage.schema import DTYPES, Array, Field, aligned
 from headrace.storage.shm.memory import claim_file
 
 VERSION = 1
@@ -34,9 +41,13 @@ class ArchiveWriter:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path)
-        if self._path.is_dir():
-            raise CheckpointError(f"{str(path)!r} is a folder. A checkpoint is one file.")
+        if self._path.exists() and not self._path.is_file():
+            raise CheckpointError(
+                f"{str(path)!r} is a folder or a device. A checkpoint is one ordinary file."
+            )
         try:
+            with contextlib.suppress(FileNotFoundError):  # Renaming would replace a read-only one.
+                os.close(os.open(path, os.O_WRONLY))
             descriptor, self._temporary = claim_file(self._path.parent, ".partial", 0o666)
         except OSError as error:
             raise self._failure(error) from error
@@ -61,6 +72,8 @@ class ArchiveWriter:
         self._write(json.dumps(manifest).encode())
         self._write(_TRAILER.pack(offset, self._hash.intdigest(), _MAGIC))
         try:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(self._path, self._temporary)
             os.fsync(self._file.fileno())
             self._temporary.replace(self._path)
             folder = os.open(self._path.parent, os.O_RDONLY)
@@ -109,7 +122,7 @@ class Archive:
             raise
 
     def _verify(self) -> Any:
-        end = os.fstat(self._file.fileno()).st_size - _TRAILER.size
+        end = self._nbytes = os.fstat(self._file.fileno()).st_size - _TRAILER.size
         header = self._file.read(_HEADER.size)
         if not _MAGIC.startswith(header[:8]):
             raise CheckpointError(f"{self.name} is not a Headrace checkpoint.")
@@ -126,21 +139,41 @@ class Archive:
         for start in range(0, end, _STEP):
             found.update(os.pread(self._file.fileno(), min(_STEP, end - start), start))
         if found.intdigest() == checksum and offset < end:
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError, RecursionError):
                 manifest = json.loads(os.pread(self._file.fileno(), end - offset, offset))
                 if isinstance(manifest, dict):
                     return manifest
         raise CheckpointError(f"The checkpoint {self.name} is corrupt: its checksum doesn't match.")
 
+    def check(self, entry: Entry) -> None:
+        """Refuse an entry that names no array of this file."""
+        numbers = [entry["offset"], *entry["shape"]]
+        sound = all(type(n) is int and n >= 0 for n in numbers) and entry["dtype"] in DTYPES
+        if not sound or entry["offset"] + _field(entry).nbytes > self._nbytes:
+            raise CheckpointError(f"The checkpoint {self.name} is corrupt: an array can't be read.")
+
     def array(self, entry: Entry) -> Array:
         """Read an array, in its carrier type if numpy lacks its own."""
-        field = Field(tuple(entry["shape"]), entry["dtype"])
+        self.check(entry)
+        field = _field(entry)
         self._file.seek(entry["offset"])
-        if field.numpy.kind in "biufc":
-            array = np.fromfile(self._file, field.numpy, math.prod(field.shape))
-            if array.nbytes == field.nbytes:
-                return array.reshape(field.shape)
-        raise CheckpointError(f"The checkpoint {self.name} is corrupt: an array can't be read.")
+        return np.fromfile(self._file, field.numpy, math.prod(field.shape)).reshape(field.shape)
+
+    @contextlib.contextmanager
+    def parsing(self) -> Iterator[None]:
+        """Turn what a manifest of the wrong form makes the block raise into a CheckpointError."""
+        try:
+            yield
+        except HeadraceError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            raise CheckpointError(
+                f"The checkpoint {self.name} has a malformed manifest: {error}."
+            ) from error
 
     def close(self) -> None:
         self._file.close()
+
+
+def _field(entry: Entry) -> Field:
+    return Field(tuple(entry["shape"]), entry["dtype"])

@@ -1,69 +1,66 @@
-"""A buffer's rows as chunks of an archive, and back into any number of shards.
+"""A buffer's rows as chunks of an archive.
 
 Each shard is saved oldest first, in the same number of chunks. The nth chunks of all shards make a
 *round* of about the same age, and restoring merges round by round, so the oldest rows are still
 the first to be evicted.
 """
 
-import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter, Entry
 from headrace.storage.errors import CheckpointError
 from headrace.storage.ring import kernels
-from headrace.storage.ring.layout import Layout, Spec
-from headrace.storage.ring.ring import Write
-from headrace.storage.ring.rows import Rows
-from headrace.storage.sample.items import Part
-from headrace.storage.sample.reader import Reader
-from headrace.storage.schema import Array, Arrays, Field, Key, Schema
-from headrace.storage.write.bookkeeping import Prepared
-from headrace.storage.write.router import spread, writes
+from headrace.storage.ring.layout import Layout
+from headrace.storage.ring.ring import NO_IDS, Ring
+from headrace.storage.sample.items import on_host
+from headrace.storage.sample.rings import Rings
+from headrace.storage.schema import DTYPES, Array, Arrays, Field, Key, Schema, check_keys
 
 _CHUNK_BYTES = 8 << 20
-
-_log = logging.getLogger("headrace")
+_ROUND_CHUNKS = 8  # With more shards than this, chunks get smaller, so that a round doesn't grow.
 
 
 @dataclass
 class Chunk:
     """Consecutive rows of one shard. `frames` has each compact key's frames and references."""
 
-    links: Array
-    masses: Array | None
-    columns: Arrays
-    frames: dict[Key, tuple[Array, Array]]
+    links: Array = field(default_factory=NO_IDS.copy)
+    masses: Array | None = None
+    columns: Arrays = field(default_factory=dict)
+    frames: dict[Key, tuple[Array, Array]] = field(default_factory=dict)
 
 
-def chunk_bounds(layout: Layout, ranges: Sequence[tuple[int, int]]) -> list[list[int]]:
-    """For each shard, the serials at which its rounds begin and end."""
-    row_bytes = layout.reserved_data_bytes / layout.rows
-    rounds = int(max(end - first for first, end in ranges) * row_bytes // _CHUNK_BYTES) + 1
-    return [[a + (b - a) * n // rounds for n in range(rounds + 1)] for a, b in ranges]
+def plan_rounds(layout: Layout, held: Sequence[range]) -> list[list[range]]:
+    """For each round, the serials of each shard's chunk."""
+    shard_bytes = max(map(len, held)) * layout.reserved_data_bytes / layout.rows
+    rounds = int(shard_bytes * max(1, len(held) / _ROUND_CHUNKS) // _CHUNK_BYTES) + 1
+    return [
+        [rows[len(rows) * n // rounds : len(rows) * (n + 1) // rounds] for rows in held]
+        for n in range(rounds)
+    ]
 
 
-def export(reader: Reader, shard: int, first: int, end: int) -> Chunk:
+def export(ring: Ring, rows: range) -> Chunk:
     """Copy rows that the ring holds for a save, and free them for eviction."""
-    ring, layout = reader.rings[shard], reader.layout
-    slots = ring.slots(first, end)
-    keys = np.arange(first, end) << layout.spec.shift | shard
-    wanted = tuple(layout.columns)
-    columns = reader.gather()(keys, None, wanted) if wanted and end > first else {}
-    frames = {}
+    if not rows or ring.origin > rows.stop:
+        return Chunk()  # In the second case, they were lost with their machine.
+    slots, ids = ring.slots(rows.start, rows.stop), ring.ids(np.arange(rows.start, rows.stop))
+    gather = Rings(ring.layout, {ring.shard: ring}).gathers.to(None)
+    chunk = Chunk(ring.links[slots] & (1 << kernels.RUN_SHIFT) - 1)
+    chunk.columns = {k: on_host(v) for k, v in gather(ids, tuple(ring.layout.columns)).items()}
+    chunk.masses = ring.tree.leaves[slots] if ring.tree else None
     for store in ring.frames:
         numbers, refs = np.unique(store.refs[slots], return_inverse=True)
-        frames[store.pool.key] = ring.columns.read_frames(store.pool, numbers), refs.astype("i4")
-    masses = ring.tree.leaves[slots] if ring.tree else None
-    chunk = Chunk(ring.links[slots], masses, Part(keys, None, columns).on_host().leaves, frames)
-    if ring.tail > first:
+        frames = ring.columns.read_frames(store.pool, numbers)
+        chunk.frames[store.pool.key] = frames, refs.astype(np.int32)
+    if ring.tail > rows.start:
         raise CheckpointError(
-            f"The save stalled for so long that shard {shard} overwrote its rows."
+            f"The save stalled for so long that shard {ring.shard} overwrote its rows."
         )
-    ring.hold(end)
+    ring.hold(rows.stop)
     return chunk
 
 
@@ -77,132 +74,61 @@ def add_chunk(archive: ArchiveWriter, schema: Schema, chunk: Chunk) -> Entry:
     }
 
 
+def read_chunk(archive: Archive, schema: Schema, entry: Entry) -> Chunk:
+    keys, read = list(schema), archive.array
+    return Chunk(
+        read(entry["links"]),
+        read(entry["masses"]) if entry["masses"] else None,
+        {keys[int(place)]: read(column) for place, column in entry["columns"].items()},
+        {keys[int(place)]: (read(a), read(b)) for place, (a, b) in entry["frames"].items()},
+    )
+
+
+def check_chunk(archive: Archive, schema: Schema, entry: Entry) -> None:
+    """Raise ValueError unless the chunk's arrays are what the schema says. Kernels trust them."""
+    keys, (rows,) = list(schema), entry["links"]["shape"]
+
+    def expect(array: Entry, shape: tuple[int, ...], dtype: str, what: object) -> None:
+        archive.check(array)
+        if (tuple(array["shape"]), array["dtype"]) != (shape, dtype):
+            raise ValueError(f"the array of {what} is not {Field(shape, dtype)}")
+
+    expect(entry["links"], (rows,), "int64", "links")
+    if not rows:
+        return
+    if entry["masses"]:
+        expect(entry["masses"], (rows,), "float64", "masses")
+        masses = archive.array(entry["masses"])
+        if not ((masses >= kernels.TINY) & (masses <= kernels.HEAVIEST)).all():
+            raise ValueError("a priority is out of range")
+    found = []
+    for place, column in entry["columns"].items():
+        found.append(key := keys[int(place)])
+        expect(column, (rows, *schema[key].shape), schema[key].dtype, key)
+    for place, (frames, refs) in entry["frames"].items():
+        found += [key := keys[int(place)], twin := ("next", *key)]
+        count, stack = frames["shape"][0], refs["shape"][1] // 2
+        expect(refs, (rows, 2 * stack), "int32", f"{key}'s references")
+        expect(frames, (count, schema[key].nbytes // max(stack, 1)), "uint8", f"{key}'s frames")
+        numbers = archive.array(refs)
+        whole = stack * frames["shape"][1] == schema[key].nbytes and schema[twin] == schema[key]
+        if not (whole and 0 <= numbers.min() <= numbers.max() < count):
+            raise ValueError(f"the frames of {key} don't make its rows")
+    if sorted(found) != sorted(keys):
+        raise ValueError("a chunk doesn't have the schema's keys")
+
+
 def describe(schema: Schema) -> list[Entry]:
     return [{"key": k, "shape": f.shape, "dtype": f.dtype} for k, f in schema.items()]
 
 
-class Snapshot:
-    """The buffer in an archive, read for a buffer of `spec`."""
-
-    def __init__(self, archive: Archive, spec: Spec) -> None:
-        if not archive.manifest.get("buffer"):
-            raise CheckpointError(f"The checkpoint {archive.name} holds no buffer.")
-        self.saved: dict[str, Any] = archive.manifest["buffer"]
-        self.schema: Schema = {
-            tuple(entry["key"]): Field(tuple(entry["shape"]), entry["dtype"])
-            for entry in self.saved["schema"]
-        }
-        self._archive, self._spec = archive, spec
-        kernels.prepare("restore")
-        self._plan()
-
-    def _plan(self) -> None:
-        """Give each saved row a chain, and a shard or -1."""
-        self._chains, count = list[Array](), 0
-        for chunks in self.saved["shards"]:
-            links = np.concatenate([self._archive.array(chunk["links"]) for chunk in chunks])
-            labels = np.full(len(links), -1)
-            found = kernels.label_chains(links, labels)
-            self._chains.append(labels + count)
-            count += found
-        sizes = np.array([len(labels) for labels in self._chains], np.int64)
-        room = [self._spec.shard_capacity(shard) for shard in range(self._spec.shards)]
-        self.rows = min(int(sizes.sum()), self._spec.capacity)
-        self._last = np.full(count + len(room), -1)
-        if len(sizes) == len(room) and (sizes <= room).all():
-            self._shards = [np.full(size, shard) for shard, size in enumerate(sizes)]
-            return
-        if not self.rows:
-            self._shards = self._chains
-            return
-        ages = np.concatenate([(np.arange(size) + 1) / size for size in sizes if size])
-        kept = np.argsort(ages, kind="stable")[-self.rows :]
-        if len(kept) < len(ages):
-            _log.warning(
-                "The checkpoint %s has %d rows. Only the newest %d fit this buffer.",
-                self._archive.name,
-                len(ages),
-                len(kept),
-            )
-        chains, shards = np.concatenate(self._chains), np.full(len(ages), -1)
-        shards[kept], chains[kept] = _deal_chains(chains[kept], count, room)
-        self._chains, self._shards = (np.split(a, sizes.cumsum()[:-1]) for a in (chains, shards))
-
-    @property
-    def largest_mass(self) -> float:
-        largest = self.saved["largest_mass"]
-        return float(self._convert(np.array(largest))) if largest else 0.0
-
-    def _convert(self, masses: Array) -> Array:
-        """Saved masses, under this buffer's alpha."""
-        saved, alpha = self.saved["alpha"], self._spec.alpha
-        if saved == alpha:
-            return masses
-        if not saved or not alpha:
-            return np.ones_like(masses)
-        with np.errstate(over="ignore", under="ignore"):
-            converted = np.clip(masses ** (alpha / saved), kernels.LIGHTEST, kernels.HEAVIEST)
-        return np.where(masses > kernels.TINY, converted, masses)
-
-    def rounds(self) -> Iterator[dict[int, Write]]:
-        """The writes that restore the rows. Finish each before taking the next."""
-        done = [0] * len(self._chains)
-        for entries in zip(*self.saved["shards"], strict=True):
-            pieces = []
-            for source, entry in enumerate(entries):
-                if count := entry["links"]["shape"][0]:
-                    span = slice(done[source], done[source] + count)
-                    done[source] += count
-                    piece = self._read(entry)
-                    chains = self._chains[source]
-                    piece["age"] = np.arange(span.start + 1, span.stop + 1) / len(chains)
-                    piece["chain"], piece["shard"] = chains[span], self._shards[source][span]
-                    pieces.append(piece)
-            if pieces:
-                yield self._writes(pieces)
-
-    def _read(self, entry: Entry) -> dict[Any, Array]:
-        keys, read = list(self.schema), self._archive.array
-        piece: dict[Any, Array] = {keys[int(n)]: read(e) for n, e in entry["columns"].items()}
-        for place, (frames, refs) in entry["frames"].items():
-            key, pool = keys[int(place)], read(frames)
-            field = self.schema[key]
-            for name, numbers in zip((key, ("next", *key)), np.hsplit(read(refs), 2), strict=True):
-                piece[name] = pool[numbers].view(field.numpy).reshape(-1, *field.shape)
-        piece["flags"] = (read(entry["links"]) & 3).astype(np.uint8)
-        if entry["masses"] and self._spec.alpha is not None:
-            piece["masses"] = self._convert(read(entry["masses"]))
-        return piece
-
-    def _writes(self, pieces: list[dict[Any, Array]]) -> dict[int, Write]:
-        merged = pieces[0]
-        if len(pieces) > 1:
-            order = np.argsort(np.concatenate([piece["age"] for piece in pieces]), kind="stable")
-            merged = {name: np.concatenate([p[name] for p in pieces])[order] for name in merged}
-        rows = Rows.of({key: merged[key] for key in self.schema}, self.schema)
-        data = Prepared(rows, merged["flags"], None, merged.get("masses"), [])
-        return writes(data, merged["shard"], merged["chain"], self._last)
-
-
-def _deal_chains(chains: Array, count: int, room: list[int]) -> tuple[Array, Array]:
-    """Give whole chains to the emptiest shard, cutting one only where it fills a shard.
-
-    Returns each row's shard, and its chain after the cuts.
-    """
-    sizes = np.bincount(chains)
-    order, ends = np.argsort(chains, kind="stable"), sizes.cumsum()
-    shards = np.empty(len(chains), np.int64)
-    long = np.flatnonzero(sizes > 1)
-    singles = np.flatnonzero(sizes[chains] == 1)
-    for chain in long[np.argsort(-sizes[long], kind="stable")].tolist():
-        rows = order[ends[chain] - sizes[chain] : ends[chain]]
-        while len(rows):
-            shard = room.index(max(room))
-            taken, rows = rows[: room[shard]], rows[room[shard] :]
-            shards[taken] = shard
-            room[shard] -= len(taken)
-            if len(rows):
-                chains[rows], count = count, count + 1
-    dealt = spread(len(singles), [max(room) - free for free in room])
-    shards[singles] = 0 if dealt is None else dealt
-    return shards, chains
+def described(entries: Sequence[Entry]) -> Schema:
+    """Undo `describe`. Raises ValueError for what it can't have written."""
+    schema = {tuple(e["key"]): Field(tuple(e["shape"]), e["dtype"]) for e in entries}
+    for key, found in schema.items():
+        named = key and all(isinstance(name, str) for name in key)
+        sized = all(type(size) is int and size >= 0 for size in found.shape)
+        if not (named and sized and found.dtype in DTYPES):
+            raise ValueError(f"{key} can't be {found}")
+    check_keys(schema)
+    return schema

@@ -10,10 +10,8 @@ import numpy as np
 from headrace.storage.ring import kernels
 from headrace.storage.ring.layout import Layout, Pool
 from headrace.storage.ring.rows import Leaf
-from headrace.storage.schema import REWARD, Array, Field, Key
+from headrace.storage.schema import Array, Field, Key
 from headrace.storage.shm.memory import Segment
-
-NO_KEYS = np.empty(0, np.int64)
 
 
 class Columns(Protocol):
@@ -35,13 +33,11 @@ class Columns(Protocol):
 class Gather(Protocol):
     """Copies rows out of this machine's rings. The copies have landed when a call returns."""
 
-    def __call__(
-        self, keys: Array, lasts: Array | None = None, only: tuple[Key, ...] | None = None
-    ) -> dict[Key, Any]:
-        """Gather `keys`, of any shape, with zeros for -1. `"next"` keys come from `lasts`."""
+    def __call__(self, ids: Array, keys: tuple[Key, ...] | None = None) -> dict[Key, Any]:
+        """Gather some or all keys of the rows `ids`, of any shape. Trailing -1s give zeros."""
 
-    def returns(self, windows: Array, gamma: float) -> Any:
-        """The discounted sum of the rewards in each row of keys."""
+    def returns(self, key: Key, windows: Array, gamma: float) -> Any:
+        """The discounted sum of a reward over each line of ids."""
 
 
 class HostColumns:
@@ -96,37 +92,27 @@ class HostGather:
         self._record_bytes = layout.record_bytes
         self._table = table
 
-        @lru_cache(16)
+        @lru_cache(64)
         def planned(
-            shape: tuple[int, ...], only: tuple[Key, ...] | None
-        ) -> tuple[Any, Array, Allocate]:
-            keys = only or tuple(layout.schema)
+            shape: tuple[int, ...], keys: tuple[Key, ...] | None
+        ) -> tuple[tuple[Key, ...], Array, Allocate]:
+            keys = tuple(layout.schema) if keys is None else keys
             return keys, _plan(layout, keys), outputs([layout.schema[key] for key in keys], shape)
 
         self._planned = planned
 
-    def __call__(
-        self, keys: Array, lasts: Array | None = None, only: tuple[Key, ...] | None = None
-    ) -> dict[Key, Any]:
-        names, plan, allocate = self._planned(keys.shape, only)
+    def __call__(self, ids: Array, keys: tuple[Key, ...] | None = None) -> dict[Key, Any]:
+        keys, plan, allocate = self._planned(ids.shape, keys)
         leaves, addresses = allocate()
-        if keys.ndim > 1 and -1 in keys[:, -1].tolist():
+        if ids.ndim > 1 and -1 in ids[:, -1].tolist():
             for leaf, address in zip(leaves, addresses, strict=True):
                 ctypes.memset(address, 0, leaf.nbytes)
-        lasts = NO_KEYS if lasts is None else lasts.ravel()
-        kernels.gather(
-            self._table,
-            self._shift,
-            keys.ravel(),
-            lasts,
-            plan,
-            self._record_bytes,
-            np.array(addresses),
-        )
-        return dict(zip(names, leaves, strict=True))
+        outputs = np.array(addresses, np.int64)
+        kernels.gather(self._table, self._shift, ids.ravel(), plan, self._record_bytes, outputs)
+        return dict(zip(keys, leaves, strict=True))
 
-    def returns(self, windows: Array, gamma: float) -> Array:
-        rewards = self(windows, None, (REWARD,))[REWARD]
+    def returns(self, key: Key, windows: Array, gamma: float) -> Array:
+        rewards = self(windows, (key,))[key]
         rewards = rewards if isinstance(rewards, np.ndarray) else rewards.numpy()
         total: Array = np.einsum("ij...,j->i...", rewards, gamma ** np.arange(windows.shape[1]))
         return total.astype(rewards.dtype if rewards.dtype.kind == "f" else np.float32)
@@ -138,11 +124,11 @@ def _plan(layout: Layout, keys: tuple[Key, ...]) -> Array:
     for output, key in enumerate(keys):
         size, is_next = layout.schema[key].nbytes, key[0] == "next"
         if column := layout.columns.get(key):
-            runs.append((column.offset, column.stride, size, output, 0, size, is_next, 0, 0))
+            runs.append((column.offset, column.stride, size, output, 0, size, 0, 0))
             continue
         pool = pools[key[is_next:]]
         nbytes = pool.frame.nbytes
         for frame in range(pool.stack):
             refs = pool.refs + (is_next * pool.stack + frame) * 4, pool.stack * 8
-            runs.append((pool.data, nbytes, nbytes, output, frame * nbytes, size, is_next, *refs))
-    return np.array(runs, np.int64)
+            runs.append((pool.data, nbytes, nbytes, output, frame * nbytes, size, *refs))
+    return np.array(runs, np.int64).reshape(-1, 8)

@@ -5,8 +5,9 @@ They share one file because numba's cache misses a change to a helper in another
 another process moves are read with atomic loads: numba drops a plain second read.
 
 A *table* has one row of addresses for each shard, all zero for a shard on another machine. A row's
-*key* is `serial << shift | shard`, and -1 stands for no row. A row's *link* is the distance to its
-env's next row, or 0, shifted left by two, with the bits ENDS and TERMINATES.
+*id* is `serial << shift | shard`, and -1 stands for no row. A row's *link* is one word: the bits
+ENDS and TERMINATES; then the distance to its env's next row, or 0; then how many links in a row,
+within one episode, have that same distance, so that a walk can jump over them.
 
 The priority tree has eight children a node, one cache line. A node is always recomputed from its
 children, never adjusted, so sums can't drift. In the tree of minima, 0 stands for none.
@@ -30,12 +31,12 @@ MINIMA = SUMS + MAX_DEPTH
 COLUMNS = MINIMA + MAX_DEPTH
 # Byte offsets of the two counters from META.
 TAIL, HEAD = 0, 8
-# Bits of a link.
-ENDS, TERMINATES = 1, 2
+# Parts of a link. The flags are schema.py's, repeated here for numba's cache.
+ENDS, TERMINATES, GAP = 1, 2, 4
+RUN_SHIFT = 42
+DISTANCE, _LONGEST_RUN = (1 << RUN_SHIFT - 2) - 1, (1 << 62 - RUN_SHIFT) - 1
 # Columns of a gather plan: one row for each run of bytes that a sampled row needs.
-SOURCE, SOURCE_STRIDE, NBYTES, OUTPUT, TARGET, TARGET_STRIDE, FROM_LAST, REFS, REFS_STRIDE = range(
-    9
-)
+SOURCE, SOURCE_STRIDE, NBYTES, OUTPUT, TARGET, TARGET_STRIDE, REFS, REFS_STRIDE = range(8)
 # Columns of a scatter plan: one row for each leaf. The first five are the leaf's `place`.
 BASE, OUTER_PIECE, INNER_PIECE, OUTER, INNER, TO, TO_STRIDE, LENGTH = range(8)
 # The mass of priority zero: drawn only when all rows have it, and left out of the minimum.
@@ -333,34 +334,57 @@ def split_episodes(names, order, flags, labels, episodes):
     count = 0
     for k in range(len(order)):
         row = order[k]
-        if k == 0 or names[row] != episodes[count - 1, 3] or episodes[count - 1, 4]:
+        begins = k == 0 or names[row] != episodes[count - 1, 3] or episodes[count - 1, 4] & ENDS
+        if begins or flags[row] & GAP:
             episodes[count, 0], episodes[count, 2], episodes[count, 3] = row, 0, names[row]
             count += 1
-        episodes[count - 1, 1], episodes[count - 1, 4], labels[row] = row, flags[row], count - 1
+        episodes[count - 1, 1], episodes[count - 1, 4], labels[row] = row, flags[row] & 3, count - 1
         episodes[count - 1, 2] += 1
     return count
 
 
-@_kernel("write", "(i8[], i8[], i8[], u1[], i8, i8)")
-def link(links, chains, last, flags, head, tail):
-    """Give new rows their flags, and link each to the row before it in its chain."""
+@_kernel("write", "(i8[], i8[], u1[], i8[])")
+def mark_gaps(tracks, steps, flags, expected):
+    """Flag each row whose step isn't the one that its track is expected to take next."""
+    for k in range(len(flags)):
+        if flags[k] < GAP:
+            flags[k] |= GAP * (steps[k] != expected[tracks[k]])
+            expected[tracks[k]] = steps[k] + 1
+
+
+@_kernel("write", "(i8[], i8[], i8[], i8[], u1[], i8, i8)")
+def link(links, backward, chains, last, flags, head, tail):
+    """Give new rows their flags, and link each to the row before it in its chain.
+
+    `backward`, unless it is empty, gets each new row's distance from that row.
+    """
     capacity = len(links)
     slot = head % capacity
     for k in range(len(flags)):
-        links[slot] = flags[k]
+        links[slot], distance = flags[k] & 3, 0
         if len(chains):
             before = last[chains[k]]
-            if tail <= before < head + k:
+            if tail <= before < head + k and not flags[k] & GAP:
                 distance = head + k - before
                 earlier = slot - distance if slot >= distance else slot - distance + capacity
                 links[earlier] = distance << 2 | links[earlier] & 3
             last[chains[k]] = head + k
+        if len(backward):
+            backward[slot] = distance
         slot = 0 if slot + 1 == capacity else slot + 1
+    for _ in range(len(flags) if len(chains) else 0):  # Newest first, to count the runs.
+        slot = capacity - 1 if slot == 0 else slot - 1
+        word = links[slot]
+        if word >> 2 and not word & ENDS:
+            later = slot + (word >> 2)
+            onward = links[later - capacity if later >= capacity else later]
+            run = onward >> RUN_SHIFT if onward & (1 << RUN_SHIFT) - 1 == word else 0
+            links[slot] = min(run + 1, _LONGEST_RUN) << RUN_SHIFT | word
 
 
 @_kernel("read", "(i8[,], i8, i8, i8[])")
-def draw_uniform(table, shift, seed, keys):
-    """Draw keys, each valid row of each shard as likely. Returns whether there was any."""
+def draw_uniform(table, shift, seed, ids):
+    """Draw ids, each valid row of each shard as likely. Returns whether there was any."""
     tails = np.empty(len(table), np.int64)
     firsts = np.empty(len(table), np.int64)
     total = 0
@@ -372,12 +396,12 @@ def draw_uniform(table, shift, seed, keys):
             total += max(0, head - tails[shard])
     if total == 0:
         return False
-    for k in range(len(keys)):
+    for k in range(len(ids)):
         place = int(_random(seed + k) * total)
         shard = 0
         for other in range(1, len(table)):
             shard += place >= firsts[other]
-        keys[k] = tails[shard] + place - firsts[shard] << shift | shard
+        ids[k] = tails[shard] + place - firsts[shard] << shift | shard
     return True
 
 
@@ -386,76 +410,90 @@ def follow(table, shift, starts, cross, windows, flags):
     """Follow each start's links as far as they go. `flags` gets those of the last row reached."""
     for step in range(windows.shape[1]):  # Step by step, so that cache misses overlap.
         for k in range(len(starts)):
-            key = starts[k] if step == 0 else windows[k, step]
+            row_id = starts[k] if step == 0 else windows[k, step]
             following = -1
-            if key >= 0:
-                shard, serial = key & ((1 << shift) - 1), key >> shift
+            if row_id >= 0:
+                shard, serial = row_id & ((1 << shift) - 1), row_id >> shift
                 head = _load_counter(table[shard, META] + HEAD)
                 word = _load_int(table[shard, LINKS] + serial % table[shard, CAPACITY] * 8)
                 flags[k] = word & 3
-                distance = word >> 2
+                distance = word >> 2 & DISTANCE
                 if distance and serial + distance < head and (cross or not word & ENDS):
-                    following = key + (distance << shift)
-            windows[k, step] = key
+                    following = row_id + (distance << shift)
+            windows[k, step] = row_id
             if step + 1 < windows.shape[1]:
                 windows[k, step + 1] = following
 
 
+@_kernel("read", "(i8[,], i8, i8[], b1, i8[], i8[], u1[])", nogil=True)
+def reach(table, shift, starts, cross, hops, lasts, flags):
+    """Follow up to `hops[k]` links from each start, and leave there how many were followed.
+
+    `lasts` and `flags` get the id and the flags of the row that was reached.
+    """
+    for k in range(len(starts)):
+        if starts[k] < 0:
+            hops[k], lasts[k], flags[k] = 0, -1, 0
+            continue
+        shard, serial, left = starts[k] & ((1 << shift) - 1), starts[k] >> shift, hops[k]
+        links, capacity = table[shard, LINKS], table[shard, CAPACITY]
+        head, slot = _load_counter(table[shard, META] + HEAD), serial % capacity
+        while True:
+            word = _load_int(links + slot * 8)
+            jump = min(max(word >> RUN_SHIFT, 1), left)
+            span = jump * (word >> 2 & DISTANCE)
+            if not 0 < span < min(head - serial, capacity) or (word & ENDS and not cross):
+                break
+            serial, left = serial + span, left - jump
+            slot += span - capacity if slot + span >= capacity else span
+        hops[k], lasts[k], flags[k] = hops[k] - left, serial << shift | shard, word & 3
+
+
 @_kernel("read", "(i8[,], i8, i8[], b1[])")
-def mark_valid(table, shift, keys, valid):
-    """Mark the keys that are still in their rings. Returns how many are not."""
+def mark_valid(table, shift, ids, valid):
+    """Mark the ids that are still in their rings. Returns how many are not."""
     stale = 0
-    for k in range(len(keys)):
-        meta = table[keys[k] & ((1 << shift) - 1), META]
-        serial = keys[k] >> shift
+    for k in range(len(ids)):
+        meta = table[ids[k] & ((1 << shift) - 1), META]
+        serial = ids[k] >> shift
         valid[k] = serial < _load_counter(meta + HEAD) and serial >= _load_counter(meta + TAIL)
         stale += not valid[k]
     return stale
 
 
-@_kernel("read", "(i8[,], i8, i8[], i8[], i8[,], i8, i8[])", nogil=True)
-def gather(table, shift, keys, lasts, plan, record_bytes, outputs):
-    """Copy rows to the addresses `outputs`, as `plan` says. A key of -1 leaves its row alone."""
-    places = np.empty((2, _BLOCK, 3), np.int64)
+@_kernel("read", "(i8[,], i8, i8[], i8[,], i8, i8[])", nogil=True)
+def gather(table, shift, ids, plan, record_bytes, outputs):
+    """Copy rows to the addresses `outputs`, as `plan` says. An id of -1 leaves its row alone."""
+    places = np.empty((_BLOCK, 3), np.int64)
     pairs = np.empty((_BLOCK, 2), np.int64)
-    for first in range(0, len(keys), _BLOCK):
-        count = min(_BLOCK, len(keys) - first)
-        for source in range(2 if len(lasts) else 1):
-            for k in range(count):
-                key = lasts[first + k] if source else keys[first + k]
-                places[source, k, 0] = 0
-                if key >= 0:
-                    shard = key & ((1 << shift) - 1)
-                    slot = np.int64(np.uint64(key >> shift) % np.uint64(table[shard, CAPACITY]))
-                    places[source, k, 0] = table[shard, DATA]
-                    places[source, k, 1] = slot
-                    places[source, k, 2] = table[shard, META]
-                    record = table[shard, DATA] + slot * record_bytes
-                    for line in range(record & -64, record + record_bytes, 64):
-                        _prefetch(line)
+    for first in range(0, len(ids), _BLOCK):
+        count = min(_BLOCK, len(ids) - first)
+        for k in range(count):
+            row_id, places[k, 0] = ids[first + k], 0
+            if row_id >= 0:
+                shard = row_id & ((1 << shift) - 1)
+                slot = np.int64(np.uint64(row_id >> shift) % np.uint64(table[shard, CAPACITY]))
+                places[k, 0], places[k, 1] = table[shard, DATA], slot
+                places[k, 2] = table[shard, META]
+                record = table[shard, DATA] + slot * record_bytes
+                for line in range(record & -64, record + record_bytes, 64):
+                    _prefetch(line)
         for run in range(len(plan)):
-            source = plan[run, FROM_LAST] if len(lasts) else 0
             offset, stride, nbytes = plan[run, SOURCE], plan[run, SOURCE_STRIDE], plan[run, NBYTES]
-            refs, refs_stride, step = (
-                plan[run, REFS],
-                plan[run, REFS_STRIDE],
-                plan[run, TARGET_STRIDE],
-            )
+            refs, refs_stride = plan[run, REFS], plan[run, REFS_STRIDE]
+            step, long = plan[run, TARGET_STRIDE], 0
             target = outputs[plan[run, OUTPUT]] + plan[run, TARGET] + first * step
-            long = 0
             for k in range(count):
-                data, slot = places[source, k, 0], places[source, k, 1]
+                data, slot = places[k, 0], places[k, 1]
                 if not data:
                     continue
                 if refs:
-                    slot = _load_ref(places[source, k, 2] + refs + slot * refs_stride)
+                    slot = _load_ref(places[k, 2] + refs + slot * refs_stride)
+                source = data + offset + slot * stride
                 if nbytes < _LONG:
-                    _copy(target + k * step, data + offset + slot * stride, nbytes)
+                    _copy(target + k * step, source, nbytes)
                 else:
-                    pairs[long, 0], pairs[long, 1] = (
-                        target + k * step,
-                        data + offset + slot * stride,
-                    )
+                    pairs[long, 0], pairs[long, 1] = target + k * step, source
                     long += 1
             if long:
                 _copy_long(pairs, long, nbytes)
@@ -482,14 +520,14 @@ def weigh(masses, least, beta, weights):
 
 
 @_kernel("tree", "(i8[,], i8, i8, i8[], f8[])")
-def draw_prioritized(table, shift, seed, keys, masses):
-    """Draw keys by mass, without the tree's lock. Returns how many were not thrown off by a write.
+def draw_prioritized(table, shift, seed, ids, masses):
+    """Draw ids by mass, without the tree's lock. Returns how many were not thrown off by a write.
 
-    Those come first in `keys` and `masses`.
+    Those come first in `ids` and `masses`.
     """
     totals = np.empty(len(table), np.float64)
     heads = np.empty(len(table), np.int64)
-    shards = np.empty(len(keys), np.int64)
+    shards = np.empty(len(ids), np.int64)
     before = np.empty(8, np.float64)
     before[0] = 0.0
     total, depth, fallback = 0.0, 0, 0
@@ -503,16 +541,16 @@ def draw_prioritized(table, shift, seed, keys, masses):
             fallback = shard if totals[shard] > 0 else fallback
     if total == 0:
         return 0
-    for k in range(len(keys)):
+    for k in range(len(ids)):
         rest, passed, skipped, shard = _random(seed + k) * total, 0.0, 0.0, 0
         for other in range(fallback):  # Without branches, which would be guessed wrong.
             passed += totals[other]
             shard += passed <= rest
             skipped += totals[other] * (passed <= rest)
-        keys[k], masses[k], shards[k] = 0, rest - skipped, shard
+        ids[k], masses[k], shards[k] = 0, rest - skipped, shard
     for level in range(depth - 2, -1, -1):  # Level by level, so that cache misses overlap.
-        for k in range(len(keys)):
-            children = table[shards[k], SUMS + level] + keys[k] * 64
+        for k in range(len(ids)):
+            children = table[shards[k], SUMS + level] + ids[k] * 64
             rest, passed, child = masses[k], 0.0, 0
             for sibling in range(7):
                 passed += _load_float(children + sibling * 8)
@@ -520,16 +558,16 @@ def draw_prioritized(table, shift, seed, keys, masses):
                 child += passed <= rest
             while _load_float(children + child * 8) == 0 and child:  # Rounding ran off the end.
                 child -= 1
-            keys[k], masses[k] = keys[k] * 8 + child, rest - before[child]
+            ids[k], masses[k] = ids[k] * 8 + child, rest - before[child]
             if level:
-                _prefetch(table[shards[k], SUMS + level - 1] + keys[k] * 64)
+                _prefetch(table[shards[k], SUMS + level - 1] + ids[k] * 64)
     drawn = 0
-    for k in range(len(keys)):
+    for k in range(len(ids)):
         shard, capacity = shards[k], table[shards[k], CAPACITY]
-        mass = _load_float(table[shard, SUMS] + keys[k] * 8)
-        serial = heads[shard] - 1 - (heads[shard] - 1 + capacity - keys[k]) % capacity
+        mass = _load_float(table[shard, SUMS] + ids[k] * 8)
+        serial = heads[shard] - 1 - (heads[shard] - 1 + capacity - ids[k]) % capacity
         if mass > 0 and serial >= 0:
-            keys[drawn], masses[drawn] = serial << shift | shard, mass
+            ids[drawn], masses[drawn] = serial << shift | shard, mass
             drawn += 1
     return drawn
 
@@ -566,18 +604,45 @@ def refresh_tree(row, nodes, count):
 
 
 @_kernel("tree", "(i8[], i8, i8, i8[], f8[], i8[])")
-def set_leaves(row, shift, shard, keys, masses, nodes):
-    """Set the masses of this shard's valid keys. Returns their count, and the largest mass."""
+def set_leaves(row, shift, shard, ids, masses, nodes):
+    """Set the masses of this shard's valid ids. Returns their count, and the largest mass."""
     head, tail = _load_counter(row[META] + HEAD), _load_counter(row[META] + TAIL)
     count, largest = 0, 0.0
-    for k in range(len(keys)):
-        serial, nodes[count] = keys[k] >> shift, k
-        count += (keys[k] & ((1 << shift) - 1) == shard) & (tail <= serial) & (serial < head)
+    for k in range(len(ids)):
+        serial, nodes[count] = ids[k] >> shift, k
+        count += (ids[k] & ((1 << shift) - 1) == shard) & (tail <= serial) & (serial < head)
     for n in range(count):
-        mass, nodes[n] = masses[nodes[n]], (keys[nodes[n]] >> shift) % row[CAPACITY]
+        mass, nodes[n] = masses[nodes[n]], (ids[nodes[n]] >> shift) % row[CAPACITY]
         _store_float(row[SUMS] + nodes[n] * 8, mass)
         largest = max(largest, mass)
     return count, largest
+
+
+@_kernel("tree", "(i8[], i8[], f8[], f8[], i8, i8, i8, i8, b1, i8[])")
+def admit_starts(links, backward, masses, admitted, tail, first, end, length, cross, slots):
+    """Copy to `admitted` the mass of each row whose window the rows `[first, end)` complete.
+
+    Their slots go into `slots`, which has room for one a new row. Returns how many there are.
+    """
+    capacity, count = len(links), 0
+    for newest in range(first, end):
+        word = links[newest % capacity]
+        if word >> 2 and (cross or not word & ENDS):
+            continue  # The walk back from a later row passes this one.
+        serial, rows = newest, 1
+        while count < len(slots):
+            slot = serial % capacity
+            if rows >= length:
+                if admitted[slot] > 0:
+                    break
+                admitted[slot], slots[count] = masses[slot], slot
+                count += 1
+            serial, rows = serial - backward[slot], rows + 1
+            if not backward[slot] or serial < tail:
+                break
+            if links[serial % capacity] & ENDS and not cross:
+                break
+    return count
 
 
 @_kernel("frames", "(i8[], i8[], i8[], i8[,], i8[,], i8, i8[,], i8[])", nogil=True)

@@ -1,6 +1,6 @@
 """Where each part of a ring lies.
 
-A ring has two segments. *Meta* is always host memory: counters, locks, links, the priority tree
+A ring has two segments. *Meta* is always host memory: counters, locks, links, the priority trees
 and the references to frames. *Data* is host memory, a file or GPU memory: first one record a row
 with the small fields side by side, so that a random row costs one cache and TLB miss rather than
 one a field; then a column for each large field; then the pools of frames.
@@ -12,7 +12,7 @@ from headrace.storage.errors import SchemaError, key_name, missing_key
 from headrace.storage.schema import OBSERVATION, Field, Key, Schema, aligned, under
 
 HEADER_BYTES = 512
-TICKETS = 1024  # Writers whose latest write a ring remembers, to drop a repeat.
+WRITERS = 1024  # Writers whose latest write a ring remembers, to drop a repeat.
 _SMALL = 256  # Bytes up to which a field joins the record.
 _PAGE = 4096
 
@@ -32,8 +32,13 @@ class Spec:
 
     @property
     def shift(self) -> int:
-        """The low bits of a key, which hold the shard."""
+        """The low bits of a row's id, which hold the shard."""
         return (self.shards - 1).bit_length()
+
+    @property
+    def may_refuse(self) -> bool:
+        """Whether a ring may turn down rows that fit the schema."""
+        return self.compact
 
     def shard_capacity(self, shard: int) -> int:
         return self.capacity // self.shards + (shard < self.capacity % self.shards)
@@ -70,6 +75,15 @@ class Pool:
     state: int
 
 
+@dataclass(frozen=True)
+class Levels:
+    """The offsets in meta of a tree's state, and of its levels, leaves first."""
+
+    state: int
+    sums: list[int]
+    minima: list[int]
+
+
 class Layout:
     """The offsets that all shards of a buffer share."""
 
@@ -79,9 +93,12 @@ class Layout:
         self.row_bytes = sum(field.nbytes for field in schema.values())  # As written or sampled.
         self.rows = spec.shard_capacity(0)
         self.meta_bytes = HEADER_BYTES
-        self.tickets = self._meta(TICKETS * 4 * 8)
+        self.writers = self._meta(WRITERS * 4 * 8)
         self.links = self._meta(self.rows * 8)
-        self._lay_tree()
+        self.priorities = self.starts = None
+        if spec.alpha is not None:
+            self.priorities, self.starts = self._lay_tree(), self._lay_tree()
+            self.backward = self._meta(self.rows * 8)
         stacks = _stacks(spec, schema) if spec.compact else {}
         self._lay_columns({k: f for k, f in schema.items() if _twin(k) not in stacks})
         self.column_bytes = self.data_bytes
@@ -96,14 +113,13 @@ class Layout:
         self.meta_bytes = aligned(offset + nbytes)
         return offset
 
-    def _lay_tree(self) -> None:
-        self.sums: list[int] = []
-        self.minima: list[int] = []
-        width = self.rows
-        while self.spec.alpha is not None and (len(self.sums) < 2 or width):
-            self.sums.append(self._meta(max(width, 1) * 8))
-            self.minima.append(self._meta(max(width, 1) * 8) if self.minima else self.sums[0])
+    def _lay_tree(self) -> Levels:
+        levels, width = Levels(self._meta(64), [], []), self.rows
+        while len(levels.sums) < 2 or width:
+            levels.sums.append(self._meta(max(width, 1) * 8))
+            levels.minima.append(self._meta(max(width, 1) * 8) if levels.minima else levels.sums[0])
             width = -(-width // 8) if width > 1 else 0
+        return levels
 
     def _lay_columns(self, schema: Schema) -> None:
         # A GPU gathers with one kernel a field, so records would gain nothing there.

@@ -7,13 +7,15 @@ A writer takes the lock, sets the dirty flag, moves `tail` past what it will ove
 moves `head`. A reader takes no lock: it copies rows, reads `tail` again, and drops those that fell
 behind it. Links only point forward, so a window is whole if its first row is. If a writer dies,
 the next holder finds the flag set and removes all that refers to the unfinished rows.
+
+Nothing here waits for long. It raises BusyError with the reason, and its caller tries again.
 """
 
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,26 +24,22 @@ from headrace.storage.errors import CapacityError, DiskError
 from headrace.storage.ring import kernels
 from headrace.storage.ring.columns import Columns
 from headrace.storage.ring.frames import Frames, Matches
-from headrace.storage.ring.layout import TICKETS, Layout
+from headrace.storage.ring.layout import Layout
 from headrace.storage.ring.rows import Rows
+from headrace.storage.ring.starts import StartIndex
 from headrace.storage.ring.tree import Tree
+from headrace.storage.ring.writers import WriteId, Writers
 from headrace.storage.schema import Array
 from headrace.storage.shm.memory import Segment
-from headrace.storage.shm.mutex import BusyError, Mutex
+from headrace.storage.shm.mutex import BRIEFLY, BusyError, Mutex
 
 _TAIL, _HEAD, _SIZE, _ORIGIN, _DIRTY, _HOLD, _LEASE = range(7)  # Words of the header.
-_MUTEX = 128
-_STREAM, _POSITION, _POSITION_BEFORE, _HEAD_AFTER = range(4)  # Rows of the ticket table.
+_WRITE_MUTEX, _STARTS, _PRIORITY_MUTEX = 128, 256, 320  # Offsets in it.
 _LEASE_NS = 30 * 10**9
 
+NO_IDS = np.empty(0, np.int64)
+
 _log = logging.getLogger("headrace")
-
-
-class WriteId(NamedTuple):
-    """Names a write, so that a repeat is dropped. A stream's positions grow, from above 0."""
-
-    stream: int
-    position: int
 
 
 @dataclass(slots=True)
@@ -50,7 +48,7 @@ class Write:
 
     Attributes:
         select: Which of `rows`, in order.
-        flags: Each selected row's ENDS and TERMINATES bits.
+        flags: Each selected row's ENDS, TERMINATES and GAP bits.
         chains: Each selected row's chain, as a place in `last`. Empty for independent rows.
         last: The serial of each chain's latest stored row, or -1. The write updates it.
         masses: The selected rows' masses, or one for all. None is the largest so far.
@@ -62,14 +60,13 @@ class Write:
     chains: Array
     last: Array
     masses: Array | float | None = None
-    ticket: WriteId | None = None
+    id: WriteId | None = None
 
     def newest(self, count: int) -> "Write":
         """The same without its older rows, for a ring that can't hold them all."""
-        self.last[self.chains[:-count]] = -1
         masses = self.masses[-count:] if isinstance(self.masses, np.ndarray) else self.masses
         select, flags, chains = self.select[-count:], self.flags[-count:], self.chains[-count:]
-        return Write(self.rows, select, flags, chains, self.last, masses, self.ticket)
+        return replace(self, select=select, flags=flags, chains=chains, masses=masses)
 
 
 class Status(NamedTuple):
@@ -103,23 +100,30 @@ class Ring:
         self.capacity = layout.spec.shard_capacity(shard)
         self.links = meta.array(layout.links, (self.capacity,), np.int64)
         self._words = meta.array(0, (8,), np.int64).data
-        self._tickets = meta.array(layout.tickets, (4, TICKETS), np.int64)
-        self._mutex = Mutex(meta, _MUTEX, f"shard {shard}'s write lock", create=create)
-        self._warned = False
+        self.writers = Writers(layout, meta)
+        self._mutex = Mutex(meta, _WRITE_MUTEX, f"shard {shard}'s write lock", create=create)
+        self._warned = self._holds_priorities = False
         if first_serial is not None:
             self._words[_TAIL] = self._words[_HEAD] = self._words[_ORIGIN] = first_serial
-        self.row = self._addresses()
-        self.tree = Tree(layout, shard, meta, self.row, create=create) if layout.sums else None
+        self.addresses = np.zeros(kernels.COLUMNS, np.int64)  # Its row of the kernels' table.
+        places = meta.address, self.capacity, meta.address + layout.links
+        self.addresses[: kernels.DEPTH] = *places, data.address if data else 0
         self.frames = [Frames(pool, self.capacity, meta, data, columns) for pool in layout.pools]
-
-    def _addresses(self) -> Array:
-        layout, meta = self.layout, self.meta.address
-        row = np.zeros(kernels.COLUMNS, np.int64)
-        data = self.data.address if self.data else 0
-        row[: kernels.SUMS] = meta, self.capacity, meta + layout.links, data, len(layout.sums)
-        for start, levels in ((kernels.SUMS, layout.sums), (kernels.MINIMA, layout.minima)):
-            row[start : start + len(levels)] = [meta + offset for offset in levels]
-        return row
+        self.tree: Tree | None = None
+        self.starts: StartIndex | None = None
+        self._backward = NO_IDS
+        if layout.priorities and layout.starts:
+            what = f"shard {shard}'s priority lock"
+            mutex = Mutex(meta, _PRIORITY_MUTEX, what, create=create, recursive=True)
+            self._backward = meta.array(layout.backward, (self.capacity,), np.int64)
+            self.tree = Tree(layout.priorities, meta, self.addresses, mutex)
+            self.starts = StartIndex(
+                Tree(layout.starts, meta, self.addresses, mutex),
+                self.tree,
+                meta.array(_STARTS, (2,), np.int64).data,
+                self.links,
+                self._backward,
+            )
 
     @property
     def tail(self) -> int:
@@ -128,6 +132,11 @@ class Ring:
     @property
     def head(self) -> int:
         return self._words[_HEAD]
+
+    @property
+    def origin(self) -> int:
+        """The serial that its first row would have had, had no clear skipped any."""
+        return self._words[_ORIGIN]
 
     @property
     def size(self) -> int:
@@ -139,7 +148,7 @@ class Ring:
         nbytes += sum(frames.grown_bytes for frames in self.frames)
         head, tree = self.head, self.tree
         masses = (tree.total, tree.least, tree.largest) if tree else (self.size, 0, 0)
-        return Status(self.size, self.tail, head, head - self._words[_ORIGIN], nbytes, *masses)
+        return Status(self.size, self.tail, head, head - self.origin, nbytes, *masses)
 
     def slots(self, first: int, end: int) -> Array:
         """The slots of the serials in `[first, end)`."""
@@ -148,37 +157,62 @@ class Ring:
         slots[self.capacity - start :] -= self.capacity
         return slots
 
+    def ids(self, serials: Array) -> Array:
+        return serials << self.layout.spec.shift | self.shard
+
+    def lock(self, *, wait: bool) -> None:
+        """Take the write lock, on a ring that is repaired. With `wait`, it waits briefly.
+
+        The priority lock must be free too. A caller that can't wait holds that one as well.
+        """
+        self._mutex.acquire(wait=wait, limit=BRIEFLY)
+        try:
+            if self._words[_DIRTY] and not wait:
+                raise BusyError
+            if self.tree:
+                self.tree.lock(wait=wait)
+                if wait:
+                    self.tree.unlock()
+            if self._words[_DIRTY]:
+                self._repair()
+        except BaseException:
+            self._mutex.release()
+            raise
+        self._holds_priorities = not wait
+
+    def unlock(self) -> None:
+        if self.tree and self._holds_priorities:
+            self.tree.unlock()
+        self._mutex.release()
+
     @contextlib.contextmanager
     def locked(self, *, wait: bool = True) -> Iterator[None]:
-        """Hold the write lock, on a ring that is repaired."""
-        self._mutex.acquire(wait=wait)
+        self.lock(wait=wait)
         try:
-            if self._words[_DIRTY]:
-                if not wait:
-                    raise BusyError
-                self._repair()
             yield
         finally:
-            self._mutex.release()
+            self.unlock()
 
     def write(self, write: Write, *, wait: bool) -> None:
-        """Store rows. Without `wait`, raises BusyError rather than block."""
-        while True:
-            with self.locked(wait=wait):
-                if write.ticket and self.position(write.ticket.stream) >= write.ticket.position:
-                    write.last[write.chains] = -1
-                    return
-                if not self._held(self.head + len(write.select) - self.capacity):
-                    self._store(write)
-                    return
-            if not wait:
-                raise BusyError
-            time.sleep(0.005)
+        write_all([(self, write)], wait=wait)
 
-    def _store(self, write: Write) -> None:
-        skipped = max(0, len(write.select) - self.capacity)
-        write = write.newest(self.capacity) if skipped else write
-        matches = [self._match(frames, write) for frames in self.frames]
+    def check(self, write: Write) -> list[Matches] | None:
+        """Raise if the write must wait or can't be stored. Returns None for a repeat."""
+        if write.id and self.writers.position(write.id.writer) >= write.id.position:
+            return None
+        self._check_evictable(self.head + len(write.select) - self.capacity)
+        if self.frames and len(write.select) > self.capacity:
+            write = write.newest(self.capacity)
+        return [self._match(frames, write) for frames in self.frames]
+
+    def store(self, write: Write, matches: list[Matches] | None) -> None:
+        """Carry out a write that was checked, without letting go of the lock in between."""
+        if matches is None:
+            write.last[write.chains] = -1
+            return
+        if skipped := max(0, len(write.select) - self.capacity):
+            write.last[write.chains[:skipped]] = -1
+            write = write.newest(self.capacity)
         self._words[_DIRTY] = 1
         for frames, match in zip(self.frames, matches, strict=True):
             frames.hold(match)
@@ -195,13 +229,16 @@ class Ring:
         self.columns.write(write.rows.leaves, write.select, slots)
         for frames, match in zip(self.frames, matches, strict=True):
             frames.write(match, slots)
-        kernels.link(self.links, write.chains, write.last, write.flags, first, self.tail)
+        tail = self.tail
+        kernels.link(self.links, self._backward, write.chains, write.last, write.flags, first, tail)
         self.columns.finish()
         if self.tree:
             masses = (self.tree.largest or 1.0) if write.masses is None else write.masses
             self.tree.assign(slots, masses)
-        if write.ticket:
-            self._punch(write.ticket, end)
+        if self.starts and self.starts.length:
+            self.starts.extend(slots, tail, first)
+        if write.id:
+            self.writers.note(write.id, end)
         self._move(_HEAD, end)
         self._words[_SIZE] = end - self.tail
         self._words[_DIRTY] = 0
@@ -242,29 +279,19 @@ class Ring:
                 )
             before = self.tail
             self._evict(min(self.head, before + -(-shortfall // (2 * frames.pool.stack))))
-            if self.tree:
+            if self.tree and self.starts:
                 self.tree.assign(self.slots(before, self.tail), 0.0)
-
-    def position(self, stream: int) -> int:
-        """The position of the stream's latest write here, or 0."""
-        return int(self._tickets[_POSITION, self._tickets[_STREAM] == stream].max(initial=0))
-
-    def _punch(self, ticket: WriteId, head_after: int) -> None:
-        places = np.flatnonzero(self._tickets[_STREAM] == ticket.stream)
-        entry = self._tickets[:, places[0] if len(places) else self._tickets[_HEAD_AFTER].argmin()]
-        entry[_POSITION_BEFORE] = entry[_POSITION] if len(places) else 0
-        entry[_HEAD_AFTER] = head_after
-        entry[_STREAM], entry[_POSITION] = ticket
+                self.starts.tree.assign(self.slots(before, self.tail), 0.0)
 
     def _repair(self) -> None:
         self._move(_HEAD, max(self.head, self.tail))
         tail, head = self.tail, self.head
         slots = self.slots(tail, head)
-        self.links[slots[np.arange(tail, head) + (self.links[slots] >> 2) >= head]] &= 3
-        unfinished = self._tickets[_HEAD_AFTER] > head
-        self._tickets[_POSITION, unfinished] = self._tickets[_POSITION_BEFORE, unfinished]
-        self._tickets[_HEAD_AFTER, unfinished] = head
-        if self.tree:
+        distances = self.links[slots] >> 2 & kernels.DISTANCE
+        self.links[slots[np.arange(tail, head) + distances >= head]] &= 3
+        self.writers.forget_unfinished(head)
+        if self.tree and self.starts:
+            self.starts.drop()
             self.tree.assign(self.slots(head, tail + self.capacity), 0.0, forget=head == tail)
         for frames in self.frames:
             frames.rebuild(slots)
@@ -273,35 +300,61 @@ class Ring:
 
     def clear(self, next_serial: int = 0) -> None:
         """Drop every row. Later rows get serials of at least `next_serial`."""
-        while True:
-            with self.locked():
-                if not self._held(self.head):
-                    skipped = max(0, next_serial - self.head)
-                    self._words[_DIRTY] = 1
-                    self._words[_ORIGIN] += skipped
-                    self._move(_TAIL, self.head + skipped)
-                    self._repair()
-                    return
-            time.sleep(0.005)
+        with self.locked():
+            self._check_evictable(self.head)
+            skipped = max(0, next_serial - self.head)
+            self._words[_DIRTY] = 1
+            self._words[_ORIGIN] += skipped
+            self._move(_TAIL, self.head + skipped)
+            self._repair()
+
+    def set_masses(self, ids: Array, masses: Array, *, wait: bool = True) -> None:
+        """Set the masses of those ids that are this shard's and not evicted."""
+        tree, shift, slots = self.tree, self.layout.spec.shift, np.empty(len(ids), np.int64)
+        assert tree is not None
+        tree.lock(wait=wait)
+        try:
+            tree.begin()
+            changed = kernels.set_leaves(tree.addresses, shift, self.shard, ids, masses, slots)
+            indexed = slots[: changed[0]].copy() if self.starts and self.starts.length else None
+            tree.end(slots, *changed)
+            if self.starts and indexed is not None:
+                self.starts.mirror(indexed)
+        finally:
+            tree.unlock()
 
     def raise_largest(self, mass: float) -> None:
         """Count `mass` among the masses so far, for a restore."""
         if self.tree:
-            self.tree.assign(np.empty(0, np.int64), mass)
+            self.tree.assign(NO_IDS, mass)
 
-    def begin_hold(self) -> tuple[int, int]:
+    def begin_hold(self) -> range:
         """Keep the present rows from eviction, for one save at a time. Returns their serials."""
-        while True:
-            with self.locked():
-                if not self._held(self.head + 1):
-                    self.hold(self.tail)
-                    return self.tail, self.head
-            time.sleep(0.005)
+        with self.locked():
+            self._check_evictable(self.head + 1)
+            self.hold(self.tail)
+            return range(self.tail, self.head)
 
     def hold(self, serial: int | None) -> None:
         """Free the held rows before `serial`, or all. A hold lapses unless it is renewed."""
         self._words[_HOLD] = serial or 0
         self._words[_LEASE] = 0 if serial is None else time.monotonic_ns() + _LEASE_NS
 
-    def _held(self, tail: int) -> bool:
-        return tail > self._words[_HOLD] and time.monotonic_ns() < self._words[_LEASE]
+    def _check_evictable(self, tail: int) -> None:
+        if tail > self._words[_HOLD] and time.monotonic_ns() < self._words[_LEASE]:
+            raise BusyError(f"a save to copy the oldest rows of shard {self.shard}.")
+
+
+def write_all(writes: Sequence[tuple[Ring, Write]], *, wait: bool) -> None:
+    """Store every write or, raising BusyError or a refusal, none. Rings come in shard order."""
+    locked = []
+    try:
+        for ring, _ in writes:
+            ring.lock(wait=wait)
+            locked.append(ring)
+        checked = [ring.check(write) for ring, write in writes]
+        for (ring, write), matches in zip(writes, checked, strict=True):
+            ring.store(write, matches)
+    finally:
+        for ring in locked:
+            ring.unlock()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,18 @@ class Rows:
             flat = array.ndim == len(schema[key].shape) + 1
             leaves[key] = Leaf.dense(array[None] if flat else array, schema[key])
         return cls(leaves, next(iter(leaves.values())).grid, timed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Addresses mean nothing in another process."""
+        arrays = {
+            key: leaf.flat().reshape(self.grid + leaf.field.shape)
+            for key, leaf in self.leaves.items()
+        }
+        return partial(Rows.of, timed=self.timed), (arrays, self.schema)
+
+    def take(self, select: Array) -> "Rows":
+        """A flat copy of some rows."""
+        return Rows.of({key: leaf.take(select) for key, leaf in self.leaves.items()}, self.schema)
 
     def __len__(self) -> int:
         return self.grid[0] * self.grid[1]

@@ -1,7 +1,7 @@
 """A ring's priorities, as masses (`priority ** alpha`) in a float64 tree in shared memory.
 
 Invariant: when the dirty flag is clear, every node is the sum, and the minimum, of its children.
-Changes take the tree's own short lock; a holder that finds the flag set rebuilds the nodes. Draws
+Changes take the ring's priority lock; a holder that finds the flag set rebuilds the nodes. Draws
 take no lock: one that a change throws onto an empty leaf is drawn again.
 """
 
@@ -11,12 +11,11 @@ import numpy as np
 
 from headrace.storage.errors import SchemaError
 from headrace.storage.ring import kernels
-from headrace.storage.ring.layout import Layout
+from headrace.storage.ring.layout import Levels
 from headrace.storage.schema import Array
 from headrace.storage.shm.memory import Segment
-from headrace.storage.shm.mutex import BusyError, Mutex
+from headrace.storage.shm.mutex import BRIEFLY, BusyError, Mutex
 
-_STATE, _MUTEX = 256, 320  # Offsets in the ring's header.
 _DIRTY, _LARGEST = range(2)
 
 
@@ -32,19 +31,22 @@ def masses_of(priorities: Array, alpha: float) -> Array:
 
 
 class Tree:
-    """The tree of one shard. `row` is the shard's row of the kernels' table."""
+    """One shard's tree. `addresses` is the ring's row of the kernels' table.
 
-    def __init__(
-        self, layout: Layout, shard: int, meta: Segment, row: Array, *, create: bool
-    ) -> None:
-        self.leaves = meta.array(layout.sums[0], (int(row[kernels.CAPACITY]),), np.float64)
-        self._total = meta.array(layout.sums[-1], (1,), np.float64).data
-        self._least = meta.array(layout.minima[-1], (1,), np.float64).data
-        self._state: Any = meta.array(_STATE, (2,), np.float64).data
-        self._mutex = Mutex(meta, _MUTEX, f"shard {shard}'s priority lock", create=create)
-        self._row = row
-        self._shard = shard
-        self._shift = layout.spec.shift
+    Attributes:
+        addresses: That row, with this tree's levels filled in.
+    """
+
+    def __init__(self, levels: Levels, meta: Segment, addresses: Array, mutex: Mutex) -> None:
+        self.leaves = meta.array(levels.sums[0], (int(addresses[kernels.CAPACITY]),), np.float64)
+        self.addresses = addresses.copy()
+        self.addresses[kernels.DEPTH] = depth = len(levels.sums)
+        self.addresses[kernels.SUMS :][:depth] = np.add(levels.sums, meta.address)
+        self.addresses[kernels.MINIMA :][:depth] = np.add(levels.minima, meta.address)
+        self._total = meta.array(levels.sums[-1], (1,), np.float64).data
+        self._least = meta.array(levels.minima[-1], (1,), np.float64).data
+        self._state: Any = meta.array(levels.state, (2,), np.float64).data
+        self._mutex = mutex
 
     @property
     def total(self) -> float:
@@ -64,32 +66,41 @@ class Tree:
     def dirty(self) -> bool:
         return bool(self._state[_DIRTY])
 
-    def update(self, keys: Array, masses: Array, *, wait: bool) -> None:
-        """Set the masses of those keys that are this shard's and not evicted."""
-        nodes = np.empty(len(keys), np.int64)
-        self._begin(wait)
-        try:
-            count, largest = kernels.set_leaves(
-                self._row, self._shift, self._shard, keys, masses, nodes
-            )
-            self._commit(nodes, count, largest)
-        finally:
-            self._mutex.release()
+    def lock(self, *, wait: bool, limit: float | None = BRIEFLY) -> None:
+        """Take the lock, which a thread may hold several times, on a tree that adds up."""
+        self._mutex.acquire(wait=wait, limit=limit)
+        if self._state[_DIRTY]:
+            if not wait:
+                self._mutex.release()
+                raise BusyError
+            self.end(np.arange(len(self.leaves)), len(self.leaves))
+
+    def unlock(self) -> None:
+        self._mutex.release()
+
+    def begin(self) -> None:
+        """Call this, with the lock, before changing leaves."""
+        self._state[_DIRTY] = 1.0
+
+    def end(self, slots: Array, count: int, largest: float = 0.0) -> None:
+        """Recompute what lies above the first `count` of `slots`, which it overwrites."""
+        kernels.refresh_tree(self.addresses, slots, count)
+        if largest > self._state[_LARGEST] and largest > kernels.TINY:
+            self._state[_LARGEST] = largest
+        self._state[_DIRTY] = 0.0
 
     def assign(self, slots: Array, masses: Array | float, *, forget: bool = False) -> None:
         """Set the masses of slots, for a writer. `forget` resets the largest mass so far."""
-        self._begin(wait=True)
+        self.lock(wait=True, limit=None)
         try:
+            self.begin()
             self.leaves[slots] = masses
             if forget:
                 self._state[_LARGEST] = 0.0
-            self._commit(
-                slots.copy(),
-                len(slots),
-                masses if isinstance(masses, float) else float(masses.max()),
-            )
+            largest = masses if isinstance(masses, float) else masses.max(initial=0.0)
+            self.end(slots.copy(), len(slots), largest)
         finally:
-            self._mutex.release()
+            self.unlock()
 
     def repair(self, *, wait: bool) -> None:
         """Rebuild the nodes if the last holder died. A live holder is left to finish."""
@@ -98,27 +109,7 @@ class Tree:
         except BusyError:
             return
         try:
-            self._rebuild_if_dirty(wait)
+            self.lock(wait=wait)
+            self.unlock()
         finally:
             self._mutex.release()
-
-    def _begin(self, wait: bool) -> None:
-        self._mutex.acquire(wait=wait)
-        try:
-            self._rebuild_if_dirty(wait)
-        except BaseException:
-            self._mutex.release()
-            raise
-        self._state[_DIRTY] = 1.0
-
-    def _rebuild_if_dirty(self, wait: bool) -> None:
-        if self._state[_DIRTY]:
-            if not wait:
-                raise BusyError
-            self._commit(np.arange(len(self.leaves)), len(self.leaves), 0.0)
-
-    def _commit(self, nodes: Array, count: int, largest: float) -> None:
-        kernels.refresh_tree(self._row, nodes, count)
-        if largest > self._state[_LARGEST] and largest > kernels.TINY:
-            self._state[_LARGEST] = largest
-        self._state[_DIRTY] = 0.0

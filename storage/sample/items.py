@@ -1,5 +1,6 @@
-"""Sampled items before they become a TensorDict."""
+"""Sampled items, rows or sequences, before they become a TensorDict."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,69 +10,73 @@ from headrace.storage.schema import Array, Key
 
 
 @dataclass(slots=True)
-class Part:
+class Items:
     """Some or all of a batch.
 
     Attributes:
-        keys: The key of each item's first row.
-        masses: Those rows' masses, for a prioritized draw.
+        ids: The id of each item's first row.
+        masses: Those rows' masses, for a draw by priority.
         leaves: numpy arrays, or tensors where they go straight into a batch.
     """
 
-    keys: Array
+    ids: Array
     masses: Array | None
     leaves: dict[Key, Any]
 
     def __len__(self) -> int:
-        return len(self.keys)
+        return len(self.ids)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Items, (self.ids, self.masses, self.on_host().leaves)
 
     @property
     def on_gpu(self) -> bool:
         return any(getattr(leaf, "is_cuda", False) for leaf in self.leaves.values())
 
-    def select(self, places: Array) -> "Part":
+    def select(self, places: Array) -> "Items":
         masses = None if self.masses is None else self.masses[places]
         leaves = (self if self.on_gpu else self.on_host()).leaves
-        return Part(self.keys[places], masses, {k: _settled(v[places]) for k, v in leaves.items()})
+        return Items(self.ids[places], masses, {k: _settled(v[places]) for k, v in leaves.items()})
 
-    def on_host(self) -> "Part":
-        if all(isinstance(leaf, np.ndarray) for leaf in self.leaves.values()):
-            return self
-        from headrace.storage.tensors.arrays import to_array
-
-        return Part(self.keys, self.masses, {k: to_array(v) for k, v in self.leaves.items()})
+    def on_host(self) -> "Items":
+        return Items(self.ids, self.masses, {k: on_host(v) for k, v in self.leaves.items()})
 
 
-def join(parts: list[Part], order: Array | None = None) -> Part:
-    """Make parts one that can be written to. With `order`, their nth item goes to `order[n]`."""
-    if len(parts) == 1 and order is None and not parts[0].on_gpu:
-        only = parts[0].on_host()
+def join(shares: Sequence[Items], order: Array | None = None) -> Items:
+    """Make one that can be written to. With `order`, the shares' nth item goes to `order[n]`."""
+    if len(shares) == 1 and order is None:
+        only = shares[0]
         masses = None if only.masses is None else _writable(only.masses)
-        return Part(_writable(only.keys), masses, {k: _writable(v) for k, v in only.leaves.items()})
-    places = np.arange(sum(map(len, parts))) if order is None else order
-    shares = np.split(places, np.cumsum([len(part) for part in parts[:-1]], dtype=np.int64))
-    if not all(part.on_gpu for part in parts):  # numpy can index every type, and torch can't.
-        parts = [part.on_host() for part in parts]
+        return Items(_writable(only.ids), masses, {k: _writable(v) for k, v in only.leaves.items()})
+    places = np.arange(sum(map(len, shares))) if order is None else order
+    targets = np.split(places, np.cumsum([len(share) for share in shares[:-1]], dtype=np.int64))
+    if not all(share.on_gpu for share in shares):  # numpy can index every type, and torch can't.
+        shares = [share.on_host() for share in shares]
 
     def merged(pieces: list[Any]) -> Any:
         first, shape = pieces[0], (len(places), *pieces[0].shape[1:])
-        out = (
-            np.empty(shape, first.dtype)
-            if isinstance(first, np.ndarray)
-            else first.new_empty(shape)
-        )
-        for share, piece in zip(shares, pieces, strict=True):
-            out[share] = piece
+        is_array = isinstance(first, np.ndarray)
+        out = np.empty(shape, first.dtype) if is_array else first.new_empty(shape)
+        for target, piece in zip(targets, pieces, strict=True):
+            out[target] = piece
         return _settled(out)
 
-    masses = None if parts[0].masses is None else merged([part.masses for part in parts])
-    leaves = {key: merged([part.leaves[key] for part in parts]) for key in parts[0].leaves}
-    return Part(merged([part.keys for part in parts]), masses, leaves)
+    masses = None if shares[0].masses is None else merged([share.masses for share in shares])
+    leaves = {key: merged([share.leaves[key] for share in shares]) for key in shares[0].leaves}
+    return Items(merged([share.ids for share in shares]), masses, leaves)
 
 
-def _writable(array: Array) -> Array:
+def on_host(leaf: Any) -> Array:
+    if isinstance(leaf, np.ndarray):
+        return leaf
+    from headrace.storage.tensors.arrays import to_array
+
+    return to_array(leaf)
+
+
+def _writable(leaf: Any) -> Any:
     """What comes through Ray is read-only."""
-    return array if array.flags.writeable else array.copy()
+    return leaf.copy() if isinstance(leaf, np.ndarray) and not leaf.flags.writeable else leaf
 
 
 def _settled(leaf: Any) -> Any:

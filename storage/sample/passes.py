@@ -1,7 +1,7 @@
 """The order of rows for sampling without replacement, in constant memory."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -25,23 +25,34 @@ class Passes:
         self._statuses = statuses
         self._lock = threading.Lock()
         self._ready = np.empty(0, np.int64)
+        self._withheld: list[Array] = []
         self._place = self._half_bits = 0
         self._tails = self._heads = self._ends = np.zeros(1, np.int64)
 
-    def take(self, count: int) -> Array:
-        """Up to `count` keys, all of one pass. Some may have been evicted since."""
+    def take(self, count: int, absent: Collection[int] = ()) -> Array:
+        """Up to `count` ids, all of one pass. Some may have been evicted since.
+
+        The rows of `absent` shards keep their turn, and the pass isn't over until they have had it.
+        """
         with self._lock:
-            while not len(self._ready):
-                if self._over() and not self._begin():
+            if self._withheld:
+                withheld = np.concatenate(self._withheld)
+                self._ready, self._withheld = np.append(self._held(withheld), self._ready), []
+            while True:
+                if absent:
+                    away = np.isin(self._ready & (1 << self._shift) - 1, list(absent))
+                    self._withheld += [self._ready[away]] if away.any() else []
+                    self._ready = self._ready[~away]
+                if len(self._ready) or (self._over() and (self._withheld or not self._begin())):
                     break
                 self._ready = self._next_block()
-            keys, self._ready = self._ready[:count], self._ready[count:]
-            return keys
+            ids, self._ready = self._ready[:count], self._ready[count:]
+            return ids
 
-    def give_back(self, keys: Array) -> None:
-        """Return keys that the caller never got, so that they come next."""
+    def give_back(self, ids: Array) -> None:
+        """Return ids that the caller never got, so that they come next."""
         with self._lock:
-            self._ready = np.concatenate([keys, self._ready])
+            self._ready = np.concatenate([ids, self._ready])
 
     def _over(self) -> bool:
         if not self.number or self._place >= 1 << 2 * self._half_bits:
@@ -75,6 +86,9 @@ class Passes:
         places = places[places < self._ends[-1]]
         shards = self._ends.searchsorted(places, "right")
         serials = places - self._ends[shards] + self._heads[shards]
+        return self._held(serials << self._shift | shards)
+
+    def _held(self, ids: Array) -> Array:
         tails = np.array([status.tail for status in self._statuses()], np.int64)
-        keys: Array = (serials << self._shift | shards)[serials >= tails[shards]]
-        return keys
+        held: Array = ids[ids >> self._shift >= tails[ids & (1 << self._shift) - 1]]
+        return held

@@ -1,18 +1,54 @@
-"""The ways to choose rows, and what one call to `sample` asks for."""
+"""Uniform and prioritized sampling, and sampling without replacement."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from headrace.storage import checks
-from headrace.storage.errors import OptionError
+from headrace.storage.ring import kernels
+from headrace.storage.ring.layout import Spec
+from headrace.storage.ring.ring import Status
+from headrace.storage.sample.rings import Rings, ShardView
+from headrace.storage.sample.sampler import Drawn, Sampler
+from headrace.storage.schema import Array
+
+
+class Even(Sampler):
+    """Gives every row the same weight."""
+
+    def mass(self, shard: ShardView) -> float:
+        return len(shard.rows)
+
+    def draw(self, shard: ShardView, count: int, random: np.random.Generator) -> Array:
+        return random.integers(shard.rows.start, shard.rows.stop, count)
+
+    def masses(self, shard: ShardView, rows: Array) -> Array:
+        return np.ones(len(rows))
+
+    def mass_of(self, status: Status) -> float:
+        return status.size
+
+    def draw_from(self, rings: Rings, count: int, seed: int) -> Drawn:
+        ids = np.empty(count, np.int64)
+        return Drawn(ids if kernels.draw_uniform(rings.table, rings.shift, seed, ids) else ids[:0])
 
 
 @dataclass(frozen=True)
-class Uniform:
+class Uniform(Even):
     """Every row is as likely, with replacement."""
 
 
 @dataclass(frozen=True)
-class Prioritized:
+class WithoutReplacement(Even):
+    """Each caller sees each row once a pass, in a random order.
+
+    A pass covers the rows held when it began. Those evicted before their turn are skipped, and
+    those written since join the next pass. A batch that ends a pass is filled from the next.
+    """
+
+
+@dataclass(frozen=True)
+class Prioritized(Sampler):
     """Row `i` is drawn with probability `P(i)`, in proportion to `priority ** alpha`.
 
     Samples carry `priority_weight`, `(P(i) / P_min) ** -beta`, with `P` over all shards. A new row
@@ -31,45 +67,25 @@ class Prioritized:
         checks.number("alpha", self.alpha)
         checks.number("beta", self.beta)
 
+    def mass(self, shard: ShardView) -> float:
+        return shard.rings.trees[shard.index].total
 
-@dataclass(frozen=True)
-class WithoutReplacement:
-    """Each caller sees each row once a pass, in a random order.
+    def draw(self, shard: ShardView, count: int, random: np.random.Generator) -> Array:
+        rows = np.arange(shard.rows.start, shard.rows.stop)
+        masses = Prioritized.masses(self, shard, rows)
+        return random.choice(rows, count, p=masses / masses.sum())
 
-    A pass covers the rows held when it began. Those evicted before their turn are skipped, and
-    those written since join the next pass. A batch that ends a pass is filled from the next.
-    """
+    def masses(self, shard: ShardView, rows: Array) -> Array:
+        masses: Array = shard.rings.trees[shard.index].leaves[rows % shard.capacity]
+        return masses
 
+    def shape_rings(self, spec: Spec) -> Spec:
+        return replace(spec, alpha=float(self.alpha))
 
-Sampler = Uniform | Prioritized | WithoutReplacement
+    def mass_of(self, status: Status) -> float:
+        return status.mass
 
-
-@dataclass(frozen=True)
-class Request:
-    """The form of each sampled item: a row or a sequence, with or without n-step returns."""
-
-    length: int | None = None
-    boundary: str = "strict"
-    n_step: int = 1
-    gamma: float | None = None
-
-    @classmethod
-    def checked(
-        cls, length: int | None, boundary: str, n_step: int, gamma: float | None
-    ) -> "Request":
-        checks.one_of("boundary", boundary, ("strict", "pad", "cross"))
-        if length is None and boundary != "strict":
-            raise OptionError(f"boundary={boundary!r} applies to sequences: pass sequence_length.")
-        if checks.whole("n_step", n_step) > 1 and gamma is None:
-            raise OptionError(f"n_step={n_step} needs gamma, to discount the rewards.")
-        return cls(
-            None if length is None else checks.whole("sequence_length", length),
-            boundary,
-            int(n_step),
-            None if gamma is None else checks.number("gamma", gamma, maximum=1),
-        )
-
-    @property
-    def selective(self) -> bool:
-        """Whether some rows can't start an item."""
-        return self.length is not None and self.length > 1 and self.boundary != "pad"
+    def draw_from(self, rings: Rings, count: int, seed: int) -> Drawn:
+        drawn = Drawn(np.empty(count, np.int64), np.empty(count))
+        found = kernels.draw_prioritized(rings.table, rings.shift, seed, *drawn)
+        return drawn if found == count else drawn.select(slice(found))

@@ -15,6 +15,7 @@ import time
 import numpy as np
 
 from headrace.storage.shm.memory import Segment
+from headrace.storage.threads import after_fork
 
 NBYTES = 64
 _FUTEX = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221}[platform.machine()]
@@ -31,6 +32,10 @@ class Notifier:
     def __init__(self, segment: Segment, offset: int) -> None:
         self._word = segment.array(offset, (1,), np.int32).data
         self._pointer = ctypes.c_void_p(segment.address + offset)
+        self._forget_waiters()
+        after_fork(self._forget_waiters)
+
+    def _forget_waiters(self) -> None:
         self._waiters: dict[asyncio.Future[None], int] = {}
         self._changed = threading.Condition()
         self._listening = False

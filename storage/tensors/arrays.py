@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from headrace.storage.errors import SchemaError, key_name
-from headrace.storage.schema import CARRIERS, Array, Field, Key
+from headrace.storage.schema import CARRIERS, DTYPES, Array, Field, Key
 
 _CARRIERS = {getattr(torch, name): getattr(torch, carrier) for name, carrier in CARRIERS.items()}
 
@@ -14,12 +14,18 @@ _CARRIERS = {getattr(torch, name): getattr(torch, carrier) for name, carrier in 
 def field_of(key: Key, value: torch.Tensor, batch_dims: int) -> Field:
     if value.layout != torch.strided or value.is_nested or value.is_quantized:
         raise SchemaError(f"{key_name(key)} is a sparse, ragged or quantized tensor.")
-    return _field(value.shape, batch_dims, value.dtype)
+    if (field := _field(value.shape, batch_dims, value.dtype)) is None:
+        raise SchemaError(
+            f"{key_name(key)} has the type {value.dtype}, which can't be stored. Convert it to a "
+            "wider one."
+        )
+    return field
 
 
 @lru_cache(1024)
-def _field(shape: torch.Size, batch_dims: int, dtype: torch.dtype) -> Field:
-    return Field(tuple(shape)[batch_dims:], str(dtype).removeprefix("torch."))
+def _field(shape: torch.Size, batch_dims: int, dtype: torch.dtype) -> Field | None:
+    name = str(dtype).removeprefix("torch.")
+    return Field(tuple(shape)[batch_dims:], name) if name in DTYPES else None
 
 
 def to_array(value: torch.Tensor | Array) -> Array:

@@ -15,7 +15,7 @@ import torch
 from headrace.storage.ring import kernels
 from headrace.storage.ring.layout import Layout, Pool
 from headrace.storage.ring.rows import Leaf
-from headrace.storage.schema import REWARD, Array, Field, Key
+from headrace.storage.schema import Array, Field, Key
 from headrace.storage.tensors import cuda
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
@@ -104,46 +104,43 @@ class DeviceGather:
         self._layout, self._shards, self._refs, self._device = layout, shards, refs, device
         self._stream = cuda.Stream(device)
 
-    def __call__(
-        self, keys: Array, lasts: Array | None = None, only: tuple[Key, ...] | None = None
-    ) -> dict[Key, torch.Tensor]:
-        schema, spec = self._layout.schema, self._layout.spec
-        wanted = tuple(schema) if only is None else only
-        both = np.stack([keys.ravel(), (keys if lasts is None else lasts).ravel()])
-        owners = np.where(both[0] >= 0, both[0] & ((1 << spec.shift) - 1), -1)
-        parts: list[tuple[Array, dict[Key, torch.Tensor]]] = []
+    def __call__(self, ids: Array, keys: tuple[Key, ...] | None = None) -> dict[Key, torch.Tensor]:
+        schema, spec, flat = self._layout.schema, self._layout.spec, ids.ravel()
+        keys = tuple(schema) if keys is None else keys
+        owners = np.where(flat >= 0, flat & ((1 << spec.shift) - 1), -1)
+        shares: list[tuple[Array, dict[Key, torch.Tensor]]] = []
         for shard, columns in self._shards.items():
             if len(places := np.flatnonzero(owners == shard)):
-                slots = (both[:, places] >> spec.shift) % spec.shard_capacity(shard)
-                parts.append((places, {}))
-                columns.stream.run(partial(self._select, shard, slots, wanted, parts[-1][1]))
+                slots = (flat[places] >> spec.shift) % spec.shard_capacity(shard)
+                shares.append((places, {}))
+                columns.stream.run(partial(self._select, shard, slots, keys, shares[-1][1]))
         for columns in self._shards.values():
             columns.stream.wait()
-        words = parts[0][1] if len(parts[0][0]) == keys.size else self._merge(parts, keys.size)
-        return {key: _typed(words[key], keys.shape, schema[key]) for key in wanted}
+        words = shares[0][1] if len(shares[0][0]) == ids.size else self._merge(shares, ids.size)
+        return {key: _typed(words[key], ids.shape, schema[key]) for key in keys}
 
     def _select(
-        self, shard: int, slots: Array, wanted: tuple[Key, ...], out: dict[Key, torch.Tensor]
+        self, shard: int, slots: Array, keys: tuple[Key, ...], out: dict[Key, torch.Tensor]
     ) -> None:
         columns = self._shards[shard]
-        index = _on(columns.memory.device, slots).unbind()
-        for key in wanted:
-            is_next = int(key[0] == "next")
+        index = _on(columns.memory.device, slots)
+        for key in keys:
             if key in columns.columns:
-                rows = columns.columns[key].index_select(0, index[is_next])
+                rows = columns.columns[key].index_select(0, index)
             else:
-                refs = self._refs[shard][key[is_next:]][slots[is_next]]
+                is_next = int(key[0] == "next")
+                refs = self._refs[shard][key[is_next:]][slots]
                 numbers = _on(columns.memory.device, np.hsplit(refs, 2)[is_next].ravel())
                 rows = columns.pools[key[is_next:]].index_select(0, numbers).view(len(refs), -1)
             out[key] = rows.to(self._device)
 
     def _merge(
-        self, parts: list[tuple[Array, dict[Key, torch.Tensor]]], count: int
+        self, shares: list[tuple[Array, dict[Key, torch.Tensor]]], count: int
     ) -> dict[Key, torch.Tensor]:
         merged: dict[Key, torch.Tensor] = {}
 
         def place() -> None:
-            for places, words in parts:
+            for places, words in shares:
                 index = _on(self._device, places)
                 for key, rows in words.items():
                     if key not in merged:
@@ -154,8 +151,8 @@ class DeviceGather:
         self._stream.wait()
         return merged
 
-    def returns(self, windows: Array, gamma: float) -> torch.Tensor:
-        rewards, total = self(windows, None, (REWARD,))[REWARD], []
+    def returns(self, key: Key, windows: Array, gamma: float) -> torch.Tensor:
+        rewards, total = self(windows, (key,))[key], []
         dtype = rewards.dtype if rewards.is_floating_point() else torch.float32
 
         def add_up() -> None:

@@ -4,13 +4,13 @@ This is the one module that uses private names of tensordict and PyTorch. `_new_
 batch in a quarter of the constructor's time. `_tensordict` reads a lazy stack's members without a
 method call for each leaf, and `TensorGuards` compares their shapes, strides and types in a fifth of
 the time that Python takes. `_empty_strided_cpu` makes a tensor in under half the time of
-`torch.empty`. `tests/storage/tensors/test_tensordicts.py` fails if any of them changes.
+`torch.empty`. `test_tensordicts.py` fails if any of them changes.
 """
 
 import math
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import chain, count, starmap
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -26,10 +26,11 @@ from tensordict import (
 )
 from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ignore[attr-defined]
 
+from headrace.storage import limits
 from headrace.storage.errors import SchemaError, key_name, missing_key
 from headrace.storage.ring.columns import Allocate
 from headrace.storage.ring.rows import Leaf, Rows
-from headrace.storage.schema import Arrays, Field, Key, Schema, under
+from headrace.storage.schema import Arrays, Field, Key, Schema, check_keys
 from headrace.storage.tensors.arrays import field_of, to_array, to_tensor
 
 _LEVEL = attrgetter("_tensordict")
@@ -52,17 +53,19 @@ def _levels(keys: tuple[Key, ...]) -> list[tuple[list[str], Callable[[list[Any]]
 
     The values are the leaves, followed by the levels that are made so far.
     """
+    root: dict[str, Any] = {}
+    for number, key in enumerate(keys):
+        reduce(lambda level, name: level.setdefault(name, {}), key[:-1], root)[key[-1]] = number
     levels: list[tuple[list[str], Callable[[list[Any]], Any]]] = []
 
-    def place(prefix: Key) -> int:
-        if prefix in keys:
-            return keys.index(prefix)
-        names = list(dict.fromkeys(key[len(prefix)] for key in keys if under(key, prefix)))
-        places = [place((*prefix, name)) for name in names]
-        levels.append((names, itemgetter(*places, 0)))  # With one place it would give no tuple.
+    def place(entry: int | dict[str, Any]) -> int:
+        if isinstance(entry, int):
+            return entry
+        places = list(map(place, entry.values()))
+        levels.append((list(entry), itemgetter(*places, 0)))  # One place would give no tuple.
         return len(keys) + len(levels) - 1
 
-    place(())
+    place(root)
     return levels
 
 
@@ -88,11 +91,14 @@ def from_arrays(arrays: Arrays, schema: Schema, shape: Sequence[int]) -> TensorD
 
 def flatten(data: Any, prefix: Key = ()) -> dict[Key, torch.Tensor]:
     """The leaves of a TensorDict or a nested mapping, as tensors. Refuses anything else."""
+    _check_depth(prefix)
     leaves = {}
     for name, value in _items(data):
         key = prefix + (name if isinstance(name, tuple) else (name,))
-        if type(name) is not str and not all(isinstance(part, str) for part in key):
-            raise SchemaError(f"Keys must be strings, not {name!r}.")
+        if type(name) is not str:
+            _check_depth(key[:-1])
+            if not name or not all(isinstance(part, str) for part in key):
+                raise SchemaError(f"Keys must be strings, not {name!r}.")
         if isinstance(value, torch.Tensor):
             leaves[key] = value
         elif _is_branch(value):
@@ -100,6 +106,13 @@ def flatten(data: Any, prefix: Key = ()) -> dict[Key, torch.Tensor]:
         else:
             leaves[key] = _as_tensor(key, value)
     return leaves
+
+
+def _check_depth(prefix: Key) -> None:
+    if len(prefix) >= limits.KEY_DEPTH:
+        raise SchemaError(
+            f"The keys under {prefix[0]!r} nest deeper than Headrace's limit of {limits.KEY_DEPTH}."
+        )
 
 
 def _is_branch(value: Any) -> bool:
@@ -123,7 +136,8 @@ def _items(data: Any) -> Any:
 
 def _as_tensor(key: Key, value: Any) -> torch.Tensor:
     try:
-        if isinstance(value, np.ndarray | np.generic):
+        if hasattr(value, "__array__") and hasattr(value, "dtype"):  # As HDF5's datasets have.
+            value = np.asarray(value)
             native = value.dtype.newbyteorder("=")
             return torch.from_numpy(np.require(value, native, ["C", "W", "E"]))
         if isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray):
@@ -155,6 +169,7 @@ def as_rows(data: Any, *, single: bool = False) -> Rows:
     if not leaves:
         raise SchemaError("The rows have no key to store.")
     if shape is None:
+        check_keys(leaves)
         shape = () if single else _common_length(leaves)
     grid = _grid(shape)
     rows = Rows({}, grid, timed=len(shape) == 2)
@@ -267,7 +282,7 @@ def _columns(members: Sequence[Any], prefix: Key) -> dict[Key, Sequence[torch.Te
 
 def _plain_columns(members: Sequence[Any], prefix: Key) -> dict[Key, Sequence[torch.Tensor]] | None:
     """The same with no Python call for each member. None unless all is plain and alike."""
-    if set(map(type, members)) != {TensorDict}:
+    if set(map(type, members)) != {TensorDict} or len(prefix) >= limits.KEY_DEPTH:
         return None
     levels = list(map(_LEVEL, members))
     if len(set(map(len, levels))) > 1:

@@ -13,6 +13,7 @@ from headrace.storage.schema import (
     ACTION,
     CARRIERS,
     DONE,
+    ENDS,
     INDEX,
     IS_INIT,
     OBSERVATION,
@@ -21,6 +22,7 @@ from headrace.storage.schema import (
     PRIORITY_WEIGHT,
     REWARD,
     TERMINATED,
+    TERMINATES,
     TRAJ_IDS,
     TRUNCATED,
     Array,
@@ -33,7 +35,21 @@ from headrace.storage.schema import (
 
 _FLAG, _ID = Field((1,), "bool"), Field((), "int64")
 _FLAGS = (DONE, TERMINATED, TRUNCATED)
+_ORIGINS = (POLICY_VERSION, IS_INIT, TRAJ_IDS)
 _NO_POLICY = Leaf.dense(np.broadcast_to(np.int64(-1), (2, 2)))  # Every row lies at one address.
+
+
+@dataclass(frozen=True)
+class Continuity:
+    """What a collector states about the rows of a `[time, envs]` rollout, in that order.
+
+    Attributes:
+        tracks: Whose step each row is: an env's, or one of its players'.
+        steps: How many steps that track had before it, stored or not.
+    """
+
+    tracks: Array
+    steps: Array
 
 
 @dataclass(slots=True)
@@ -41,17 +57,18 @@ class Prepared:
     """Rows as the buffer will store them, and what was read from them first.
 
     Attributes:
-        flags: Each row's ENDS and TERMINATES bits.
-        ids: The episode ids that the caller gave, if any.
+        flags: Each row's ENDS, TERMINATES and SKIP bits.
+        episode_ids: The ids that the caller gave, if any.
         masses: The masses of the priorities that the caller gave, if any.
         blanks: Added keys whose values depend on how the rows chain up.
     """
 
     rows: Rows
     flags: Array
-    ids: Array | None
-    masses: Array | None
-    blanks: list[Key]
+    episode_ids: Array | None = None
+    masses: Array | None = None
+    blanks: Collection[Key] = ()
+    continuity: Continuity | None = None
 
 
 def episode_flags(rows: Rows) -> Array:
@@ -68,21 +85,48 @@ def episode_flags(rows: Rows) -> Array:
 
 
 def prepare(
-    given: Rows, alpha: float | None, store_keys: Collection[Key] | None, flags: Array | None = None
+    given: Rows,
+    alpha: float | None,
+    store_keys: Collection[Key] | None,
+    schema: Schema | None,
+    *,
+    flags: Array | None = None,
+    collected: bool = False,
 ) -> Prepared:
-    """Read the bookkeeping, fill in what transitions lack, and narrow to `store_keys`."""
+    """Read the bookkeeping, fill in what transitions lack, and narrow to `store_keys`.
+
+    Args:
+        schema: The buffer's, if it has one. No key beyond it is filled in.
+        flags: Each row's bits, if the caller knows them better than the rows do.
+        collected: The rows are a collector's, so where their episodes begin can't be told here.
+    """
     rows = Rows(dict(given.leaves), given.grid, given.timed)
-    flags = episode_flags(rows) if flags is None else flags
-    ids = _numbers(rows, TRAJ_IDS, "iu").astype(np.int64) if TRAJ_IDS in rows.leaves else None
-    masses = None
+    data = Prepared(rows, episode_flags(rows) if flags is None else flags)
+    if TRAJ_IDS in rows.leaves and not collected:  # `postprocess` may have dropped steps.
+        data.episode_ids = _numbers(rows, TRAJ_IDS, "iu").astype(np.int64)
     if alpha is not None and PRIORITY in rows.leaves:
-        masses = masses_of(_numbers(rows, PRIORITY, "biuf"), alpha)
+        data.masses = masses_in(rows, alpha)
         del rows.leaves[PRIORITY]
-    blanks = _fill(rows, flags) if _is_transition(rows) else []
+    if _is_transition(rows):
+        lacking = [key for key in _FLAGS + _ORIGINS * (not collected) if key not in rows.leaves]
+        _fill(data, lacking if schema is None else [key for key in lacking if key in schema])
     if store_keys is not None:
         rows.leaves = {key: rows.leaves[key] for key in narrow(rows.schema, store_keys)}
+        data.blanks = [key for key in data.blanks if key in rows.leaves]
     check_unreserved(rows.leaves, alpha)
-    return Prepared(rows, flags, ids, masses, [key for key in blanks if key in rows.leaves])
+    return data
+
+
+def masses_in(rows: Rows, alpha: float) -> Array:
+    """The masses of the rows' `priority` key."""
+    return masses_of(_numbers(rows, PRIORITY, "biuf"), alpha)
+
+
+def storable(schema: Schema, alpha: float | None, store_keys: Collection[Key] | None) -> Schema:
+    """What a buffer with these options would store of such rows."""
+    own = {key: field for key, field in schema.items() if alpha is None or key != PRIORITY}
+    check_unreserved(own := narrow(own, store_keys), alpha)
+    return own
 
 
 def check_unreserved(keys: Collection[Key], alpha: float | None) -> None:
@@ -117,17 +161,15 @@ def _is_transition(rows: Rows) -> bool:
     return REWARD in rows.leaves and {key[:1] for key in rows.leaves} >= {OBSERVATION, ACTION}
 
 
-def _fill(rows: Rows, flags: Array) -> list[Key]:
-    # With no flag at all, where episodes end is unknown, and nothing is made up.
-    if present := [rows.leaves[key].field for key in _FLAGS if key in rows.leaves]:
-        for key in _FLAGS:
-            if key not in rows.leaves:
-                ended = {DONE: flags > 0, TERMINATED: flags > kernels.ENDS}
-                values = ended.get(key, flags == kernels.ENDS)
-                rows.put(key, values, Field(present[0].shape, "bool"))
-    if POLICY_VERSION not in rows.leaves:
-        rows.leaves[POLICY_VERSION] = Leaf(_ID, rows.grid, _NO_POLICY.place, _NO_POLICY)
-    blanks = [key for key in (IS_INIT, TRAJ_IDS) if key not in rows.leaves]
-    for key in blanks:
-        rows.put(key, None, _FLAG if key == IS_INIT else _ID)
-    return blanks
+def _fill(data: Prepared, keys: Collection[Key]) -> None:
+    rows, flags = data.rows, data.flags
+    present = [rows.leaves[key].field for key in _FLAGS if key in rows.leaves]
+    for key in keys:
+        if key == POLICY_VERSION:
+            rows.leaves[key] = Leaf(_ID, rows.grid, _NO_POLICY.place, _NO_POLICY)
+        elif key in _ORIGINS:
+            rows.put(key, None, _FLAG if key == IS_INIT else _ID)
+            data.blanks = [*data.blanks, key]
+        elif present:  # With no flag at all, where episodes end is unknown, and none is made up.
+            ended = {DONE: flags & ENDS, TERMINATED: flags & TERMINATES}.get(key, flags == ENDS)
+            rows.put(key, ended, Field(present[0].shape, "bool"))

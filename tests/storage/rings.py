@@ -18,10 +18,13 @@ import numpy as np
 from headrace.storage import allocation
 from headrace.storage.checkpoint.archive import ArchiveWriter
 from headrace.storage.ring.layout import Layout, Spec
-from headrace.storage.ring.ring import Write, WriteId
+from headrace.storage.ring.ring import Write
 from headrace.storage.ring.rows import Rows
+from headrace.storage.ring.writers import WriteId
 from headrace.storage.sample.reader import Reader
-from headrace.storage.sample.samplers import Request
+from headrace.storage.sample.request import Request
+from headrace.storage.sample.samplers import Prioritized, Uniform
+from headrace.storage.sample.windows import Padded, Window
 from headrace.storage.schema import Field
 
 SEEN, NEXT, WIDE = ("observation",), ("next", "observation"), ("wide",)
@@ -38,21 +41,29 @@ def counting(first, end, after=-1, position=None):
     """A write of one chain's steps, which follow the row with the serial `after`."""
     count = np.arange(first, end)
     arrays = {SEEN: count, NEXT: count + 1, WIDE: count[:, None].repeat(100, 1)}
-    zeros, ticket = np.zeros(len(count), np.int64), position and WriteId(7, position)
+    zeros, id = np.zeros(len(count), np.int64), position and WriteId(7, position)
     rows, last = Rows.of(arrays, SCHEMA), np.array([after])
-    return Write(rows, count - first, zeros.astype(np.uint8), zeros, last, None, ticket)
+    return Write(rows, count - first, zeros.astype(np.uint8), zeros, last, None, id)
 
 
 def reader_of(ring):
-    return Reader(ring.layout, {0: ring}, random.Random(0))
+    return Reader(
+        ring.layout, {0: ring}, Prioritized() if ring.tree else Uniform(), random.Random(0)
+    )
+
+
+def draw(ring, count, window=Window(), device=None, wait=True):  # noqa: B008
+    reader = reader_of(ring)
+    reader._slow = False
+    return reader.draw(Request.of(ring.layout, window), count, device, wait)
 
 
 def steps_in(ring):
     """The steps that sampling finds. Each must be whole, and lead only to the step after it."""
-    part = reader_of(ring).draw(Request(2, "pad"), 50 * ring.capacity, patient=True)
-    if part is None:
+    items = draw(ring, 50 * ring.capacity, Padded(2))
+    if items is None:
         return []
-    leaves = part.on_host().leaves
+    leaves = items.on_host().leaves
     seen, real = leaves[SEEN], leaves["collector", "mask"]
     assert (leaves[NEXT] == seen + 1)[real].all()
     assert (leaves[WIDE] == seen[..., None]).all()
@@ -74,7 +85,7 @@ def write_on(layout, handle):
 
 def update_on(layout, handle):
     ring = allocation.open_ring(layout, 0, handle)
-    return lambda: ring.tree.update(np.arange(0, 80, 9), np.full(9, 3.0), wait=True)
+    return lambda: ring.set_masses(np.arange(0, 80, 9), np.full(9, 3.0))
 
 
 def save_to(path):

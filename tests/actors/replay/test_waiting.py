@@ -8,9 +8,10 @@ import threading
 import pytest
 
 import headrace as hr
-from headrace.actors.replay import sampling, writing
+from headrace.actors.replay import writing
 from headrace.actors.runtime import deadline
 from headrace.storage.ring.ring import Ring
+from headrace.storage.sample import reader
 from tests.buffers import buffer, each_sampler, numbered, numbers_in, steps
 from tests.buffers import each_ring as each_ring
 from tests.envs import Counter
@@ -180,8 +181,8 @@ async def test_batches_end_when_a_finished_pipelines_credit_is_spent(prefetch):
 
 @each_sampler
 async def test_a_large_write_that_is_cancelled_is_whole_or_absent(sampler, monkeypatch):
-    monkeypatch.setattr(writing, "_INLINE_ROWS", 0)
-    monkeypatch.setattr(sampling, "_INLINE_BYTES", 0)
+    monkeypatch.setattr(writing, "_QUICK_ROWS", 0)
+    monkeypatch.setattr(reader, "QUICK_BYTES", 0)
     async with buffer(400, shards=2, sampler=sampler) as replay:
         await replay.extend(numbered(0, 10))
         for turns in range(1, 12):
@@ -200,15 +201,15 @@ async def test_a_large_write_that_is_cancelled_is_whole_or_absent(sampler, monke
 
 
 async def test_a_large_write_leaves_the_loop_and_once_begun_runs_to_its_end(monkeypatch):
-    reached, go_on, write = threading.Event(), threading.Event(), Ring._store
+    reached, go_on, write = threading.Event(), threading.Event(), Ring.store
 
     def slow_write(*arguments):
         reached.set()
         assert go_on.wait(60), "the write blocked the loop"
         write(*arguments)
 
-    monkeypatch.setattr(writing, "_INLINE_ROWS", 0)
-    monkeypatch.setattr(Ring, "_store", slow_write)
+    monkeypatch.setattr(writing, "_QUICK_ROWS", 0)
+    monkeypatch.setattr(Ring, "store", slow_write)
     async with buffer(16) as replay:
         call = asyncio.ensure_future(replay.extend(numbered(0, 10)))
         await until(reached.is_set)

@@ -46,6 +46,10 @@ def at_call(number, fault):
     return lambda: next(calls) == number and fault()
 
 
+def replace_method(monkeypatch, method, function):
+    monkeypatch.setattr(Shard, method.__name__, functools.wraps(method)(function))
+
+
 def overheat():
     raise RuntimeError("the motor overheated")
 
@@ -99,8 +103,8 @@ async def test_a_slow_step_within_step_timeout_is_no_hang():
 async def test_join_raises_when_a_shard_cannot_be_started_again(monkeypatch):
     monkeypatch.setattr("headrace.control.shards._ATTEMPTS", 1)
     async with inline(counter, total_steps=10**9) as pipe:
-        monkeypatch.setattr(Shard, "start", lambda shard, node, host: overheat())
-        monkeypatch.setattr(Shard, "heartbeat", lambda shard, wait: overheat())
+        replace_method(monkeypatch, Shard.start, lambda shard, node, host: overheat())
+        replace_method(monkeypatch, Shard.heartbeat, lambda shard, wait: overheat())
         with pytest.raises(hr.WorkerError, match="could not be started again"):
             await pipe.join()
         assert (await pipe.stats()).state == "failed"
@@ -119,8 +123,8 @@ async def test_a_shard_that_raises_is_restarted_with_its_rows(monkeypatch, caplo
     async with inline(counter, total_steps=640) as pipe:
         await pipe.join()
         once, heartbeat = at_call(1, overheat), Shard.heartbeat
-        monkeypatch.setattr(
-            Shard, "heartbeat", lambda shard, wait: once() or heartbeat(shard, wait)
+        replace_method(
+            monkeypatch, Shard.heartbeat, lambda shard, wait: once() or heartbeat(shard, wait)
         )
 
         async def restarted():
@@ -251,6 +255,6 @@ async def test_an_env_that_ends_its_process_is_restarted_and_then_named(ray_runt
 async def test_a_waiting_call_raises_when_the_keeper_of_the_rows_dies(ray_runtime):
     async with hr.ReplayBuffer(64, runtime=ray_runtime) as buffer:
         waiting = asyncio.ensure_future(buffer.sample(1))
-        psutil.Process(buffer._home.pid).kill()
+        psutil.Process(buffer._link.coordinator.pid).kill()
         with pytest.raises((hr.WorkerError, hr.ClosedError), match="keeper died"):
             await waiting

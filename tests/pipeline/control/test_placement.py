@@ -21,7 +21,7 @@ def test_quotas_are_the_fewest_whole_rollouts_that_make_the_steps(steps, sizes, 
     st.lists(st.sampled_from("abc"), min_size=1, max_size=5),
 )
 def test_every_shard_gets_an_env_if_there_are_enough(collectors, shards):
-    lanes, counts = placement.lanes(collectors, shards), [count for _, count in collectors]
+    lanes, counts = placement.env_shards(collectors, shards), [count for _, count in collectors]
     if sum(counts) < len(shards):
         assert lanes is None
     else:
@@ -40,4 +40,4 @@ def test_every_shard_gets_an_env_if_there_are_enough(collectors, shards):
     ids=["own node", "evenly", "a node without shards", "a node without collectors"],
 )
 def test_envs_go_to_their_own_nodes_shards_where_they_can(collectors, shards, lanes):
-    assert placement.lanes(collectors, shards) == lanes
+    assert placement.env_shards(collectors, shards) == lanes

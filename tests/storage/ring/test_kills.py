@@ -30,7 +30,7 @@ def assert_tree_adds_up(ring):
 
 @pytest.mark.parametrize("next_comes", ["a reader", "a writer"])
 def test_a_killed_write_is_whole_or_absent_and_its_repeat_is_stored_once(killed, next_comes):
-    outcomes, files = set(), {"ring.py", "tree.py", "frames.py", "columns.py"}
+    outcomes, files = set(), {"ring.py", "tree.py", "frames.py", "columns.py", "writers.py"}
     for line in itertools.count(1):
         ring = new_ring(8, alpha=1.0, compact=True)
         ring.write(counting(0, 8, position=1), wait=True)
@@ -67,12 +67,12 @@ def test_a_killed_priority_update_blocks_nobody_and_leaves_sums_that_add_up(kill
     for line in itertools.count(1):
         ring = new_ring(80, alpha=1.0)
         ring.write(counting(0, 80), wait=True)
-        if not killed(line, {"tree.py"}, rings.update_on, *shared(ring)):
+        if not killed(line, {"tree.py", "ring.py"}, rings.update_on, *shared(ring)):
             break
         torn += ring.tree.total != ring.tree.leaves.sum()
         assert steps_in(ring) == list(range(80))
         assert_tree_adds_up(ring)
-        ring.tree.update(np.array([1]), np.array([0.5]), wait=False)
+        ring.set_masses(np.array([1]), np.array([0.5]), wait=False)
         assert ring.tree.least == 0.5
     assert torn
 

@@ -1,11 +1,12 @@
 """The ring's protocol between readers, writers and saves."""
 
+import time
+
 import pytest
 
 from headrace.storage.ring.columns import HostGather
-from headrace.storage.sample.samplers import Request
 from headrace.storage.shm.mutex import BusyError
-from tests.storage.rings import SEEN, counting, new_ring, reader_of, steps_in
+from tests.storage.rings import SEEN, counting, draw, new_ring, steps_in
 
 
 @pytest.mark.parametrize("alpha", [None, 1.0])
@@ -22,11 +23,11 @@ def test_a_reader_that_is_always_overtaken_takes_the_lock_and_gets_valid_rows(al
 
     monkeypatch.setattr(HostGather, "__call__", overtaken)
     with pytest.raises(BusyError):
-        reader_of(ring).draw(Request(), 16, patient=False)
-    part = reader_of(ring).draw(Request(), 16, patient=True)
+        draw(ring, 16, wait=False)
+    items = draw(ring, 16)
     assert refused == [ring.head]
-    assert len(part) == 16
-    assert (part.leaves[SEEN] == part.keys).all()
+    assert len(items) == 16
+    assert (items.leaves[SEEN] == items.ids).all()
 
 
 def test_a_repeated_write_is_dropped():
@@ -39,7 +40,7 @@ def test_a_repeated_write_is_dropped():
 def test_a_save_holds_up_only_the_write_that_would_evict_its_rows():
     ring = new_ring(8)
     ring.write(counting(0, 6), wait=True)
-    assert ring.begin_hold() == (0, 6)
+    assert ring.begin_hold() == range(6)
     ring.write(counting(6, 8), wait=False)
     with pytest.raises(BusyError):
         ring.write(counting(8, 10), wait=False)
@@ -53,5 +54,6 @@ def test_the_hold_of_a_dead_saver_lapses(monkeypatch):
     ring = new_ring(4)
     ring.write(counting(0, 4), wait=True)
     ring.begin_hold()
+    time.sleep(0.02)
     ring.write(counting(4, 8), wait=True)
     assert steps_in(ring) == [4, 5, 6, 7]

@@ -6,11 +6,10 @@ import torch
 
 from headrace.storage.errors import DeviceError
 from headrace.storage.ring.ring import Ring
-from headrace.storage.sample.samplers import Request
 from headrace.storage.schema import Field
 from headrace.storage.tensors import cuda
 from tests.buffers import LateStream
-from tests.storage.rings import NEXT, SEEN, WIDE, counting, new_ring, reader_of, steps_in
+from tests.storage.rings import NEXT, SEEN, WIDE, counting, draw, new_ring, reader_of, steps_in
 
 
 @pytest.fixture(params=[False, True], ids=["plain", "compact"])
@@ -65,11 +64,11 @@ def test_a_reader_checks_tail_only_after_its_copies_have_landed(ring):
         stream.wait()
 
     stream.wait = overtaken
-    part = reader_of(ring).draw(Request(), 64, patient=True).on_host()
-    assert part.keys.min() == 4
-    assert (part.leaves[SEEN] == part.keys).all()
-    assert (part.leaves[NEXT] == part.keys + 1).all()
-    assert (part.leaves[WIDE] == part.keys[:, None]).all()
+    items = draw(ring, 64).on_host()
+    assert items.ids.min() == 4
+    assert (items.leaves[SEEN] == items.ids).all()
+    assert (items.leaves[NEXT] == items.ids + 1).all()
+    assert (items.leaves[WIDE] == items.ids[:, None]).all()
 
 
 @pytest.mark.parametrize("stream", [cuda.Stream, LateStream])
@@ -96,7 +95,7 @@ class Gpu:
 def test_a_gather_over_mapped_host_memory_reads_the_packed_records(monkeypatch):
     monkeypatch.setattr(cuda, "pin_and_map", lambda segment, _: torch.from_numpy(segment.bytes))
     ring = new_ring(8)
-    gather = reader_of(ring)._device_gather(torch.device("cpu"))
+    gather = reader_of(ring).rings.gathers.on_device(torch.device("cpu"))
     ring.write(counting(0, 11), wait=True)
     leaves = gather(np.array([[7, 8], [10, -1]]))
     assert leaves[SEEN].tolist() == leaves[WIDE][..., -1].tolist() == [[7, 8], [10, 0]]
@@ -110,7 +109,7 @@ def test_where_pinning_fails_the_host_gathers_unless_pinning_was_demanded(monkey
     monkeypatch.setattr(cuda, "pin_and_map", refuse)
     ring = new_ring(8)
     ring.write(counting(5, 6), wait=True)
-    assert reader_of(ring).draw(Request(), 2, Gpu(), patient=True).leaves[SEEN].tolist() == [5, 5]
+    assert draw(ring, 2, device=Gpu()).leaves[SEEN].tolist() == [5, 5]
     assert "staging buffer" in caplog.text
     with pytest.raises(DeviceError):
-        reader_of(new_ring(8, pin_memory=True)).draw(Request(), 2, Gpu(), patient=True)
+        draw(new_ring(8, pin_memory=True), 2, device=Gpu())

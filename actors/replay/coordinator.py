@@ -1,0 +1,170 @@
+"""The keeper on the owner's machine.
+
+It also fixes the schema, knows where the shards are, starts the other machines' keepers, and
+carries counters and statuses between them.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+
+from headrace.actors.replay import rate_limiter, state
+from headrace.actors.replay.directory import Directory, Place, ShardCalls, Stamped
+from headrace.actors.replay.keeper import Keeper, stamped_statuses
+from headrace.actors.replay.state import GENERATION_BITS, Config
+from headrace.actors.runtime.failure import ActorLostError, Failure
+from headrace.actors.runtime.named import Named
+from headrace.actors.runtime.runtime import Actor, Runtime
+from headrace.actors.transport.direct import Port
+from headrace.storage.ring.ring import Status
+from headrace.storage.schema import Array, Schema
+
+SYNC_PERIOD = 0.02  # Seconds between exchanges with each other machine.
+_SILENT = 3.0  # Seconds without an answer, after which a machine's shards count as empty.
+
+
+class Coordinator(Keeper, Named):
+    """`description` is for programs that connect by name."""
+
+    def __init__(self, config: Config, node: str, runtime: Runtime, description: object) -> None:
+        super().__init__(config, node)
+        self.description = description
+        self._runtime = runtime
+        self._keepers: dict[str, Actor[Keeper]] = {}
+        self._totals: dict[Actor[Keeper], Array] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+        self._changing = asyncio.Lock()
+        self._callers = 0
+
+    async def join(self, node: str) -> tuple[Actor[Keeper] | None, int]:
+        """The keeper on `node`, or None for this one, and a number for the caller."""
+        self._callers += 1
+        number = self._callers
+        if node != self._node and node not in self._keepers:
+            async with self._changing:
+                await self._start_keeper(node)
+        return self._keepers.get(node), number
+
+    async def _start_keeper(self, node: str) -> None:
+        if node == self._node or node in self._keepers:
+            return
+        keeper = await self._runtime.spawn(
+            "keeper", partial(Keeper, self._config, node), node=node, device=self._config.device
+        )
+        await keeper.call(Keeper.adopt, self._directory)
+        await self._exchange(keeper)
+        self._keepers[node] = keeper
+        self._tasks.append(asyncio.ensure_future(self._follow(keeper)))
+
+    async def place(self, shard: int, actor: Actor[ShardCalls], port: Port | None) -> None:
+        """Note a shard's new actor. It gets its old ring if that is on its machine."""
+        async with self._changing:
+            await self._start_keeper(actor.node)
+            places = list(self._directory.places)
+            old, statuses = places[shard], [status for status, _ in self._statuses().values()]
+            first, lost = old.first_serial, old.restarts >= 0 and old.node != actor.node
+            if lost:  # Past every serial so far, restored ones too, so that no id is used again.
+                newest = max(first, *(int(status.head) for status in statuses))
+                first = (newest >> GENERATION_BITS) + 1 << GENERATION_BITS
+            places[shard] = Place(actor.node, first, actor, old.restarts + 1, port)
+            await self._publish(replace(self._directory, places=tuple(places)))
+            if lost:
+                self._state.words[state.INSERTED_ELSEWHERE] += int(statuses[shard].inserted)
+                self._state.mirror(shard, Status(tail=first, head=first), 0.0)
+
+    async def fix_schema(self, schema: Schema) -> None:
+        """Allocate the rings, unless an earlier write has."""
+        async with self._changing:
+            if self._directory.schema is None:
+                await self._publish(replace(self._directory, schema=schema))
+
+    async def _publish(self, directory: Directory) -> None:
+        directory = replace(directory, epoch=directory.epoch + 1)
+        try:
+            await self.reserve(directory)
+            await self._tell_others(lambda keeper: keeper.call(Keeper.reserve, directory))
+        except Exception:
+            self._reserved = {}
+            await self._tell_others(lambda keeper: keeper.call(Keeper.reserve, self._directory))
+            raise
+        await self._tell_others(lambda keeper: keeper.call(Keeper.adopt, directory))
+        await self.adopt(directory)
+        await self.sync()
+
+    async def _tell_others(self, call: Callable[[Actor[Keeper]], Awaitable[None]]) -> None:
+        calls = map(call, self._keepers.values())
+        for result in await asyncio.gather(*calls, return_exceptions=True):
+            if isinstance(result, BaseException) and not isinstance(result, ActorLostError):
+                raise result
+
+    async def add(self, word: int, amount: int) -> int:
+        """Add to a counter, once every machine shows all that was written so far."""
+        await self.sync()
+        self._state.words[word] += amount
+        value = self._state.words[word]
+        self._state.notifier.notify()
+        await self.sync()
+        return value
+
+    async def sync(self) -> None:
+        """Bring all machines up to date: one round to hear from each, and one to tell them."""
+        for _ in range(2 if self._keepers else 0):
+            calls = [asyncio.wait_for(self._exchange(k), _SILENT) for k in self._keepers.values()]
+            await asyncio.gather(*calls, return_exceptions=True)
+
+    def _statuses(self) -> Stamped:
+        shards = range(self._config.spec.shards)
+        heard = {shard: (self._state.status(shard), self._state.stamp(shard)) for shard in shards}
+        return heard | stamped_statuses(self._rings)
+
+    async def _exchange(self, keeper: Actor[Keeper]) -> None:
+        shared, limiter = self._state, self._state.limiter
+        totals = [limiter.own, *(t for other, t in self._totals.items() if other is not keeper)]
+        self._totals[keeper], statuses = await keeper.call(
+            Keeper.exchange,
+            {word: shared.words[word] for word in state.COUNTERS},
+            shared.ending,
+            rate_limiter.combined(totals),
+            self._statuses(),
+        )
+        limiter.others[:] = rate_limiter.combined(list(self._totals.values()))
+        for shard, stamped in statuses.items():
+            shared.mirror(shard, *stamped)
+        shared.notifier.notify()
+
+    async def _follow(self, keeper: Actor[Keeper]) -> None:
+        with contextlib.suppress(ActorLostError):
+            while True:
+                await asyncio.sleep(SYNC_PERIOD)
+                try:
+                    await asyncio.wait_for(self._exchange(keeper), _SILENT)
+                except TimeoutError:
+                    self._blank(keeper.node)
+        keeper.kill()  # If it was only cut off, its shards must not go on writing to it.
+        self._blank(keeper.node)
+        del self._keepers[keeper.node]
+        async with self._changing:
+            places = tuple(
+                replace(place, node="", actor=None) if place.node == keeper.node else place
+                for place in self._directory.places
+            )
+            await self._publish(replace(self._directory, places=places))
+
+    def _blank(self, node: str) -> None:
+        for shard, place in enumerate(self._directory.places):
+            if place.node == node:
+                status = self._state.status(shard)._replace(size=0, mass=0, least=0, nbytes=0)
+                self._state.mirror(shard, status, self._state.stamp(shard))
+        self._state.notifier.notify()
+
+    async def close(self, ending: Failure) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await super().close(ending)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_SILENT):
+                await self._tell_others(lambda keeper: keeper.call(Keeper.close, ending))
+        for keeper in self._keepers.values():
+            keeper.kill()

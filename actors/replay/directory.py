@@ -1,0 +1,63 @@
+"""Where a buffer's shards are, and what others may ask of one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from headrace.actors.runtime.runtime import Actor
+from headrace.actors.transport.direct import Port
+from headrace.actors.transport.queue import Source
+from headrace.storage.ring.ring import Status
+from headrace.storage.schema import Schema
+
+Stamped = dict[int, tuple[Status, float]]
+"""Shards' statuses, each with the time on its machine's clock."""
+
+
+class Reply(NamedTuple):
+    """An operation's result, or why it has to wait, and news of all shards on that machine."""
+
+    result: Any
+    busy: str | None
+    statuses: Stamped
+
+
+class ShardCalls(ABC):
+    """The shard actor, as its callers see it."""
+
+    @abstractmethod
+    async def feed(self, writer: int, source: Source, env_shards: Sequence[int] | None) -> int:
+        """Store a collector's rollouts from now on. Returns the writer's steps stored so far.
+
+        Without a shard for each env, whole episodes are given to the shards.
+        """
+
+    @abstractmethod
+    async def unfeed(self, writer: int) -> None: ...
+
+    @abstractmethod
+    async def serve(self, operation: Any, args: tuple[Any, ...]) -> Reply:
+        """Run an operation on all the rings of its machine."""
+
+    @abstractmethod
+    async def serve_packed(self, call: bytes) -> Any:
+        """`serve` for an operation that changes nothing, with both ways packed for speed."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a shard is. `first_serial` grows when its rows are lost."""
+
+    node: str = ""
+    first_serial: int = 0
+    actor: Actor[ShardCalls] | None = None
+    restarts: int = -1
+    port: Port | None = None
+
+
+@dataclass(frozen=True)
+class Directory:
+    epoch: int
+    schema: Schema | None
+    places: tuple[Place, ...]

@@ -1,0 +1,109 @@
+"""One collector's rollouts, from its queue into the buffer."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from headrace.actors.collect.rollout import FLAGS, HIDDEN, STEP, TRACK, Header
+from headrace.actors.replay.client import Client
+from headrace.actors.replay.writing import Writer
+from headrace.actors.runtime.deadline import Deadline
+from headrace.actors.runtime.failure import Failure
+from headrace.actors.transport.queue import Inlet, Slot
+from headrace.storage import allocation
+from headrace.storage.errors import DeviceError
+from headrace.storage.ring.ring import Ring
+from headrace.storage.ring.rows import Rows
+from headrace.storage.ring.writers import WriteId
+from headrace.storage.write.bookkeeping import Continuity, Prepared
+
+_log = logging.getLogger("headrace")
+
+
+class Feed:
+    """Runs in the actor of `shard`. The steps of `writer` up to `position` are stored already."""
+
+    def __init__(
+        self,
+        client: Client,
+        shard: int,
+        writer: int,
+        position: int,
+        env_shards: Sequence[int] | None,
+    ) -> None:
+        self._spec, self._shard = client.config.spec, shard
+        self._number, self._position, self._by_env = writer, position, bool(env_shards)
+        self._writer = Writer(client, env_shards)
+
+    async def drain(self, inlet: Inlet) -> None:
+        """Store rollouts until their collector ends.
+
+        It answers each with a Failure, or with whether the learners held the rollout back. After
+        a Failure it stores none, as the collector's successor takes those steps anew.
+        """
+        failure = None
+        with contextlib.closing(inlet), contextlib.suppress(ConnectionError):
+            while True:
+                slot = await inlet.get()
+                try:
+                    inlet.release(slot, failure or await self._store(slot))
+                except Exception as error:
+                    inlet.release(slot, failure := Failure.of(error))
+                await asyncio.sleep(0)
+
+    async def _store(self, slot: Slot) -> bool:
+        header: Header = slot.note
+        # Each ring drops a write that it has had. But whole episodes may go to other shards the
+        # second time, so there no part of a repeat is written.
+        by_env = self._by_env and header.time_major
+        if 0 in slot.shape or (header.position <= self._position and not by_env):
+            return False
+        data, id = slot.cache or await self._prepare(slot), WriteId(self._number, header.position)
+        return await self._writer.write(data, Deadline("A writer"), counted=True, id=id)
+
+    async def _prepare(self, slot: Slot) -> Prepared:
+        """Describe a slot's rows. A description that copied nothing serves its next rollout too."""
+        self._pin(slot)
+        visible = {key: array for key, array in slot.arrays.items() if key not in HIDDEN}
+        if not slot.note.time_major:
+            rows = Rows.of(visible, slot.schema, timed=len(slot.shape) == 2)
+            return await self._writer.prepare(rows, collected=True)
+        hidden = {
+            key: np.require(slot.arrays[key].reshape(-1), requirements="W")
+            for key in slot.arrays.keys() - visible.keys()
+        }
+        rows = Rows.of(visible, slot.schema)
+        data = await self._writer.prepare(rows, flags=hidden[FLAGS], collected=True)
+        tracks = hidden.get(TRACK, np.arange(len(rows)) % slot.shape[1])
+        data.continuity = Continuity(tracks, hidden[STEP])
+        views = all(leaf is rows.leaves.get(key) for key, leaf in data.rows.leaves.items())
+        if views and data.masses is None:
+            slot.cache = data
+        return data
+
+    def _pin(self, slot: Slot) -> None:
+        spec = self._spec
+        if slot.segment and allocation.on_gpu(spec, self._shard) and spec.pin_memory is not False:
+            from headrace.storage.tensors import cuda
+
+            try:
+                cuda.pin(slot.segment)
+            except DeviceError as error:
+                if spec.pin_memory:
+                    raise
+                _log.warning("%s Rollouts reach the GPU from unpinned memory instead.", error)
+
+
+async def stored_position(client: Client, writer: int) -> int:
+    """How many of a collector's steps this machine's rings have had."""
+    await client.refresh()
+    positions = await client.on_rings(_position, dict.fromkeys(client.rings, writer))
+    return max(positions.values(), default=0)
+
+
+def _position(ring: Ring, writer: int) -> int:
+    with ring.locked():
+        return ring.writers.position(writer)

@@ -1,0 +1,139 @@
+"""What a learner calls, alike on a buffer, on its pipeline, and on a connection to either."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Never, TypedDict, Unpack
+
+import torch
+
+from headrace.actors.replay.sampling import Guard
+from headrace.control.buffer_service import BufferService
+from headrace.replay.iteration import Iteration
+from headrace.replay.orders import Boundary
+from headrace.replay.prefetch import Prefetcher
+from headrace.storage import checks, limits
+from headrace.storage.errors import FinishedError
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+    from headrace.storage.sample.items import Items
+
+Keys = Sequence[str | tuple[str, ...]]
+Device = str | torch.device | None
+
+
+class SampleOptions(TypedDict, total=False):
+    """The keyword arguments of `sample`."""
+
+    sequence_length: int | None
+    boundary: Boundary
+    n_step: int
+    gamma: float | None
+    beta: float | None
+    keys: Keys | None
+    device: Device
+    timeout: float | None
+
+
+class ReplayCalls(ABC):
+    @abstractmethod
+    def _replay(self, call: str) -> tuple[BufferService, Guard]:
+        """The buffer that serves this call, and what tells whether its pipeline has ended."""
+
+    async def sample(
+        self,
+        /,
+        batch_size: int,
+        *,
+        sequence_length: int | None = None,
+        boundary: Boundary = "strict",
+        n_step: int = 1,
+        gamma: float | None = None,
+        beta: float | None = None,
+        keys: Keys | None = None,
+        device: Device = None,
+        timeout: float | None = None,
+        **unknown: Never,
+    ) -> "TensorDict":
+        """A TensorDict of `[batch_size]` or `[batch_size, sequence_length]`. Waits until it can.
+
+        Args:
+            batch_size: Rows, or sequences.
+            sequence_length: Consecutive steps of one env in each sequence.
+            boundary: `"strict"` stays inside one episode. `"pad"` may end early, with zeros and
+                `("collector", "mask")`. `"cross"` runs on into the env's next episode.
+            n_step: Sum up to this many rewards, and take the other `"next"` keys from the last
+                step. The window shortens at an episode's end and at its newest row.
+            gamma: The discount for that sum. It adds `steps_to_next_obs` and `discount`.
+            beta: Overrides `Prioritized.beta`.
+            keys: Gather only these, and those nested in them.
+            device: Where to deliver the batch. By default, where the rows are.
+            timeout: Seconds to wait, before raising StallError.
+
+        Raises:
+            FinishedError: Collection has finished, and no such batch can come.
+            WorkerError: The pipeline has failed.
+        """
+        if unknown:
+            checks.keywords(
+                f"{type(self).__name__}.sample()", unknown, SampleOptions.__annotations__
+            )
+        buffer, guard = self._replay("sample")
+        access = buffer.at_hand() or await buffer.ready()
+        order = access.order(batch_size, device, keys, sequence_length, boundary, n_step, gamma)
+        return (await access.sample(order, access.beta(beta), checks.timeout(timeout), guard))[0]
+
+    def batches(
+        self, /, batch_size: int, *, prefetch: int = 2, **options: Unpack[SampleOptions]
+    ) -> "Iteration[TensorDict]":
+        """`sample(batch_size, **options)` again and again, until no further batch can come.
+
+        Up to `prefetch` batches are sampled ahead on another thread, so they don't yet reflect the
+        latest priorities. That pays for large batches, transforms, GPUs and remote shards.
+        """
+        checks.keywords(f"{type(self).__name__}.batches()", options, SampleOptions.__annotations__)
+        self._replay("batches")
+        depth = checks.whole("prefetch", prefetch, 0, limit=limits.PREFETCH)
+        form: dict[str, Any] = dict(options)
+        timeout, beta = checks.timeout(form.pop("timeout", None)), form.pop("beta", None)
+        ahead: list[Prefetcher[tuple[TensorDict, Items]]] = []
+
+        async def step(check_open: Callable[[], None]) -> "TensorDict":
+            buffer, pipeline_guard = self._replay("batches")
+            access = buffer.at_hand() or await buffer.ready()
+            access.client.check()
+            order, exponent = access.order(batch_size, **form), access.beta(beta)
+
+            def guard() -> bool:
+                check_open()
+                return pipeline_guard()
+
+            try:
+                if not (depth and access.sampling.selection.prefetches):
+                    return (await access.sample(order, exponent, timeout, guard))[0]
+                check_open()
+                if not ahead:
+                    prefetcher = Prefetcher(
+                        lambda deadline: access.sample(order, exponent, deadline, guard),
+                        lambda fetched: access.sampling.give_back(order, fetched[1]),
+                        depth,
+                    )
+                    ahead.append(prefetcher)
+                return (await ahead[0].take(timeout))[0]
+            except FinishedError:
+                raise StopAsyncIteration from None
+
+        return Iteration(step, lambda: ahead[0].close() if ahead else None)
+
+    async def update_priority(self, index: Any, priority: Any) -> None:
+        """Set the priorities of sampled rows. Both are `[B]` or `[B, 1]`.
+
+        It is in effect for this caller's next `sample`. Rows that were evicted are passed over.
+        Where an index is repeated, the last priority wins.
+
+        Raises:
+            SchemaError: A priority is NaN, infinite or negative. None was changed.
+        """
+        buffer, _ = self._replay("update_priority")
+        await (buffer.at_hand() or await buffer.ready()).update_priority(index, priority)

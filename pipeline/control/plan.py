@@ -1,0 +1,101 @@
+"""A pipeline's checked options, and the jobs that its collectors get."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from headrace.actors.collect.collector import Job
+from headrace.actors.options import Acting, Central, PolicyRecipe, Recording
+from headrace.actors.runtime.runtime import Runtime
+from headrace.control import sources
+from headrace.storage import checks, limits
+from headrace.storage.errors import CapacityError, OptionError
+from headrace.storage.shm.machine import free_memory, usable_cpus
+from headrace.storage.shm.memory import size
+from headrace.storage.tensors import cuda
+
+_PROCESS_BYTES = 50 << 20  # Less than any Ray worker takes.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """`Pipeline`'s arguments, with a source in `envs` for each collector.
+
+    Attributes:
+        policy: The policy or, with `is_factory`, what makes it.
+        seed: The user's, or a random one.
+    """
+
+    runtime: Runtime
+    envs: list[Any]
+    envs_per_collector: int
+    rollout_length: int
+    policy: Any
+    is_factory: bool
+    central: Central | None
+    acting: Acting
+    recording: Recording
+    postprocess: Callable[..., Any] | None
+    buffered: bool
+    seed: int
+    total_steps: int | None
+    random_steps: int
+    max_policy_lag: int | None
+    max_restarts: int
+    step_timeout: float | None
+
+    def __post_init__(self) -> None:
+        checks.instance("acting", self.acting, Acting, "an hr.Acting")
+        checks.instance("recording", self.recording, Recording, "an hr.Recording")
+        checks.optional_callable("postprocess", self.postprocess)
+        steps = self.envs_per_collector * self.rollout_length
+        checks.whole("envs_per_collector * rollout_length", steps, limit=limits.ROLLOUT_STEPS)
+        if self.central and self.central.actors > len(self.envs):
+            raise OptionError(
+                f"Central(actors={self.central.actors}) is more than the {len(self.envs)} "
+                "collectors."
+            )
+        if not self.runtime.joins_cluster:
+            cuda.resolve(self.acting.device, "Acting.device")
+            needed = len(self.envs) * _PROCESS_BYTES * (not self.runtime.shares_process)
+            if needed > (free := free_memory()):
+                raise CapacityError(
+                    f"num_collectors={len(self.envs)} needs over {size(needed)} for its processes, "
+                    f"and {size(free)} is available. Use fewer, with more envs_per_collector."
+                )
+
+    @property
+    def _overlap(self) -> bool:
+        """With no core to spare for the policy, halves only double the number of batches."""
+        if self.central is None or self.central.overlap is not None:
+            return bool(self.central and self.central.overlap)
+        elsewhere = self.acting.device != "cpu" or self.runtime.joins_cluster
+        return elsewhere or usable_cpus() > len(self.envs)
+
+    def jobs(self) -> list[Job]:
+        """Take copies of the user's objects, as they are now, for the actors. Blocks."""
+        runtime, recipe = self.runtime, None
+        if self.policy is not None:
+            recipe = PolicyRecipe(
+                runtime.copier(sources.on_host(self.policy), "The policy"),
+                self.is_factory,
+                self.acting,
+                self.seed % 2**32,
+                runtime.shares_process,
+            )
+        job = Job(
+            env=object,
+            envs=self.envs_per_collector,
+            rollout_length=self.rollout_length,
+            policy=recipe,
+            central=self.central is not None,
+            overlap=self._overlap,
+            recording=self.recording,
+            postprocess=self.postprocess and runtime.copier(self.postprocess, "postprocess"),
+            buffered=self.buffered,
+            in_rounds=self.max_policy_lag is not None,
+            shares_process=runtime.shares_process,
+        )
+        distinct = {id(env): env for env in self.envs}
+        copiers = {key: runtime.copier(env, "The env") for key, env in distinct.items()}
+        return [replace(job, env=copiers[id(env)]) for env in self.envs]

@@ -1,0 +1,114 @@
+"""Waiting on a run: for its end, a pause, rollouts or episodes. Each wait says what holds it up."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from headrace.actors.policy import weight_store
+from headrace.actors.runtime.deadline import Deadline
+from headrace.control.feeds import LearnerFeed
+from headrace.control.run import Run
+from headrace.control.workers import CollectorWorker
+from headrace.stats import Episode
+from headrace.storage.threads import background
+
+if TYPE_CHECKING:
+    from tensordict import TensorDictBase
+
+
+def holdup(run: Run) -> str:
+    """Why collection isn't getting on, as the end of "waited for"."""
+    lag, reports = run.plan.max_policy_lag, [c.report for c in run.crew.collectors if c.report]
+    if run.paused:
+        return "resume(): the pipeline is paused."
+    if restarting := [str(member) for member in run.crew.members if member.restarting]:
+        return f"{' and '.join(restarting)} to restart."
+    if lag is not None and any(r.activity == "learner" and not r.in_flight for r in reports):
+        return f"update_policy(): max_policy_lag={lag} holds the collectors back."
+    if run.client and (reason := run.client.why_writers_wait()):
+        return reason
+    if run.learner and any(report.in_flight for report in reports):
+        return "the learner to take rollouts(), as there is no buffer."
+    return f"the collectors, which have done {run.steps:,} steps."
+
+
+async def join(run: Run, timeout: float | None) -> None:
+    limit, steps = Deadline("join()", timeout, quiet=True), -1
+    while True:
+        mark = run.changed.mark()
+        run.guard()
+        if run.finished:
+            return
+        if run.steps != steps:  # Only a standstill is worth a log line.
+            steps, standstill = run.steps, Deadline("join()")
+        reason = holdup(run)
+        await run.changed.wait(mark, min(limit.allow(reason), standstill.allow(reason)))
+
+
+async def pause(run: Run) -> None:
+    deadline, collectors = Deadline("pause()"), run.crew.collectors
+    run.store.set(weight_store.PAUSED, 1)
+    # Two reports from before now may be on their way: a heartbeat's and a poll's.
+    old = {(c, c.restarts): (c.report.number if c.report else 0) + 2 for c in collectors}
+
+    def at_rest(collector: CollectorWorker) -> bool:
+        if collector.done or collector.restarting:
+            return True
+        report = collector.report
+        if report is None or report.number <= old.get((collector, collector.restarts), 0):
+            return False
+        stuck = run.client is None or run.client.why_writers_wait()
+        stepping = report.activity in ("starting", "envs", "inference")
+        return not stepping and bool(stuck or not report.in_flight)
+
+    while run.paused:
+        await background().run(run.crew.poll())
+        run.guard()
+        if all(map(at_rest, collectors)):
+            return
+        await asyncio.sleep(min(0.005, deadline.allow("the collectors to finish their step.")))
+
+
+async def next_rollout(
+    run: Run, feed: LearnerFeed, lazy: bool, timeout: float | None, check_open: Callable[[], None]
+) -> "TensorDictBase":
+    def delivered() -> bool:
+        return all(feed.positions[each.index] >= each.quota for each in run.crew.collectors)
+
+    feed.give_back()
+    await asyncio.sleep(0)
+    deadline = Deadline("rollouts()", timeout)
+    while True:
+        mark = run.changed.mark()
+        check_open()
+        run.guard()
+        if (rollout := feed.take(lazy=lazy)) is not None:
+            run.note_taken()
+            if delivered():
+                feed.give_back()  # Nothing will overwrite it, and `join` needs it back.
+            return rollout
+        if delivered():
+            raise StopAsyncIteration
+        await run.changed.wait(mark, deadline.allow(holdup(run)))
+
+
+class EpisodeCursor:
+    """One iterator's place among a run's finished episodes."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._number = run, 0
+        self._ahead: Iterator[Episode] = iter(())
+
+    async def next(self, check_open: Callable[[], None]) -> Episode:
+        await asyncio.sleep(0)
+        run, deadline = self._run, Deadline("episodes()")
+        while (episode := next(self._ahead, None)) is None:
+            mark, finished, before = run.changed.mark(), run.finished, self._number
+            self._number, self._ahead = run.crew.progress.since(before)
+            if self._number == before:
+                if finished:
+                    raise StopAsyncIteration
+                check_open()
+                run.guard()
+                await run.changed.wait(mark, deadline.allow(holdup(run)))
+        return episode

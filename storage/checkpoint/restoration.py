@@ -1,0 +1,211 @@
+"""A saved buffer as writes into another, of any capacity, number of shards and kind of storage.
+
+Invariant: making a `Restoration` finds all that is wrong with the checkpoint, and no ring can
+refuse one of its writes. So a restore that raises has changed nothing.
+"""
+
+import logging
+import math
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from headrace.storage.checkpoint import snapshot
+from headrace.storage.checkpoint.archive import Archive
+from headrace.storage.checkpoint.snapshot import Chunk
+from headrace.storage.errors import CheckpointError
+from headrace.storage.ring import kernels
+from headrace.storage.ring.layout import Layout, Spec
+from headrace.storage.ring.ring import Write
+from headrace.storage.ring.rows import Rows
+from headrace.storage.schema import PRIORITY, Array, Arrays, Key
+from headrace.storage.write import bookkeeping
+from headrace.storage.write.router import split, spread
+
+_WRITE_BYTES = 8 << 20
+_COUNTERS = ("next_key", "inserted", "sampled", "streams", "largest_mass", "balance")
+
+_log = logging.getLogger("headrace")
+
+
+class Restoration:
+    """The buffer in an archive, read for a buffer with these options. Making one blocks.
+
+    Attributes:
+        saved: The buffer's part of the manifest.
+        schema: What the new buffer stores of the saved keys. Empty if nothing was ever written.
+        rows: How many rows it gets.
+    """
+
+    def __init__(self, archive: Archive, spec: Spec, store_keys: Collection[Key] | None) -> None:
+        if not archive.manifest.get("buffer"):
+            raise CheckpointError(f"The checkpoint {archive.name} holds no buffer.")
+        self.saved: dict[str, Any] = archive.manifest["buffer"]
+        self._archive, self._spec = archive, spec
+        kernels.prepare("restore")
+        with archive.parsing():
+            self._saved_schema = snapshot.described(self.saved["schema"])
+            self._check()
+            self.schema = self._saved_schema and bookkeeping.storable(
+                self._saved_schema, spec.alpha, store_keys
+            )
+            self._rows_a_write = self._most_rows() if self.schema else 1
+            self._plan()
+
+    def _check(self) -> None:
+        for name in _COUNTERS:
+            if not -(2**62) < self.saved[name] < (math.inf if name == "largest_mass" else 2**62):
+                raise ValueError(f"{name} is out of range")
+        if not 0 <= (self.saved["alpha"] or 0) < math.inf:
+            raise ValueError("alpha is out of range")
+        for entries in zip(*self.saved["shards"], strict=True):
+            for entry in entries:
+                snapshot.check_chunk(self._archive, self._saved_schema, entry)
+                if self._spec.alpha is not None and PRIORITY in self._saved_schema:
+                    self._stored_priorities(entry)
+
+    def _most_rows(self) -> int:
+        """The rows of one write. Even if they share no frame, the pools have room for them."""
+        layout = Layout(self._spec, self.schema)
+        fitting = [pool.initial // (2 * pool.stack) for pool in layout.pools]
+        return max(1, min([_WRITE_BYTES // max(layout.row_bytes, 64), *fitting]))
+
+    def _plan(self) -> None:
+        """Give each saved row a chain, and a shard or -1."""
+        self._chains, count = list[Array](), 0
+        for chunks in self.saved["shards"]:
+            links = np.concatenate([self._archive.array(chunk["links"]) for chunk in chunks])
+            labels = np.full(len(links), -1)
+            found = kernels.label_chains(links, labels)
+            self._chains.append(labels + count)
+            count += found
+        sizes = np.array([len(labels) for labels in self._chains], np.int64)
+        room = [self._spec.shard_capacity(shard) for shard in range(self._spec.shards)]
+        self.rows = min(int(sizes.sum()), self._spec.capacity)
+        self._last = np.full(count + len(room), -1)
+        if not self.rows or (len(sizes) == len(room) and (sizes <= room).all()):
+            self._shards = [np.broadcast_to(shard, size) for shard, size in enumerate(sizes)]
+            return
+        ages = np.concatenate([(np.arange(size) + 1) / size for size in sizes if size])
+        kept = np.argsort(ages, kind="stable")[-self.rows :]
+        if len(kept) < len(ages):
+            _log.warning(
+                "The checkpoint %s has %d rows. Only the newest %d fit this buffer: the same "
+                "share of each saved shard.",
+                self._archive.name,
+                len(ages),
+                len(kept),
+            )
+        chains, shards = np.concatenate(self._chains), np.full(len(ages), -1)
+        shards[kept], chains[kept] = _place_chains(chains[kept], count, room)
+        self._chains, self._shards = (np.split(a, sizes.cumsum()[:-1]) for a in (chains, shards))
+
+    @property
+    def largest_mass(self) -> float:
+        largest = self.saved["largest_mass"]
+        return float(self._convert(np.array(largest))) if largest else 0.0
+
+    def _convert(self, masses: Array) -> Array:
+        """Saved masses, under this buffer's alpha."""
+        saved, alpha = self.saved["alpha"], self._spec.alpha
+        if saved == alpha:
+            return masses
+        if not saved or not alpha:
+            return np.ones_like(masses)
+        with np.errstate(over="ignore", under="ignore"):
+            converted = np.clip(masses ** (alpha / saved), kernels.LIGHTEST, kernels.HEAVIEST)
+        return np.where(masses > kernels.TINY, converted, masses)
+
+    def _stored_priorities(self, entry: dict[str, Any]) -> Array | None:
+        """The masses of a `priority` key, which a buffer without priorities stored as data."""
+        if not (column := entry["columns"].get(str(list(self._saved_schema).index(PRIORITY)))):
+            return None
+        rows = Rows.of({PRIORITY: self._archive.array(column)}, self._saved_schema)
+        return bookkeeping.masses_in(rows, self._spec.alpha or 0.0)
+
+    def writes(self) -> Iterator[dict[int, Write]]:
+        """The writes that restore the rows. Finish each before taking the next."""
+        done = [0] * len(self._chains)
+        for entries in zip(*self.saved["shards"], strict=True):
+            chunks, plans = list[Chunk](), []
+            for source, entry in enumerate(entries):
+                if count := entry["links"]["shape"][0]:
+                    rows, chains = np.arange(count) + done[source], self._chains[source]
+                    done[source] += count
+                    plan = (rows + 1) / len(chains), chains[rows], self._shards[source][rows]
+                    plans.append((*plan, np.full(count, len(chunks)), np.arange(count)))
+                    chunks.append(self._read(entry))
+            if chunks:
+                yield from self._round(chunks, *map(np.concatenate, zip(*plans, strict=True)))
+
+    def _read(self, entry: dict[str, Any]) -> Chunk:
+        chunk = snapshot.read_chunk(self._archive, self._saved_schema, entry)
+        if self._spec.alpha is not None and PRIORITY in self._saved_schema:
+            chunk.masses = self._stored_priorities(entry)
+        else:
+            chunk.masses = self._convert(
+                np.ones(len(chunk.links)) if chunk.masses is None else chunk.masses
+            )
+        return chunk
+
+    def _round(
+        self,
+        chunks: list[Chunk],
+        ages: Array,
+        chains: Array,
+        shards: Array,
+        sources: Array,
+        places: Array,
+    ) -> Iterator[dict[int, Write]]:
+        """Merge one round's chunks by age. The arrays are by row."""
+        order = np.argsort(ages, kind="stable")
+        order = order[shards[order] >= 0]
+        for first in range(0, len(order), self._rows_a_write):
+            some = order[first : first + self._rows_a_write]
+            arrays = {k: np.empty((len(some), *f.shape), f.numpy) for k, f in self.schema.items()}
+            flags, masses = np.empty(len(some), np.uint8), np.empty(len(some))
+            for source in np.unique(sources[some]).tolist():
+                chunk, targets = chunks[source], np.flatnonzero(sources[some] == source)
+                rows = places[some[targets]]
+                flags[targets] = chunk.links[rows] & 3
+                masses[targets] = 1.0 if chunk.masses is None else chunk.masses[rows]
+                _expand(chunk, rows, arrays, targets)
+            data = bookkeeping.Prepared(Rows.of(arrays, self.schema), flags, masses=masses)
+            yield split(data, shards[some], chains[some], self._last)
+
+
+def _expand(chunk: Chunk, rows: Array, arrays: Arrays, targets: Array) -> None:
+    """Copy some of a chunk's rows into `arrays`, with compact observations made whole."""
+    for key, array in arrays.items():
+        if key in chunk.columns:
+            array[targets] = chunk.columns[key][rows]
+            continue
+        is_next = int(key not in chunk.frames)
+        frames, refs = chunk.frames[key[is_next:]]
+        values = frames[np.hsplit(refs[rows], 2)[is_next]].reshape(len(rows), -1)
+        array[targets] = values.view(array.dtype).reshape(len(rows), *array.shape[1:])
+
+
+def _place_chains(chains: Array, count: int, room: list[int]) -> tuple[Array, Array]:
+    """Give whole chains to the emptiest shard, cutting one only where it fills a shard.
+
+    Returns each row's shard, and its chain after the cuts.
+    """
+    sizes = np.bincount(chains)
+    order, ends = np.argsort(chains, kind="stable"), sizes.cumsum()
+    shards = np.empty(len(chains), np.int64)
+    long = np.flatnonzero(sizes > 1)
+    singles = np.flatnonzero(sizes[chains] == 1)
+    for chain in long[np.argsort(-sizes[long], kind="stable")].tolist():
+        rows = order[ends[chain] - sizes[chain] : ends[chain]]
+        while len(rows):
+            shard = room.index(max(room))
+            taken, rows = rows[: room[shard]], rows[room[shard] :]
+            shards[taken] = shard
+            room[shard] -= len(taken)
+            if len(rows):
+                chains[rows], count = count, count + 1
+    placed = spread(len(singles), [max(room) - free for free in room])
+    shards[singles] = 0 if placed is None else placed
+    return shards, chains

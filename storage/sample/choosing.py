@@ -1,0 +1,126 @@
+"""Where a sampler meets a window: drawing rows, and keeping those that can start an item.
+
+Rejecting the others leaves the sampler's distribution over the rest. Where too many are rejected,
+the window narrows what the sampler sees, or else all of its candidates are listed and weighed.
+"""
+
+import random
+
+import numpy as np
+
+from headrace.storage.ring.ring import NO_IDS
+from headrace.storage.sample.rings import Rings
+from headrace.storage.sample.sampler import Drawn, Sampler, checked_mass
+from headrace.storage.sample.windows import Window
+from headrace.storage.schema import Array
+from headrace.storage.shm.mutex import BusyError
+
+_QUICK_DRAWS = 1 << 16  # Rows that are tried on a loop.
+_AT_A_TIME = 1 << 20
+_PROBES = 2048
+_POOR = 0.4  # An acceptance below which the window is asked to narrow the rings.
+
+
+class Chooser:
+    def __init__(self, rings: Rings, sampler: Sampler, seeds: random.Random) -> None:
+        self._rings, self._sampler, self._seeds = rings, sampler, seeds
+        self._acceptance: dict[Window, float] = {}
+
+    def choose(self, window: Window, count: int, wait: bool, *, locked: bool = False) -> Drawn:
+        """Up to `count` starts. It finds none only if there is none, or writers hid them all."""
+        if not window.selective:
+            return self._draw(self._rings, count, wait)
+        acceptance = self._acceptance.get(window, 0.8)
+        rings, narrowed = window.narrow(self._rings), locked or not self._rings.trees
+        found, accepted, tried = list[Drawn](), 0, 0
+        while accepted < count:
+            asked = min(int((count - accepted) / acceptance * 1.2) + 8, _AT_A_TIME)
+            if acceptance < _POOR and not narrowed and window.narrows:
+                if not wait:
+                    raise BusyError
+                rings, narrowed = window.narrow(self._rings, build=True), True
+                acceptance, found, accepted, tried = 0.8, [], 0, 0
+                continue
+            if tried + asked > _QUICK_DRAWS and not wait:
+                raise BusyError
+            if asked > 4 * count + 64 and (listed := self._listed(window, count, tried + asked)):
+                return listed
+            if not accepted and tried >= _AT_A_TIME:
+                break
+            drawn = self._draw(rings, asked, wait)
+            if not len(drawn.ids):
+                break
+            found.append(drawn.select(window.can_start(rings, drawn.ids)))
+            accepted, tried = accepted + len(found[-1].ids), tried + asked
+            acceptance = self._acceptance[window] = max(accepted, 0.5) / tried
+        return _first(found, count)
+
+    def may_have_missed(self, window: Window) -> bool:
+        """Whether finding no start is worth another look with the writers kept out.
+
+        A write that replaces all rows hides them meanwhile. Listing many would hold writers up.
+        """
+        sizes = [ring.size for ring in self._rings.by_shard.values()]
+        return any(sizes) and (not window.selective or sum(sizes) <= _QUICK_DRAWS)
+
+    def mass(self, window: Window) -> float:
+        """The mass of the rows that can start an item: estimated if they are many, else exact."""
+        if not window.selective:
+            return self._total(self._rings)
+        for build in (False, True):
+            rings = window.narrow(self._rings, build=build)
+            starts = self._draw(rings, _PROBES, wait=True).ids
+            share = float(window.can_start(rings, starts).mean()) if len(starts) else 0.0
+            if share >= _POOR or not (window.narrows and rings.trees):
+                break
+        if share < 1 / 16 and (weighed := self._weigh(window)) is not None:
+            return float(weighed[1].sum())
+        return self._total(rings) * max(share, 0.5 / _PROBES)
+
+    def _total(self, rings: Rings) -> float:
+        return sum(checked_mass(self._sampler, shard) for shard in rings.views())
+
+    def _draw(self, rings: Rings, count: int, wait: bool) -> Drawn:
+        for tree in rings.trees.values():
+            if tree.dirty:
+                tree.repair(wait=wait)
+        return self._sampler.draw_from(rings, count, self._seeds.getrandbits(62))
+
+    def _listed(self, window: Window, count: int, draws: int) -> Drawn | None:
+        """Draw from a list of all starts, if it can be made, and for less than `draws` cost."""
+        rings = self._rings
+        if sum(len(window.candidates(rings, ring)) for ring in rings.by_shard.values()) > draws:
+            return None
+        if (weighed := self._weigh(window)) is None:
+            return None
+        starts, masses = weighed
+        self._acceptance[window] = max(masses.sum() / (self._total(rings) or 1), 1 / _AT_A_TIME)
+        if not len(starts):
+            return Drawn(NO_IDS)
+        generator = np.random.default_rng(self._seeds.getrandbits(62))
+        picks = generator.choice(len(starts), count, p=masses / masses.sum())
+        return Drawn(starts[picks], masses[picks] if rings.trees else None)
+
+    def _weigh(self, window: Window) -> tuple[Array, Array] | None:
+        """Every start with its mass, or None if the sampler can't weigh single rows."""
+        starts, masses = [NO_IDS], [np.empty(0)]
+        for shard in self._rings.views():
+            candidates = window.candidates(self._rings, self._rings.by_shard[shard.index])
+            for first in range(0, len(candidates), _AT_A_TIME):
+                some = candidates[first : first + _AT_A_TIME]
+                rows = np.arange(some.start, some.stop) if isinstance(some, range) else some
+                rows = rows[window.can_start(self._rings, shard.ids(rows))]
+                if (weights := self._sampler.masses(shard, rows)) is None:
+                    return None
+                weights = np.asarray(weights, float)
+                starts.append(shard.ids(rows[weights > 0]))
+                masses.append(weights[weights > 0])
+        return np.concatenate(starts), np.concatenate(masses)
+
+
+def _first(found: list[Drawn], count: int) -> Drawn:
+    if len(found) == 1:
+        return found[0].select(slice(count))
+    masses = [drawn.masses for drawn in found if drawn.masses is not None]
+    ids = np.concatenate([NO_IDS, *(drawn.ids for drawn in found)])
+    return Drawn(ids, np.concatenate(masses) if masses else None).select(slice(count))
