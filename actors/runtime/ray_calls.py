@@ -25,7 +25,7 @@ CallId = bytes
 
 _KEPT = 4096  # Answers that an actor keeps for callers who never said that they arrived.
 _TRIES = 4  # For a failure other than an actor out of reach, which may be the call's own fault.
-_FIRST_PAUSE = 0.02  # Seconds before a call is sent again. It then doubles, up to half a second.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5  # Seconds before a call is sent again. They double.
 _DEATHS = (
     "ActorDiedError",
     "ActorPlacementGroupRemoved",
@@ -48,7 +48,7 @@ class Answers:
             return await self._answers[call]
         if len(self._answers) >= _KEPT:
             del self._answers[next(iter(self._answers))]
-        answer = self._answers[call] = asyncio.get_running_loop().create_future()
+        answer = self._answers[call] = asyncio.Future[Answer]()
         try:
             answer.set_result(await run())
         finally:
@@ -68,7 +68,12 @@ class Receipts:
 
     def expect(self, call: CallId, reply: Future[Any]) -> None:
         """Note the call when its first reply has come, even if its caller was cancelled."""
-        reply.add_done_callback(lambda _: reply.exception() or self._calls.append(call))
+
+        def note(reply: Future[Any]) -> None:
+            if reply.exception() is None:
+                self._calls.append(call)
+
+        reply.add_done_callback(note)
 
     def take(self) -> list[CallId]:
         calls = []
@@ -98,8 +103,9 @@ async def deliver(send: Callable[[bool], Future[Any]], who: str) -> Any:
             if not tries:
                 raise WorkerError(f"Ray can't carry a call to {who}: {error}") from None
         deadline = deadline or Deadline("A call")
-        await asyncio.sleep(min(pause, deadline.allow(f"Ray to reach {who}. Ray says: {said}")))
-        pause *= 2 if pause < 1 else 1
+        deadline.allow(f"Ray to reach {who}. Ray says: {said}")
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
     raise ActorLostError("Ray has been shut down.")
 
 

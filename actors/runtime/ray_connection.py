@@ -187,10 +187,10 @@ def _connect(address: str | None, options: Mapping[str, Any], undo: contextlib.E
             ray.init(address=address, **job)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise WorkerError(f"Could not connect to Ray at {address}.{hint}\n{error}") from error
-    undo.callback(_undisturbed()(ray.shutdown))
     if not job["log_to_driver"]:  # Ray would still print each actor's death on standard output.
         ray._private.worker._worker_logs_enabled = False
         undo.callback(setattr, ray._private.worker, "_worker_logs_enabled", True)
+    undo.callback(_undisturbed()(ray.shutdown))  # It runs first, as it prints repeated deaths.
     _connection.access, _connection.address = access, address
 
 

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import headrace as hr
-from tests.faults import until
+from tests.faults import outputs, program, until
 
 
 def talker():
@@ -66,3 +66,28 @@ async def test_an_envs_prints_are_shown_from_its_first_to_its_last(ray_runtime, 
     async with hr.Pipeline([make], runtime=ray_runtime, **options) as pipe:
         assert len([rollout async for rollout in pipe.rollouts()]) == 1
     assert capsys.readouterr() == ("made\n" + "step\n" * 8 + "closed\n", "")
+
+
+@pytest.mark.slow
+def test_ray_says_nothing_of_actors_that_die():
+    source = """
+        import asyncio, contextlib, os
+        import headrace as hr
+
+        class Doomed:
+            async def die(self):
+                os._exit(1)
+
+        async def kill_one(runtime):
+            with contextlib.suppress(hr.WorkerError):
+                await (await runtime.spawn("collector", Doomed)).call(Doomed.die)
+
+        async def main():
+            async with hr.Ray("local") as runtime:
+                await asyncio.gather(*(kill_one(runtime) for _ in range(3)))
+                await kill_one(runtime)
+
+        asyncio.run(main())
+    """
+    with program(source) as owner:
+        assert outputs(owner) == ("", "")
