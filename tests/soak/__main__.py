@@ -1,0 +1,228 @@
+"""Kill and stop actors and learners at random, and check that no row is false, lost or repeated.
+
+    python -m tests.soak [--kills 1000] [--address HOST:PORT] [--direct-sampling]
+
+It exits with 1 if a row is wrong, repeated or lost, if anything hangs, or if memory or descriptors
+grow. docs/internals/soak.md describes the method.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import multiprocessing
+import secrets
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+import headrace as hr
+from tests.soak import learner, usage
+from tests.soak.audit import CAPACITY, Audit
+from tests.soak.env import LEARNER_NAMES, PIDS, Signed
+from tests.soak.signals import STEP_TIMEOUT, Signals, Victim
+
+COLLECTORS, ENVS, LEARNERS = 4, 8, 2
+HANG = 120.0  # Seconds without progress that count as a hang.
+SETTLED = 500  # Kills. In a shorter run the heap is still coming to its size, so it may grow.
+
+# Learners are forked from a server that has done their imports, and has never connected to Ray.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["ray", "headrace.sync", "tests.soak.learner"])
+
+
+class Soak:
+    def __init__(self, pipe, options, folder):
+        self.pipe, self.options = pipe, options
+        self.audit = Audit(pipe.buffer, folder / "audit")
+        self.signals = Signals(self.working, options.seed)
+        self.checked = self.steps = 0
+        self.actors = {}  # This node's, each with the step count at which it was first seen.
+        self.signatures = set()  # The pids of this node's collectors whose rows have been sampled.
+        self.learners = {}  # By place: the attached learner, once it has checked a batch.
+        self.progress = {}  # When each thing that must go on last did.
+        self.usages = []
+        self.longest_standstill = 0.0
+
+    def working(self):
+        """Collectors whose rows have been sampled, and others that steps were stored beside."""
+        return [*self.learners.values()] + [
+            actor
+            for actor, steps in self.actors.items()
+            if self.steps > steps
+            and (actor.role != "collector" or actor.process.pid in self.signatures)
+        ]
+
+    async def keep_learning(self):
+        while True:
+            self.progress["the driver's learner"] = time.monotonic()
+            rows = await learner.learn(self.pipe)
+            self.checked += learner.CHECKED
+            self.signatures |= set((rows["observation"][:, 0] % PIDS).tolist())
+            self.signatures &= {actor.process.pid for actor in self.actors}
+            await asyncio.sleep(learner.REST)
+
+    async def keep_attached(self, place):
+        acknowledged = self.audit.acknowledged
+        while True:
+            name = LEARNER_NAMES + len(acknowledged)
+            acknowledged[name] = 0
+            self.progress[f"learner {place}"] = time.monotonic()
+            reports, theirs = _processes.Pipe(duplex=False)
+            arguments = self.options.name, self.options.address, name, theirs
+            process = _processes.Process(target=learner.attach, args=arguments)
+            with theirs:
+                await asyncio.to_thread(process.start)
+            try:
+                with contextlib.suppress(EOFError, psutil.NoSuchProcess):
+                    victim = Victim("learner", psutil.Process(process.pid))
+                    while True:
+                        acknowledged[name] = await asyncio.to_thread(reports.recv)
+                        self.checked += learner.CHECKED
+                        self.learners[place] = victim
+                        self.progress[f"learner {place}"] = time.monotonic()
+                await asyncio.to_thread(process.join)
+                assert process.exitcode == -signal.SIGKILL, f"Learner {place} failed."
+            finally:
+                self.learners.pop(place, None)
+                process.kill()
+                await asyncio.to_thread(process.join)
+
+    async def keep_watching(self):
+        here = hr.Ray().here()
+        while True:
+            stats, now = await self.pipe.stats(), time.monotonic()
+            assert stats.steps >= self.steps, "The step count fell."
+            standstill = now - self.progress.setdefault("collection", now)
+            self.longest_standstill = max(self.longest_standstill, standstill)
+            if stats.steps > self.steps:
+                self.steps, self.progress["collection"] = stats.steps, now
+            before, self.actors = self.actors, {}
+            for actor in stats.actors:
+                if actor.node == here:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        victim = Victim(actor.role, psutil.Process(actor.pid))
+                        self.actors[victim] = before.get(victim, stats.steps)
+            await asyncio.sleep(0.2)
+
+    async def keep_expecting_progress(self):
+        kills = None
+        while True:
+            if kills != (kills := self.signals.kills.total()):  # Kills wait for working actors.
+                self.progress["restarting"] = time.monotonic()
+            for what, last in self.progress.items():
+                assert time.monotonic() - last < HANG, f"A hang: {what} stands still."
+            await asyncio.sleep(1)
+
+    async def keep_measuring(self):
+        began, founders = time.monotonic(), usage.family()
+        print("   s  kills      steps  rows checked  processes    MB   fds  lasting: MB   fds")
+        while True:
+            mortal = {victim.process.pid for victim in (*self.actors, *self.learners.values())}
+            self.usages.append(now := await asyncio.to_thread(usage.usage, mortal, founders))
+            if len(self.usages) % 6 == 1:
+                print(
+                    f"{time.monotonic() - began:4.0f} {self.signals.kills.total():6} "
+                    f"{self.steps:10,} {self.checked:13,} {now.processes:10} {now.memory:5.0f} "
+                    f"{now.descriptors:5} {now.lasting_memory:12.0f} {now.lasting_descriptors:5}",
+                    flush=True,
+                )
+            await asyncio.sleep(5)
+
+    async def disturb(self):
+        async with asyncio.TaskGroup() as group:
+            work = [
+                self.keep_watching(),
+                self.keep_learning(),
+                *map(self.keep_attached, range(LEARNERS)),
+                self.audit.keep_reading(),
+                self.signals.keep_stopping(),
+                self.keep_expecting_progress(),
+                self.keep_measuring(),
+            ]
+            tasks = [group.create_task(job) for job in work]
+            await self.signals.kill(self.options.kills)
+            for task in tasks:
+                task.cancel()
+
+    async def settle(self):
+        """With no more kills, every place must be filled again, and every row be accounted for."""
+        async with asyncio.timeout(HANG):
+            growing = []
+            while len(growing) != COLLECTORS * ENVS:
+                await self.audit.read()
+                before = self.audit.found.copy()
+                for _ in range(30):
+                    await learner.learn(self.pipe)
+                await self.audit.read()
+                growing = [name for name in self.audit.found - before if name < LEARNER_NAMES]
+            await self.pipe.pause()
+            with contextlib.suppress(hr.StallError):  # Let in what the rate limit holds back.
+                while True:
+                    await self.pipe.sample(1024, timeout=3)
+            await self.pipe.pause()
+            await self.audit.read()
+        stats, kills = await self.pipe.stats(), self.signals.kills
+        self.audit.check_complete(stats)
+        print(f"restarts: {stats.restarts}")
+        actors_killed = kills.total() - kills["learner"]
+        assert stats.restarts >= actors_killed, f"{actors_killed} kills, {stats.restarts} restarts."
+
+    def conclude(self):
+        for what in ("kills", "stops", "long_stops"):
+            counts = getattr(self.signals, what)
+            print(f"{what.replace('_', ' ')}: {counts.total()} {dict(counts)}")
+        print(f"sampled rows checked: {self.checked:,}")
+        print(f"stored rows found, each once: {self.audit.found.total():,}")
+        print(f"longest standstill of collection: {self.longest_standstill:.1f} s")
+        grown = usage.grown(self.usages)
+        if self.options.kills < SETTLED:
+            print(f"growth is not judged below {SETTLED} kills")
+        else:
+            assert not grown, f"These grew: {grown}"
+        print("passed")
+
+
+async def soak(options):
+    pipeline = hr.Pipeline(
+        Signed,
+        policy=learner.Witness(),
+        inference="central",
+        buffer=hr.ReplayBuffer(CAPACITY, shards=2, sampler=hr.Prioritized(), samples_per_insert=8),
+        num_collectors=COLLECTORS,
+        envs_per_collector=ENVS,
+        rollout_length=32,
+        max_restarts=1_000_000,
+        step_timeout=STEP_TIMEOUT,
+        name=options.name,
+        runtime=hr.Ray(options.address or "local", direct_sampling=options.direct_sampling),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        async with pipeline as pipe:
+            run = Soak(pipe, options, Path(folder))
+            await run.disturb()
+            await run.settle()
+    run.conclude()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--address", help="a cluster to join; only this node's actors are killed")
+    parser.add_argument("--direct-sampling", action="store_true", help="as in hr.Ray")
+    parser.add_argument("--seed", type=int, default=0, help="for the order of kills")
+    parser.add_argument("--verbose", action="store_true", help="log each restart")
+    parser.set_defaults(name=f"soak-{secrets.token_hex(4)}")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    logging.basicConfig(format="%(asctime)s %(message).200s", datefmt="%X")
+    logging.getLogger("headrace").setLevel(logging.WARNING if options.verbose else logging.ERROR)
+    asyncio.run(soak(options))
+
+
+if __name__ == "__main__":
+    main()
