@@ -91,7 +91,7 @@ def build_wheel(root):
 
 def run_quick_start(installation):
     """Run the page's programs and the command. Returns the versions that they ran on."""
-    page = (ROOT / "docs/quick-start.md").read_text()
+    page = (ROOT / "docs/start/quick-start.md").read_text()
     programs = [*re.findall(r"```python\n(.*?)```", page, re.S), VERSIONS]
     with tempfile.TemporaryDirectory() as home:
         options = {"cwd": home, "env": {**os.environ, "RAY_ADDRESS": "local"}, "timeout": 600}
