@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# tests/conftest.py makes the groups, and puts the longest first.
+TWO_WORKERS := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install run test test-cuda lint types soak
+.PHONY: install run test test-slow test-matrix test-cuda lint types links soak
 
 install: .venv/installed
 
@@ -16,26 +18,35 @@ run: install
 	$(BIN)/headrace run --env CartPole-v1
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest $(TWO_WORKERS) -m 'not slow'
+
+test-slow: install
+	$(BIN)/pytest $(TWO_WORKERS) -m slow
+
+test-matrix:
+	$(PYTHON) tests/matrix.py
 
 # PYTEST=pytest uses an environment of your own, which needs no Ray.
 PYTEST ?= $(BIN)/pytest
 test-cuda: $(if $(findstring $(BIN),$(PYTEST)),install)
 	$(PYTEST) -m cuda
 
-lint: install
+lint: install links
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	PYTHONPATH=build/links $(BIN)/lint-imports --no-cache --no-logo
 
-# Type checkers can't follow setuptools' package-dir, so they get a tree of links.
-types: install
-	rm -rf build/types
-	mkdir -p build/types
-	cp -rs "$(CURDIR)/pipeline" build/types/headrace
-	cp -rs "$(CURDIR)/actors" "$(CURDIR)/storage" build/types/headrace/
-	MYPYPATH=build/types $(BIN)/mypy -p headrace
+types: install links
+	MYPYPATH=build/links $(BIN)/mypy -p headrace
+
+# Checkers can't follow setuptools' package-dir, so they get a tree of links.
+links:
+	rm -rf build/links
+	mkdir -p build/links
+	cp -rs "$(CURDIR)/pipeline" build/links/headrace
+	cp -rs "$(CURDIR)/actors" "$(CURDIR)/storage" build/links/headrace/
 
 soak: install
-	$(BIN)/python -m tests.soak
+	$(BIN)/python -m tests.soak $(if $(KILLS),--kills $(KILLS))
 
 -include perf/targets.mk
