@@ -95,6 +95,7 @@ def run_quick_start(installation):
     programs = [*re.findall(r"```python\n(.*?)```", page, re.S), VERSIONS]
     with tempfile.TemporaryDirectory() as home:
         options = {"cwd": home, "env": {**os.environ, "RAY_ADDRESS": "local"}, "timeout": 600}
+        options["env"].pop("PYTHONDONTWRITEBYTECODE", None)  # uv compiles nothing as it installs.
         if installation.unprivileged and os.geteuid() == 0:
             os.chown(home, NOBODY, NOBODY)
             options |= {"user": NOBODY, "group": NOBODY, "extra_groups": []}
