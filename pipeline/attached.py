@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from headrace.actors.collect.steering import Answer, Request
 from headrace.actors.policy.relay import Gateway
 from headrace.actors.policy.weight_store import CLOSED, WeightStore
 from headrace.actors.replay.sampling import Guard
@@ -22,6 +23,7 @@ from headrace.control.buffer_service import BufferService
 from headrace.control.gateway import Notice
 from headrace.control.handle import Handle
 from headrace.control.service import Service
+from headrace.control.steering import SteeringCalls
 from headrace.control.weights import as_tensors, checked, publish
 from headrace.replay.options import check_placing
 from headrace.stats import PipelineStats
@@ -43,15 +45,15 @@ class _Connection(Service):
     ) -> None:
         super().__init__()
         self.address, self.buffer = notice.store, buffer
-        self._runtime, self._gateway = runtime, gateway
+        self.runtime, self._gateway = runtime, gateway
 
     @property
     def reachable_elsewhere(self) -> bool:
         return True  # Its buffer may be in use without it.
 
     async def _open(self) -> None:
-        await self.acquire(self._runtime)
-        local = self._gateway.node == self._runtime.here()
+        await self.acquire(self.runtime)
+        local = self._gateway.node == self.runtime.here()
         self.store = WeightStore.open(self.address) if local else None
         if self.buffer:
             self.undo.push_async_callback(self.buffer.close)
@@ -68,7 +70,7 @@ class _Connection(Service):
             ) from None
 
 
-class AttachedPipeline(Handle[_Connection], ReplayCalls):
+class AttachedPipeline(Handle[_Connection], ReplayCalls, SteeringCalls):
     """Another program's pipeline. Closing it leaves that pipeline running."""
 
     def __init__(self, runtime: Runtime, relay: Actor[Gateway], notice: Notice) -> None:
@@ -80,6 +82,10 @@ class AttachedPipeline(Handle[_Connection], ReplayCalls):
         if self._service.buffer is None:
             raise OptionError("The pipeline has no buffer, so only its own program gets its data.")
         return self._service.buffer, bool
+
+    async def _steer(self, request: Callable[[Runtime], Request]) -> list[Answer]:
+        made = request(self._service.runtime)
+        return list(await self._service.ask(lambda gateway: gateway.call(Gateway.ask_driver, made)))
 
     async def update_policy(self, weights: Any) -> int:
         """`Pipeline.update_policy`. All publishers share one series of versions."""

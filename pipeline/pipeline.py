@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 import torch
 
+from headrace.actors.collect.steering import Answer, Request
 from headrace.actors.options import Acting, Central, Recording
 from headrace.actors.policy import weight_store
 from headrace.actors.replay.sampling import Guard
@@ -20,13 +21,14 @@ from headrace.control.buffer_service import BufferService
 from headrace.control.handle import Handle
 from headrace.control.plan import Plan
 from headrace.control.run import Run
+from headrace.control.steering import SteeringCalls
 from headrace.control.weights import as_tensors, publish
 from headrace.replay.iteration import Iteration
 from headrace.replay.options import check_placing
 from headrace.stats import Episode, PipelineStats
 from headrace.storage import checks, limits
 from headrace.storage.errors import OptionError
-from headrace.storage.threads import background, in_thread
+from headrace.storage.threads import background, in_thread, shielded
 
 if TYPE_CHECKING:
     from tensordict import TensorDictBase
@@ -38,7 +40,7 @@ class _SyncBuffer(Protocol):
     asynchronous: ReplayBuffer
 
 
-class Pipeline(Handle[Run], ReplayCalls):
+class Pipeline(Handle[Run], ReplayCalls, SteeringCalls):
     """Collectors that step envs with a policy, into a buffer or straight to the learner.
 
     Start it with `async with` or `start()`. Collection then runs in the background, also while the
@@ -46,7 +48,10 @@ class Pipeline(Handle[Run], ReplayCalls):
 
     Args:
         env: A Gymnasium id, a factory, an env to copy, or a list with one of those a collector.
-            A factory runs in the collector. If it returns a vector env, it is called only once.
+            A factory runs in the collector. If it returns a batched env, it is called only once.
+            An env may be Gymnasium's, PettingZoo's or TorchRL's, or a simulator of tensors.
+        env_kwargs: Arguments for `gym.make` or for the factory.
+        reset_options: The `options` of every reset.
         policy: A module or callable from a batch of observations to a batch of actions, or a
             `TensorDictModule`. Actors get copies, which `update_policy` keeps up to date.
         policy_factory: Builds the policy in each actor. With neither, actions are random.
@@ -63,8 +68,8 @@ class Pipeline(Handle[Run], ReplayCalls):
         max_policy_lag: Each collector may begin this many rollouts, plus one, and one more for
             each `update_policy`. 0 is on-policy.
         postprocess: Called in the collector with each dense rollout. What it returns is stored.
-        acting: The policy's device, exploration, compilation and initial state.
-        recording: Keys of `info` to store, and whether to keep float64.
+        acting: The policy's device, exploration, compilation, initial state and mode.
+        recording: Keys of `info` to store, whether to keep float64, and how a batched env resets.
         max_restarts: Restarts of each collector or inference actor, before the pipeline fails.
         step_timeout: Seconds that one step of all of a collector's envs may take, before the
             collector counts as hung. None waits for ever, which suits a debugger.
@@ -77,6 +82,8 @@ class Pipeline(Handle[Run], ReplayCalls):
         self,
         env: Any,
         *,
+        env_kwargs: Mapping[str, Any] | None = None,
+        reset_options: Mapping[str, Any] | None = None,
         policy: Callable[..., Any] | None = None,
         policy_factory: Callable[..., Any] | None = None,
         buffer: ReplayBuffer | _SyncBuffer | None = None,
@@ -119,7 +126,8 @@ class Pipeline(Handle[Run], ReplayCalls):
             step_timeout = checks.number("step_timeout", step_timeout, zero=False)
         plan = Plan(
             runtime=_runtime_for(runtime, replay),
-            envs=sources.env_sources(env, num_collectors),
+            envs=sources.env_sources(env, num_collectors, env_kwargs),
+            reset_options=reset_options,
             envs_per_collector=checks.whole(
                 "envs_per_collector", envs_per_collector, limit=limits.ENVS_PER_COLLECTOR
             ),
@@ -175,6 +183,10 @@ class Pipeline(Handle[Run], ReplayCalls):
         if (run := self._live()).buffer is None:
             raise OptionError(f"{call}() needs a buffer. Pass buffer=, or use rollouts().")
         return run.buffer, run.guard
+
+    async def _steer(self, request: Callable[[Runtime], Request]) -> list[Answer]:
+        run = self._live("call")
+        return await shielded(run.steer(request(run.plan.runtime)))
 
     async def update_policy(self, weights: Any) -> int:
         """Publish a module's or a state dict's parameters and buffers. Returns the new version.

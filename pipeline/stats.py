@@ -1,7 +1,7 @@
 """What `stats()` and `episodes()` return."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,20 @@ class PipelineStats:
 
 @dataclass(frozen=True)
 class Episode:
-    """A finished episode. `policy_version` chose its last action, and is -1 for a random one."""
+    """A finished episode. In a turn-based env, it is one player's game.
+
+    Attributes:
+        episode_return: The sum of its rewards, over all agents and objectives.
+        policy_version: The version that chose its last action, or -1 for a random one.
+        info: The single numbers in its last step's info, nested as they were there.
+        first_policy_version: The version that chose its first action.
+        player: In a turn-based env, the player's place in `possible_agents`.
+    """
 
     episode_return: float
     length: int
     policy_version: int
     env_index: int
+    info: dict[str, Any] = field(default_factory=dict, compare=False)
+    first_policy_version: int = field(default=-1, compare=False)
+    player: int | None = field(default=None, compare=False)

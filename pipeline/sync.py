@@ -12,6 +12,7 @@ import torch
 from headrace import attached, buffer, pipeline
 from headrace.calls import ReplayCalls
 from headrace.control.handle import FixedOptions, Handle
+from headrace.control.steering import SteeringCalls
 from headrace.replay.iteration import Iteration
 from headrace.storage.tensors import cuda
 from headrace.storage.threads import background
@@ -130,6 +131,9 @@ class ReplayBuffer(_Wrapper[buffer.ReplayBuffer]):
 
 
 class _Buffered(_Wrapper[B]):
+    call = _blocking(SteeringCalls.call)
+    set_attr = _blocking(SteeringCalls.set_attr)
+
     @property
     def buffer(self) -> ReplayBuffer | None:
         inner = self.asynchronous.buffer

@@ -198,12 +198,11 @@ class Kind:
         """The batch with the keys of one that counts to 3, at the root."""
         if not self.group:
             return batch
-        first = (slice(None),) * batch.ndim + (0,)
-        return (
-            batch.clone()
-            .update(batch[self.group][first])
-            .update({"next": batch["next", *self.group][first]})
-        )
+        rows = batch.clone()
+        for at in ((), ("next",)):
+            for key, value in batch[*at, *self.group].items(True, True):
+                rows[*at, key] = value.select(batch.ndim, 0)
+        return rows
 
 
 KINDS = {

@@ -9,13 +9,13 @@ import asyncio
 import functools
 import logging
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from headrace.actors.collect import adapters
+from headrace.actors.collect import adapters, steering
 from headrace.actors.collect.adapters.base import Envs, Settings
 from headrace.actors.collect.adapters.turn_based import TurnBasedEnvs
 from headrace.actors.collect.group import Group
@@ -53,7 +53,7 @@ _log = logging.getLogger("headrace")
 
 @dataclass(frozen=True)
 class Job:
-    """What a collector is to do. `env` and `postprocess` give the actor its copies.
+    """What a collector is to do. The callables give the actor its copies of the user's objects.
 
     Attributes:
         overlap: Whether half the envs step while the others wait for central inference.
@@ -62,6 +62,7 @@ class Job:
     """
 
     env: Callable[[], EnvSource]
+    reset_options: Callable[[], Any]
     envs: int
     rollout_length: int
     policy: PolicyRecipe | None
@@ -72,6 +73,7 @@ class Job:
     buffered: bool
     in_rounds: bool
     shares_process: bool
+    warnings: Warnings
 
 
 @dataclass(frozen=True)
@@ -113,12 +115,13 @@ class Report:
     activity: str
     in_flight: int
     failure: Failure | None
+    warnings: dict[Hashable, str]
 
 
 class Collector(Producer):
     def __init__(self, job: Job, context: Context) -> None:
         self._job, self._context = job, context
-        self._warnings, self._outside = Warnings(), OutsideLoop()
+        self._warnings, self._outside = job.warnings, OutsideLoop()
         self._opened = OwnEnvs(self._warnings)
         self.outlets = {"rollouts": Outlet(DEPTH, self._stored)}
         self._policy: Policy | None = None
@@ -133,8 +136,8 @@ class Collector(Producer):
         self._position = self._reports = 0
         self._heartbeat = Heartbeat()
 
-    async def setup(self) -> Ready:
-        """Build and reset the envs, and try the policy on them."""
+    async def setup(self, attributes: Sequence[steering.Request] = ()) -> Ready:
+        """Build the envs, set those attributes, reset the envs, and try the policy on them."""
         job = self._job
         seeds = (
             np.random.SeedSequence(self._context.seed).generate_state(job.envs + 2) >> 2
@@ -143,7 +146,7 @@ class Collector(Producer):
             random.seed(self._context.seed)
             np.random.seed(self._context.seed)
         with self._outside:
-            self._envs = self._build_envs(seeds)
+            self._envs = self._build_envs(seeds, attributes)
         first = self._envs[0]
         self._interface = first.interface()
         signature = None
@@ -169,14 +172,16 @@ class Collector(Producer):
             sum(group.count for group in self._envs), self._interface, signature, addresses
         )
 
-    def _build_envs(self, seeds: list[int]) -> list[Envs]:
+    def _build_envs(self, seeds: list[int], attributes: Sequence[steering.Request]) -> list[Envs]:
         """One adapter for each group of envs that acts together."""
         job, opened = self._job, self._opened.envs
         for seed in seeds[: job.envs]:
             self._opened.add(job.env().make(replace(self._context, seed=seed)))
             if (kind := adapters.common_kind(opened)).batched:
                 break
-        settings = Settings(job.recording, None, job.shares_process, self._warnings)
+        for request in attributes:
+            self._assign(request)
+        settings = Settings(job.recording, job.reset_options(), job.shares_process, self._warnings)
         half = len(opened) // 2 if job.overlap else 0
         halves = [some for some in (slice(0, half), slice(half, len(opened))) if opened[some]]
         return [
@@ -215,6 +220,19 @@ class Collector(Producer):
         if self._postprocess or not first.settled:
             return None
         return {key: field for key, field in self._recorder.schema.items() if key not in HIDDEN}
+
+    async def steer(self, request: steering.Request) -> steering.Answer:
+        """The loop only gets to this between two steps."""
+        with self._outside:
+            if not request.sets:
+                shared = self._job.shares_process
+                return steering.answer(request, self._opened.envs, self._count, shared)
+            self._assign(request)
+            return list
+
+    def _assign(self, request: steering.Request) -> None:
+        for env in self._opened.envs:
+            steering.assign(env, request, self._warnings)
 
     async def start(self) -> None:
         self._task = asyncio.ensure_future(self._run())
@@ -344,14 +362,17 @@ class Collector(Producer):
             self._clock.activity,
             len(self.outlets["rollouts"].pending),
             self._failure,
+            self._warnings.take(),
         )
 
-    async def stop(self) -> None:
+    async def stop(self) -> dict[Hashable, str]:
+        """Returns the warnings that no report has had."""
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
         for outlet in self.outlets.values():
             outlet.close()
+        return self._warnings.take()
 
     async def close(self) -> bool:
         """Close envs for about a second. Returns whether any is left."""

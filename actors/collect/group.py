@@ -120,9 +120,10 @@ class Group:
             self.inputs[key][...] = self._columns[source][step]
             self.inputs[key][self.inputs[IS_INIT][:, 0]] = initial
 
-    def actions_taken(self, step: int) -> int:
-        """How many of the step's actions are or will be in a row."""
-        return int(np.count_nonzero(self._columns[FLAGS][step] == 0))
+    def actions_taken(self) -> int:
+        """How many of the last step's actions are or will be in a row."""
+        skipped = self.envs.skipped
+        return self.envs.count - (0 if skipped is None else int(np.count_nonzero(skipped)))
 
 
 def _record(copies: list[_Copy], step: int) -> None:

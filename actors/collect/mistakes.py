@@ -2,7 +2,8 @@
 
 import inspect
 import logging
-from collections.abc import Mapping
+import threading
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,21 +19,40 @@ _OLD_API = (
 )
 
 _log = logging.getLogger("headrace")
+_telling = threading.Lock()
 
 
 class Warnings:
-    """What is suspect but may be meant. Each cause is told once."""
+    """What is suspect but may be meant. Each cause is told once in a pipeline.
 
-    def __init__(self) -> None:
-        self._told: set[object] = set()
+    A copy in another process has no way to the user's log, so it holds its messages for `take`.
+    """
 
-    def __contains__(self, cause: object) -> bool:
+    def __init__(self, holds: bool = False) -> None:
+        self._told: set[Hashable] = set()
+        self._held: dict[Hashable, str] | None = {} if holds else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Warnings, (True,)
+
+    def __contains__(self, cause: Hashable) -> bool:
         return cause in self._told
 
-    def once(self, cause: object, message: str) -> None:
-        if cause not in self._told:
+    def once(self, cause: Hashable, message: str) -> None:
+        with _telling:
+            if cause in self._told:
+                return
             self._told.add(cause)
+        if self._held is None:
             _log.warning("%s", message)
+        else:
+            self._held[cause] = message
+
+    def take(self) -> dict[Hashable, str]:
+        taken = dict(self._held or {})
+        if self._held:
+            self._held.clear()
+        return taken
 
 
 def first_reset(env: Any, **arguments: Any) -> tuple[Any, Any]:
@@ -81,8 +101,10 @@ def _stray_action(key: Key, space: Any, chosen: Array) -> str | None:
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete) or not chosen.size:
         return None
     choices = space.n if isinstance(space, spaces.Discrete) else space.nvec
-    outside = (chosen < space.start) | (chosen - space.start >= choices)
-    if not outside.any():
+    first, last = space.start, space.start + (choices - 1)
+    if chosen.min() >= np.max(first) and chosen.max() <= np.min(last):  # Quick, and usual.
+        return None
+    if not (outside := (chosen < first) | (chosen > last)).any():
         return None
     return (
         f"The policy gave {chosen[outside].flat[0]} for {key_name(key)}, which is outside the "

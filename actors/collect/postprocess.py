@@ -24,6 +24,7 @@ from headrace.storage.schema import (
     Schema,
 )
 from headrace.storage.tensors import tensordicts
+from headrace.storage.tensors.agents import with_agent_axes
 from headrace.storage.tensors.arrays import field_of, to_array
 
 _BOOKKEEPING = (IS_INIT, TRAJ_IDS, POLICY_VERSION)
@@ -45,7 +46,7 @@ def postprocess(
     witness = Witness(block) if buffered else None  # Only a buffer links rows.
     with torch.no_grad():
         data = tensordicts.from_arrays(block, {key: schema[key] for key in block}, given)
-        arrays, fields, shape = _leaves(call(function, context, data))
+        arrays, fields, shape = _leaves(call(function, context, with_agent_axes(data, (*block,))))
 
     order = witness.order_of(arrays, shape) if witness and len(shape) == 2 else Order.UNKNOWN
     if shape == given and order is Order.UNKNOWN:

@@ -50,8 +50,11 @@ class RandomActions:
         space = self._each[0]
         if self._batch is None or not isinstance(space, spaces.Discrete):
             return None
-        shapes = {masks.shape[1:]} if type(masks) is np.ndarray else set(map(np.shape, masks))
-        return np.asarray(masks) != 0 if shapes == {(space.n,)} else None
+        try:
+            allowed = np.asarray(masks)
+        except (TypeError, ValueError):  # Some envs have none, or they are on a GPU.
+            return None
+        return allowed != 0 if allowed.shape[1:] == (space.n,) else None
 
     def _one_by_one(self, masks: Sequence[Any] | Array) -> dict[Any, Any]:
         if not self._seeded:
@@ -84,8 +87,9 @@ def masks_of(observation: Shape, inputs: Arrays, infos: Sequence[Any]) -> Any:
     if not observation.plain and any(under(key, _OBSERVED) for key in observation.schema):
         count = len(inputs[next(iter(observation.schema))])
         return [observation.for_env(inputs, place)[MASK] for place in range(count)]
-    masks = [info.get(MASK) if info else None for info in infos]
-    return list(map(on_host, masks)) if any(mask is not None for mask in masks) else None
+    if not any(infos) or not any(MASK in info for info in infos if info):
+        return None
+    return [info.get(MASK) if info else None for info in infos]
 
 
 def flat_mask(mask: Any) -> Array:

@@ -89,7 +89,7 @@ class Recorder:
                 if asked and self._requests:
                     self._ask(self._requests, place)
             if at_random:
-                self._random_steps -= sum([group.actions_taken(step) for group in self._groups])
+                self._random_steps -= sum([group.actions_taken() for group in self._groups])
         return tape
 
     def _ask(self, requests: Outlet, place: int) -> None:

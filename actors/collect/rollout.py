@@ -60,6 +60,9 @@ class Finished(NamedTuple):
     lengths: Array
     versions: Array
     envs: Array
+    first_versions: Array
+    players: Array
+    infos: list[dict[str, Any]]
 
 
 class EpisodeTracker:
@@ -117,6 +120,9 @@ class EpisodeTracker:
             lengths[flat[ends]].astype(np.int64),
             versions[ends],
             ends % self._envs + self._first_env,
+            first_versions[flat[ends]],
+            tape[TRACK].ravel()[ends] % self._players if self._players else np.full(len(ends), -1),
+            infos[: len(ends)],
         )
 
     def _follow(self, pieces: Array, kept: Array, tape: Arrays) -> Array:

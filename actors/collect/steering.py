@@ -1,48 +1,74 @@
 """Calling a method of each env, and setting an attribute of each, through their wrappers."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import functools
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
 import gymnasium as gym
 
 from headrace.actors.collect.layers import is_a, layers, members, own
 from headrace.actors.collect.mistakes import Warnings
 from headrace.storage.errors import OptionError
 
+Answer = Callable[[], list[Any]]
+"""Gives a collector's results. They stay pickled on their way, as only the caller needs them."""
 
-def call_each(
-    env: Any, count: int, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> list[Any]:
+
+@dataclass(frozen=True)
+class Request:
+    """Each call of `given` gives a copy of `(args, kwargs)`, or if it `sets`, of `[value]`."""
+
+    name: str
+    given: Callable[[], Any]
+    sets: bool
+
+
+def answer(request: Request, envs: Sequence[Any], count: int, shares_process: bool) -> Answer:
+    """Call each of the `count` envs in `envs`, and copy the results."""
+    results = [each for env in envs for each in _call(env, count // len(envs), request)]
+    try:
+        if shares_process:
+            return copy.deepcopy(results).copy
+        return functools.partial(pickle.loads, cloudpickle.dumps(results))
+    except Exception as error:
+        raise OptionError(
+            f"The result of call({request.name!r}) can't be copied out of the collector "
+            f"({type(error).__name__}: {error}). Have the method return plain data."
+        ) from error
+
+
+def _call(env: Any, count: int, request: Request) -> list[Any]:
     """One result for each of the `count` envs in `env`. A batch that is one object answers once."""
-    args, kwargs = copy.deepcopy((args, kwargs))
+    name, (args, kwargs) = request.name, request.given()
+
+    def result_of(found: Any) -> Any:
+        return found(*args, **kwargs) if callable(found) else found
+
     for layer in layers(env, held=True):
         if inner := members(layer):
-            share = count // len(inner)
-            return [r for member in inner for r in call_each(member, share, name, args, kwargs)]
+            return [each for one in inner for each in _call(one, count // len(inner), request)]
         if isinstance(layer, gym.vector.AsyncVectorEnv):
             _check_workers_have(layer, name)
             return list(layer.call(name, *args, **kwargs))
         if own(layer, name) and not _passes_on(layer, name):
-            break
+            return [result_of(getattr(layer, name))] * count
         if _has_workers(layer):  # It asks each worker, and lists their answers.
-            results = _answer(getattr(layer, name), args, kwargs)
+            results = list(result_of(getattr(layer, name)))
             return [result for result in results for _ in range(count // len(results))]
-    else:
-        layer = env  # Its __getattr__ may still know the name, or else says that it doesn't.
-    return [_answer(getattr(layer, name), args, kwargs)] * count
+    return [result_of(getattr(env, name))] * count  # Its __getattr__ may still know the name.
 
 
-def _answer(found: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    return found(*args, **kwargs) if callable(found) else found
-
-
-def set_each(env: Any, name: str, value: Any, warnings: Warnings) -> None:
+def assign(env: Any, request: Request, warnings: Warnings) -> None:
     """Give each env in `env` its own copy, on the outermost layer that has the attribute."""
+    name, [value] = request.name, request.given()
     for layer in layers(env, held=True):
         if inner := members(layer):
             for member in inner:
-                set_each(member, name, value, warnings)
+                assign(member, request, warnings)
             return
         if isinstance(layer, gym.vector.AsyncVectorEnv):
             layer.set_attr(name, [value] * layer.num_envs)
@@ -55,12 +81,13 @@ def set_each(env: Any, name: str, value: Any, warnings: Warnings) -> None:
                 "that sets it, and use call()."
             )
     else:
+        *_, layer = layers(env)
         warnings.once(
             ("set_attr", name),
             f"set_attr({name!r}) made a new attribute, as neither {type(layer).__name__} nor its "
             "wrappers had one of that name. If it is misspelt, it has no effect.",
         )
-    setattr(layer, name, copy.deepcopy(value))
+    setattr(layer, name, value)
 
 
 def _passes_on(layer: Any, name: str) -> bool:

@@ -48,5 +48,5 @@ class TurnGroup(Group):
             columns[key][step] = held[each, envs.completed]
         columns[TRACK][step] = (each + self.places.start) * envs.players + columns[PLAYER][step]
 
-    def actions_taken(self, step: int) -> int:
+    def actions_taken(self) -> int:
         return self.envs.count

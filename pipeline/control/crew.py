@@ -14,6 +14,7 @@ from headrace.control.feeds import Feed
 from headrace.control.plan import Plan
 from headrace.control.progress import Progress
 from headrace.control.relays import WeightStores
+from headrace.control.steering import Steering
 from headrace.control.supervisor import Supervisor
 from headrace.control.workers import HEARTBEAT, CollectorWorker, InferenceWorker, Member
 from headrace.storage.errors import (
@@ -43,6 +44,7 @@ class Crew:
         self.plan, self.changed, self._done = plan, changed, done
         self.progress, self.supervisor = Progress(), Supervisor()
         self.collectors = [CollectorWorker(self, index, job) for index, job in enumerate(jobs)]
+        self.steering = Steering(self.collectors)
         servers = range(plan.central.actors if plan.central else 0)
         self.servers = [InferenceWorker(self, index, jobs[index]) for index in servers]
         self._polls: dict[CollectorWorker, asyncio.Task[None]] = {}

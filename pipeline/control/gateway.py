@@ -1,9 +1,11 @@
 """Keeping a named pipeline's gateway alive, and what it tells other programs up to date."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from headrace.actors.collect.steering import Request
 from headrace.actors.policy.relay import Gateway
 from headrace.actors.policy.weight_store import Address
 from headrace.actors.replay.coordinator import Coordinator
@@ -13,6 +15,7 @@ from headrace.actors.runtime.runtime import Actor, Runtime
 from headrace.control.buffer_service import About
 from headrace.control.supervisor import Worker
 from headrace.stats import PipelineStats
+from headrace.storage.errors import HeadraceError
 
 _POST_EVERY = 0.5
 _SILENT = 30.0
@@ -30,8 +33,15 @@ class Notice:
 class GatewayWorker(Worker):
     """It is restarted without limit: while it is away, only other programs are held up."""
 
-    def __init__(self, runtime: Runtime, name: str, notice: Callable[[], Notice]) -> None:
-        self._runtime, self._name, self._notice = runtime, name, notice
+    def __init__(
+        self,
+        runtime: Runtime,
+        name: str,
+        notice: Callable[[], Notice],
+        steer: Callable[[Request], Awaitable[object]],
+    ) -> None:
+        self._runtime, self._name, self._notice, self._steer = runtime, name, notice, steer
+        self._serving: set[asyncio.Task[None]] = set()
         self._actor: Actor[Gateway] | None = None
 
     async def start(self) -> None:
@@ -44,8 +54,21 @@ class GatewayWorker(Worker):
         await answered(call, "the pipeline's gateway", "answer", _SILENT)
 
     async def heartbeat(self) -> None:
-        await asyncio.sleep(_POST_EVERY)
+        assert self._actor is not None
+        call = self._actor.call(Gateway.next_request, _POST_EVERY)
+        if asked := await answered(call, "the pipeline's gateway", "answer", _SILENT):
+            self._serving.add(task := asyncio.ensure_future(self._serve(self._actor, *asked)))
+            task.add_done_callback(self._serving.discard)
         await self.post()
+
+    async def _serve(self, gateway: Actor[Gateway], number: int, request: Request) -> None:
+        """Steer the envs for an attached program."""
+        try:
+            reply = await self._steer(request)
+        except Exception as error:
+            reply = Failure.of(error)
+        with contextlib.suppress(HeadraceError):
+            await gateway.call(Gateway.reply, number, reply)
 
     def before_restart(self, failure: Failure, attempt: int) -> str:
         return f"the gateway of {self._name!r}"

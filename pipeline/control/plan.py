@@ -1,10 +1,12 @@
 """A pipeline's checked options, and the jobs that its collectors get."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from headrace.actors.collect.collector import Job
+from headrace.actors.collect.mistakes import Warnings
+from headrace.actors.collect.source import EnvSource
 from headrace.actors.options import Acting, Central, PolicyRecipe, Recording
 from headrace.actors.runtime.runtime import Runtime
 from headrace.control import sources
@@ -27,7 +29,8 @@ class Plan:
     """
 
     runtime: Runtime
-    envs: list[Any]
+    envs: list[EnvSource]
+    reset_options: Mapping[str, Any] | None
     envs_per_collector: int
     rollout_length: int
     policy: Any
@@ -47,6 +50,7 @@ class Plan:
     def __post_init__(self) -> None:
         checks.instance("acting", self.acting, Acting, "an hr.Acting")
         checks.instance("recording", self.recording, Recording, "an hr.Recording")
+        checks.instance("reset_options", self.reset_options, (Mapping, type(None)), "a dict")
         checks.optional_callable("postprocess", self.postprocess)
         steps = self.envs_per_collector * self.rollout_length
         checks.whole("envs_per_collector * rollout_length", steps, limit=limits.ROLLOUT_STEPS)
@@ -83,8 +87,10 @@ class Plan:
                 self.seed % 2**32,
                 runtime.shares_process,
             )
+        copiers = {env: runtime.copier(env, "The env") for env in set(self.envs)}
         job = Job(
-            env=object,
+            env=copiers[self.envs[0]],
+            reset_options=runtime.copier(self.reset_options, "reset_options"),
             envs=self.envs_per_collector,
             rollout_length=self.rollout_length,
             policy=recipe,
@@ -95,7 +101,6 @@ class Plan:
             buffered=self.buffered,
             in_rounds=self.max_policy_lag is not None,
             shares_process=runtime.shares_process,
+            warnings=Warnings(),
         )
-        distinct = {id(env): env for env in self.envs}
-        copiers = {key: runtime.copier(env, "The env") for key, env in distinct.items()}
-        return [replace(job, env=copiers[id(env)]) for env in self.envs]
+        return [replace(job, env=copiers[env]) for env in self.envs]

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import starmap
 from time import monotonic
 from typing import Any
 
@@ -15,7 +16,7 @@ from headrace.storage.schema import Array
 
 _KEPT = 200_000  # Episodes that wait for an `episodes()` iterator.
 _RECENT = 5.0  # Seconds over which the bottleneck is judged.
-_EPISODE = np.dtype(list(zip(Finished._fields, ("f8", "i8", "i8", "i8"), strict=True)))
+_EPISODE = np.dtype(list(zip(Finished._fields, ("f8", *["i8"] * 5, "O"), strict=True)))
 
 _log = logging.getLogger("headrace")
 
@@ -90,4 +91,11 @@ class Progress:
             if (missed := self._kept.first - cursor) > 0:
                 _log.warning("episodes() missed %d episodes: only %d are kept.", missed, _KEPT)
             end, entries = self._kept.end, self._kept.since(cursor)
-        return end, (Episode(*row) for row in entries.tolist())
+        return end, starmap(_episode, entries.tolist())
+
+
+def _episode(
+    total: float, length: int, version: int, env: int, first: int, player: int, info: dict[str, Any]
+) -> Episode:
+    """Empty infos are all one dict until here."""
+    return Episode(total, length, version, env, info or {}, first, None if player < 0 else player)

@@ -11,6 +11,7 @@ from headrace.actors.transport.queue import Slot
 from headrace.storage.errors import SchemaError
 from headrace.storage.schema import Arrays, Schema
 from headrace.storage.tensors import tensordicts
+from headrace.storage.tensors.agents import with_agent_axes
 
 
 def _by_env(item: Slot) -> tuple[Arrays, Schema, tuple[int, ...]]:
@@ -21,8 +22,12 @@ def _by_env(item: Slot) -> tuple[Arrays, Schema, tuple[int, ...]]:
     return {key: item.arrays[key].swapaxes(0, 1) for key in schema}, schema, item.shape[::-1]
 
 
+def _nested(arrays: Arrays, schema: Schema, shape: tuple[int, ...]) -> Any:
+    return with_agent_axes(tensordicts.from_arrays(arrays, schema, shape), tuple(schema))
+
+
 def copied(items: list[Slot]) -> Any:
-    parts, schemas, shapes = zip(*map(_by_env, items), strict=True)
+    blocks, schemas, shapes = zip(*map(_by_env, items), strict=True)
     for schema, shape in zip(schemas[1:], shapes[1:], strict=True):
         if schema != schemas[0] or shape[1:] != shapes[0][1:]:
             raise SchemaError(
@@ -31,8 +36,8 @@ def copied(items: list[Slot]) -> Any:
     shape = (sum(shape[0] for shape in shapes), *shapes[0][1:])
     arrays = {key: np.empty(shape + field.shape, field.numpy) for key, field in schemas[0].items()}
     for key, array in arrays.items():
-        np.concatenate([part[key] for part in parts], out=array)
-    return tensordicts.from_arrays(arrays, schemas[0], shape)
+        np.concatenate([block[key] for block in blocks], out=array)
+    return _nested(arrays, schemas[0], shape)
 
 
 def lent(items: list[Slot]) -> Any:
@@ -42,7 +47,7 @@ def lent(items: list[Slot]) -> Any:
         if item.cache is None:  # Once a slot: building one takes longer than copying would.
             arrays, schema, shape = _by_env(item)
             arrays = {key: np.require(arrays[key], requirements="W") for key in schema}
-            members = tensordicts.from_arrays(arrays, schema, shape).unbind(stack_dim)
+            members = _nested(arrays, schema, shape).unbind(stack_dim)
             item.cache = LazyStackedTensorDict(*members, stack_dim=stack_dim).lock_()
     if len(items) == 1:
         return items[0].cache

@@ -9,6 +9,7 @@ from time import monotonic
 
 import torch
 
+from headrace.actors.collect.steering import Answer, Request
 from headrace.actors.policy import weight_store
 from headrace.actors.policy.policy import weights_of
 from headrace.actors.policy.weight_store import WeightStore
@@ -68,7 +69,9 @@ class Run(Service):
         self.finished = False
         self.last_stats: PipelineStats | None = None
         self._seed, self._restore_from = seed, restore_from
-        self._gateway = GatewayWorker(plan.runtime, name, self._notice) if name else None
+        self._gateway = (
+            GatewayWorker(plan.runtime, name, self._notice, self.steer) if name else None
+        )
         self._feeding = self._owns_buffer = False
 
     @property
@@ -129,8 +132,9 @@ class Run(Service):
         self.store = WeightStore(crew.signature.weights)
         self.undo.callback(self.store.set, weight_store.CLOSED, 1)
         crew.stores = WeightStores(plan.runtime, self.store, crew.supervisor, plan.step_timeout)
+        late = weights.as_tensors(crew.signature.late_weights, self.store.fields)
         try:
-            arrays = weights.checked(self.saved.weights, self.store.fields, saved=True)
+            arrays = weights.checked({**late, **self.saved.weights}, self.store.fields, saved=True)
         except SchemaError as error:
             raise SchemaError(f"The checkpoint's weights don't fit the policy: {error}") from None
         self.store.publish(arrays, self.saved.version, wait=True)
@@ -219,6 +223,9 @@ class Run(Service):
         if self.learner:
             positions = list(self.learner.positions.values())
         return int(self.saved.steps + sum(positions))
+
+    async def steer(self, request: Request) -> list[Answer]:
+        return await self.crew.steering.send(request, self.guard)
 
     async def stats(self) -> PipelineStats:
         if not self.ending:

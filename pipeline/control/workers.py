@@ -5,7 +5,7 @@ A successor gets the current weights, a fresh seed, and the steps that its prede
 
 import contextlib
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
@@ -133,7 +133,8 @@ class CollectorWorker(Member[Collector]):
         job, self.report, self._started = self._job, None, False
         device = job.policy.acting.device if job.policy and not job.central else "cpu"
         await self._spawn(partial(Collector, job), len(self._crew.collectors), device)
-        self.ready = await self.ask(self.actor.call(Collector.setup), "set up")
+        attributes = list(self._crew.steering.attributes.values())
+        self.ready = await self.ask(self.actor.call(Collector.setup, attributes), "set up")
 
     async def restart(self) -> None:
         await self.launch()
@@ -167,12 +168,17 @@ class CollectorWorker(Member[Collector]):
                 name: seconds - before.get(name, 0.0) for name, seconds in report.times.items()
             }
             self.report = report
+        self._warn(report.warnings)
         self._crew.progress.add(report.episodes, times)
         self.position = max(self.position, report.position)
         self._crew.changed.notify()
 
+    def _warn(self, warnings: Mapping[Hashable, str]) -> None:
+        for cause, message in warnings.items():
+            self._job.warnings.once(cause, message)
+
     async def _close(self) -> None:
-        await answered(self.actor.call(Collector.stop), str(self), "stop", _STOP)
+        self._warn(await answered(self.actor.call(Collector.stop), str(self), "stop", _STOP))
         while await answered(self.actor.call(Collector.close), str(self), "close an env", _CLOSE):
             pass
 

@@ -10,7 +10,8 @@ from headrace.control.progress import Progress
 
 def finished(first, end):
     numbers = np.arange(first, end)
-    return Finished(numbers / 2, numbers + 1, numbers - 1, numbers % 7)
+    rest = numbers - 2, numbers % 2, np.array([{} for _ in numbers])
+    return Finished(numbers / 2, numbers + 1, numbers - 1, numbers % 7, *rest)
 
 
 def episodes(first, end):
@@ -50,4 +51,4 @@ def test_a_reports_arrays_are_not_kept(progress):
     arrays = [weakref.ref(array) for array in chunk]
     progress.add([chunk], {})
     del chunk
-    assert [array() for array in arrays] == [None] * 4
+    assert [array() for array in arrays] == [None] * 7

@@ -130,3 +130,13 @@ async def test_a_python_float_reaches_a_float64_weight_unrounded():
     async with pendulum(net) as pipe:
         await pipe.update_policy({"scale": 0.1})
         assert (await pipe.weights())["scale"].item() == 0.1
+
+
+async def test_weights_that_only_the_actors_have_made_are_published_and_saved(tmp_path):
+    async with pendulum(nn.LazyLinear(1)) as pipe:
+        rollout, weights = await anext(pipe.rollouts()), await pipe.weights()
+        await pipe.save(tmp_path / "run")
+    async with pendulum(nn.LazyLinear(1), restore_from=tmp_path / "run", seed=1) as pipe:
+        rollout = torch.cat([rollout, await anext(pipe.rollouts())])
+    expected = nn.functional.linear(rollout["observation"], **weights)
+    torch.testing.assert_close(rollout["action"], expected)
