@@ -77,6 +77,8 @@ def installations(root):
         "uv-run": UvProject(root / "uv-run"),
         "newest": Installation(root / "newest", NEWEST_PYTHON, ()),
         "lowest": Installation(root / "lowest", resolution=("--resolution", "lowest-direct")),
+        # The lowest tensordict needs a later PyTorch than the newest does.
+        "lowest-torch": Installation(root / "lowest-torch", resolution=("torch==2.11.*",)),
         "not-root": Installation(root / "conda", unprivileged=True),
     }
 
