@@ -39,7 +39,7 @@ class Soak:
     def __init__(self, pipe, options, folder):
         self.pipe, self.options = pipe, options
         self.audit = Audit(pipe.buffer, folder / "audit")
-        self.signals = Signals(self.working, options.seed)
+        self.signals = Signals(self.working, lambda: self.steps, options.seed)
         self.checked = self.steps = 0
         self.actors = {}  # This node's, each with the step count at which it was first seen.
         self.signatures = set()  # The pids of this node's collectors whose rows have been sampled.

@@ -11,6 +11,7 @@ import psutil
 STEP_TIMEOUT = 8.0
 # Of the kills. A restart of the inference actor takes longest, and holds up every collector.
 SHARES = {"collector": 0.58, "shard": 0.18, "learner": 0.18, "inference": 0.06}
+STEPS_A_KILL = 512
 KILLS_A_STOP = 6
 STOPS_A_LONG_ONE = 7
 
@@ -23,8 +24,8 @@ class Victim(NamedTuple):
 class Signals:
     """Picks among `working()`, so that a signal cuts into work and not into an import."""
 
-    def __init__(self, working, seed):
-        self.working, self.chance = working, random.Random(seed)
+    def __init__(self, working, steps, seed):
+        self.working, self.steps, self.chance = working, steps, random.Random(seed)
         self.kills, self.stops, self.long_stops = (collections.Counter() for _ in range(3))
         self.spared = set()  # Those that have been killed, or are stopped.
 
@@ -42,6 +43,10 @@ class Signals:
             with contextlib.suppress(psutil.NoSuchProcess):
                 victim.process.kill()
                 self.kills[victim.role] += 1
+            # Most kills then meet flowing rows. The others come hard on the last.
+            steps = self.steps() + STEPS_A_KILL * (self.chance.random() < 0.75)
+            while self.steps() < steps:
+                await asyncio.sleep(0.05)
 
     async def keep_stopping(self):
         """Stop each role in turn: for a moment, and now and then for longer than step_timeout."""
