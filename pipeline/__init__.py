@@ -13,6 +13,7 @@ from headrace.storage.errors import (
     ClosedError,
     DeviceError,
     DiskError,
+    EvictedError,
     FinishedError,
     HeadraceError,
     MissingKeyError,
@@ -32,6 +33,10 @@ if TYPE_CHECKING:
     from headrace.buffer import ReplayBuffer
     from headrace.pipeline import Pipeline
     from headrace.stats import ActorInfo, BufferStats, Episode, PipelineStats, Times
+    from headrace.storage.sample.fifo import Fifo
+    from headrace.storage.sample.future import Future
+    from headrace.storage.sample.hindsight import Hindsight
+    from headrace.storage.sample.recent import Recent
     from headrace.storage.sample.rings import ShardView
     from headrace.storage.sample.sampler import Sampler
     from headrace.storage.sample.samplers import Prioritized, Uniform, WithoutReplacement
@@ -50,8 +55,12 @@ __all__ = [
     "DeviceError",
     "DiskError",
     "Episode",
+    "EvictedError",
+    "Fifo",
     "FinishedError",
+    "Future",
     "HeadraceError",
+    "Hindsight",
     "Inline",
     "MissingKeyError",
     "OptionError",
@@ -59,6 +68,7 @@ __all__ = [
     "PipelineStats",
     "Prioritized",
     "Ray",
+    "Recent",
     "Recording",
     "ReplayBuffer",
     "Sampler",
@@ -81,6 +91,10 @@ _MODULES = {
     "buffer": ("ReplayBuffer",),
     "pipeline": ("Pipeline",),
     "stats": ("ActorInfo", "BufferStats", "Episode", "PipelineStats", "Times"),
+    "storage.sample.fifo": ("Fifo",),
+    "storage.sample.future": ("Future",),
+    "storage.sample.hindsight": ("Hindsight",),
+    "storage.sample.recent": ("Recent",),
     "storage.sample.rings": ("ShardView",),
     "storage.sample.sampler": ("Sampler",),
     "storage.sample.samplers": ("Prioritized", "Uniform", "WithoutReplacement"),

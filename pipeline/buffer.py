@@ -33,7 +33,7 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls):
     Args:
         capacity: Rows in all, split evenly among the shards. Each evicts its oldest.
         shards: How many rings, each with an actor that writes collectors' rollouts.
-        sampler: `Uniform()`, `Prioritized(alpha, beta)`, `WithoutReplacement()` or your own.
+        sampler: `Uniform`, `Prioritized`, `WithoutReplacement`, `Recent`, `Fifo` or your own.
         min_size: `sample` waits until the buffer holds this many rows.
         seed: Seeds the sampler.
         samples_per_insert: Rows sampled for each row inserted. The side that is ahead waits.

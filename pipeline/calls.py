@@ -2,17 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Never, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Never, TypedDict, Unpack
 
 import torch
 
 from headrace.actors.replay.sampling import Guard
+from headrace.actors.replay.updating import rewrite
+from headrace.actors.runtime.deadline import Deadline
 from headrace.control.buffer_service import BufferService
+from headrace.control.handle import inherited
+from headrace.replay import reading
 from headrace.replay.iteration import Iteration
-from headrace.replay.orders import Boundary
+from headrace.replay.orders import Boundary, row_ids
 from headrace.replay.prefetch import Prefetcher
+from headrace.replay.updates import update_of
 from headrace.storage import checks, limits
-from headrace.storage.errors import FinishedError
+from headrace.storage.errors import FinishedError, SchemaError
+from headrace.storage.sample.future import Future
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
@@ -23,19 +29,26 @@ Keys = Sequence[str | tuple[str, ...]]
 Device = str | torch.device | None
 
 
-class SampleOptions(TypedDict, total=False):
-    """The keyword arguments of `sample`."""
+class ReadOptions(TypedDict, total=False):
+    """The keyword arguments that `get` shares with `sample`."""
 
     sequence_length: int | None
     boundary: Boundary
     n_step: int
     gamma: float | None
-    beta: float | None
+    future: Future | None
     keys: Keys | None
     device: Device
     timeout: float | None
 
 
+class SampleOptions(ReadOptions, total=False):
+    """The keyword arguments of `sample`."""
+
+    beta: float | None
+
+
+@inherited
 class ReplayCalls(ABC):
     @abstractmethod
     def _replay(self, call: str) -> tuple[BufferService, Guard]:
@@ -50,6 +63,7 @@ class ReplayCalls(ABC):
         boundary: Boundary = "strict",
         n_step: int = 1,
         gamma: float | None = None,
+        future: Future | None = None,
         beta: float | None = None,
         keys: Keys | None = None,
         device: Device = None,
@@ -62,10 +76,12 @@ class ReplayCalls(ABC):
             batch_size: Rows, or sequences.
             sequence_length: Consecutive steps of one env in each sequence.
             boundary: `"strict"` stays inside one episode. `"pad"` may end early, with zeros and
-                `("collector", "mask")`. `"cross"` runs on into the env's next episode.
+                `("collector", "mask")`. `"cross"` runs on into the env's next episode. `"episode"`
+                gives finished episodes from their first step, padded or cut.
             n_step: Sum up to this many rewards, and take the other `"next"` keys from the last
                 step. The window shortens at an episode's end and at its newest row.
             gamma: The discount for that sum. It adds `steps_to_next_obs` and `discount`.
+            future: A `Future` adds keys from a later row, and a `Hindsight` relabels goals.
             beta: Overrides `Prioritized.beta`.
             keys: Gather only these, and those nested in them.
             device: Where to deliver the batch. By default, where the rows are.
@@ -81,7 +97,9 @@ class ReplayCalls(ABC):
             )
         buffer, guard = self._replay("sample")
         access = buffer.at_hand() or await buffer.ready()
-        order = access.order(batch_size, device, keys, sequence_length, boundary, n_step, gamma)
+        order = access.order(
+            batch_size, device, keys, sequence_length, boundary, n_step, gamma, future
+        )
         return (await access.sample(order, access.beta(beta), checks.timeout(timeout), guard))[0]
 
     def batches(
@@ -137,3 +155,78 @@ class ReplayCalls(ABC):
         """
         buffer, _ = self._replay("update_priority")
         await (buffer.at_hand() or await buffer.ready()).update_priority(index, priority)
+
+    async def get(
+        self,
+        /,
+        index: Any,
+        *,
+        missing: Literal["error", "skip"] = "error",
+        **options: Unpack[ReadOptions],
+    ) -> "TensorDict":
+        """The rows with these indices, in that order, or the windows that start at them.
+
+        The options are those of `sample`. The rate limit doesn't count these rows.
+
+        Args:
+            index: Some of a batch's `"index"`.
+            missing: `"skip"` leaves out what is evicted, or can't start such a window.
+
+        Raises:
+            EvictedError: The buffer no longer holds one of the rows.
+        """
+        checks.keywords(f"{type(self).__name__}.get()", options, ReadOptions.__annotations__)
+        checks.one_of("missing", missing, ("error", "skip"))
+        form: dict[str, Any] = dict(options)
+        deadline = Deadline("get()", checks.timeout(form.pop("timeout", None)))
+        if (ids := row_ids(index)).ndim > 1:
+            raise SchemaError(f"index must be [B], or a sequence batch's, not {list(ids.shape)}.")
+        buffer, _ = self._replay("get")
+        access = buffer.at_hand() or await buffer.ready()
+        order = access.order(ids.size or 1, **form)
+        return await reading.get(access, ids.ravel(), order, missing == "skip", deadline)
+
+    def rows(
+        self, /, batch_size: int = 4096, *, keys: Keys | None = None, device: Device = None
+    ) -> "Iteration[TensorDict]":
+        """Once over the rows that the buffer holds at the first step, as they are stored.
+
+        Each episode's rows come in order, though episodes interleave. Rows that are evicted before
+        their turn are left out. No transform is applied, and the rate limit doesn't count them.
+        """
+        self._replay("rows")
+        count = checks.whole("batch_size", batch_size, limit=limits.BATCH_ROWS)
+        cursor = reading.RowCursor(lambda access: access.order(count, device, keys))
+
+        async def step(check_open: Callable[[], None]) -> "TensorDict":
+            return await cursor.next(await self._replay("rows")[0].ready(), check_open)
+
+        return Iteration(step)
+
+    async def update(
+        self, /, index: Any, data: Any, *, boundary: Boundary = "strict", mask: Any = None
+    ) -> None:
+        """Rewrite stored keys of sampled rows. A reader sees each row all old or all new.
+
+        Rows that were evicted are passed over. Where a row is repeated, its last value wins.
+
+        Args:
+            index: A batch's `"index"`. With that of sequences, `[B, L, ...]` data goes along each
+                window from its first row.
+            data: A TensorDict or a dict, with new values for some of the stored keys.
+            boundary: The one that the sequences were sampled with.
+            mask: Which rows to write. Padded sequences need their `("collector", "mask")`.
+
+        Raises:
+            SchemaError: A key isn't stored, doesn't fit, defines the episodes, or is a compact
+                observation. Nothing was changed.
+        """
+        buffer, _ = self._replay("update")
+        client = (buffer.at_hand() or await buffer.ready()).client
+        if not client.current:
+            await client.refresh()
+            client.check()
+        if (reader := client.reader) is None:
+            raise SchemaError("update() rewrites stored keys, and the buffer has never held a row.")
+        if update := update_of(reader.layout, index, data, boundary, mask):
+            await rewrite(client, reader, update)

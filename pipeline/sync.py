@@ -4,6 +4,7 @@ Collecting and prefetching go on while the caller computes. The arguments are th
 """
 
 import functools
+import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
@@ -22,6 +23,8 @@ T = TypeVar("T")
 H = TypeVar("H", bound=Handle[Any])
 B = TypeVar("B", bound=pipeline.Pipeline | attached.AttachedPipeline)
 
+_LOOP = "headrace-sync"
+
 
 def _wait(work: Coroutine[Any, Any, T]) -> T:
     adopt_stream = cuda.lend_stream()
@@ -30,8 +33,10 @@ def _wait(work: Coroutine[Any, Any, T]) -> T:
         adopt_stream()
         return await work
 
-    # On a loop of its own: a slow transform must not hold up supervision.
-    future = background("headrace-sync").submit(as_the_caller())
+    # On a loop of its own: a slow transform must not hold up supervision. A transform that calls
+    # this blocks that loop, and so gets the next.
+    thread = threading.current_thread().name
+    future = background(f"{thread}+" if thread.startswith(_LOOP) else _LOOP).submit(as_the_caller())
     try:
         return future.result()
     finally:
@@ -113,6 +118,9 @@ class _Wrapper(FixedOptions, Generic[H]):
     sample = _blocking(ReplayCalls.sample)
     batches = _iterating(ReplayCalls.batches)
     update_priority = _blocking(ReplayCalls.update_priority)
+    get = _blocking(ReplayCalls.get)
+    rows = _iterating(ReplayCalls.rows)
+    update = _blocking(ReplayCalls.update)
 
 
 _make_buffer, _make_pipeline = _making(buffer.ReplayBuffer), _making(pipeline.Pipeline)
@@ -169,7 +177,7 @@ class AttachedPipeline(_Buffered[attached.AttachedPipeline]):
 
 def connect(name: str, address: str | None = None) -> ReplayBuffer | AttachedPipeline:
     """`hr.connect` without `await`."""
-    found: buffer.ReplayBuffer | attached.AttachedPipeline = _wait(attached.connect(name, address))
-    if isinstance(found, buffer.ReplayBuffer):
-        return ReplayBuffer.wrap(found)
-    return AttachedPipeline.wrap(found)
+    found = _wait(attached.connect(name, address))
+    face: type[Any] = ReplayBuffer if isinstance(found, buffer.ReplayBuffer) else AttachedPipeline
+    blocking: ReplayBuffer | AttachedPipeline = face.wrap(found)
+    return blocking

@@ -21,7 +21,8 @@ class RingHandle:
 
 def prepare_kernels(spec: Spec, *groups: str) -> None:
     """Compile the given groups of kernels, and those that the options call for."""
-    kernels.prepare(*groups, *["tree"] * (spec.alpha is not None), *["frames"] * spec.compact)
+    needed = {"tree": spec.alpha is not None, "frames": spec.compact, "queue": spec.queue}
+    kernels.prepare(*groups, *(group for group, used in needed.items() if used))
 
 
 def on_gpu(spec: Spec, shard: int) -> bool:

@@ -56,10 +56,10 @@ def timeout(value: object) -> float | None:
 
 
 def path(name: str, value: object) -> str:
-    """Return the file that a path names now, whatever the program's folder is later."""
+    """Return the file that a path names now, wherever the program is later. A last "/" stays."""
     if not isinstance(value, str | bytes | os.PathLike) or "\0" in (text := os.fsdecode(value)):
         raise OptionError(f"{name} must be a path, not {value!r}.")
-    return os.path.realpath(os.path.expanduser(text))
+    return os.path.realpath(os.path.expanduser(text)) + os.sep * text.endswith(os.sep)
 
 
 def keywords(call: str, given: Collection[str], known: Collection[str]) -> None:

@@ -25,6 +25,10 @@ class MissingKeyError(SchemaError, KeyError):
     __str__ = Exception.__str__  # KeyError would print the message in quotes.
 
 
+class EvictedError(HeadraceError, IndexError):
+    """An index names a row that the buffer no longer holds, or never did."""
+
+
 class CapacityError(HeadraceError, MemoryError, ValueError):
     """A buffer needs more memory than the machine, the container or the GPU has free."""
 

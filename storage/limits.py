@@ -9,4 +9,5 @@ BATCH_ROWS = 1 << 28  # A sequence counts as its length.
 N_STEP = 100_000_000
 PREFETCH = 4096
 SAMPLES_PER_INSERT = 1e9
+WRITERS = 1 << 26  # That a checkpoint carries over. A writer's number tops its episodes' ids.
 KEY_DEPTH = 64

@@ -113,6 +113,10 @@ async def held(replay, **options):
     return batch[[places[key] for key in sorted(places)]]
 
 
+async def all_rows(replay, **options):
+    return torch.cat([batch async for batch in replay.rows(**options)])
+
+
 async def numbers_in(replay):
     rows = await held(replay)
     assert_whole(rows)

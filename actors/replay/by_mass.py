@@ -22,7 +22,7 @@ class ByMass(Selection):
         masses = await self._masses(request) if len(nodes) > 1 else dict.fromkeys(nodes, 1.0)
         while count and masses:
             chances = np.array(list(masses.values()))
-            counts = self._random.multinomial(count, chances / chances.sum()).tolist()
+            counts = self.random.multinomial(count, chances / chances.sum()).tolist()
             asked = {node: n for node, n in zip(masses, counts, strict=True) if n}
             draws = [n.fetch(Reader.draw, request, c, n.landing(device)) for n, c in asked.items()]
             for node, items in zip(asked, await together(*map(unless_absent, draws)), strict=True):

@@ -62,7 +62,8 @@ class ByPass(Selection):
                 if found:
                     shares += found
                     count, fruitful = count - sum(map(len, found)), passes.number
-                await asyncio.sleep(0)
+                if count:
+                    await asyncio.sleep(0)
         finally:
             if count:
                 passes.give_back(np.concatenate([*(share.ids for share in shares), unread]))

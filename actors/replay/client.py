@@ -5,7 +5,8 @@ import itertools
 import os
 import random
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from headrace.actors.replay import state
@@ -27,13 +28,14 @@ from headrace.storage.sample.sampler import Sampler
 from headrace.storage.schema import Schema
 from headrace.storage.shm.memory import Segment
 from headrace.storage.shm.mutex import BusyError
-from headrace.storage.threads import in_thread
+from headrace.storage.threads import background, in_thread, settled
 
 A = TypeVar("A")
 T = TypeVar("T")
 
 CLOSED = Failure(ClosedError, "The buffer is closed.")
-KEEPER = "the buffer's keeper to answer."
+_CATCH_UP = 5.0
+_KEEPER = "the buffer's keeper to answer."
 _GONE = Failure(ClosedError, "The buffer is gone: its program has ended, or its keeper died.")
 
 
@@ -69,6 +71,7 @@ class Client:
         self.nodes: list[Node] = []
         self.remote: list[int] = []
         self._keeper = keeper
+        self._behind: set[Future[None]] = set()
         self._ending: Failure | None = None
         self._looked = time.monotonic()
 
@@ -98,7 +101,7 @@ class Client:
     def forked(self) -> None:
         """Share no random numbers and no connections with the parent process."""
         self.seeds.seed(f"{self.seeds.getrandbits(62)}/{os.getpid()}")
-        self.nodes = []
+        self._behind = set()
         self._map_nodes()
 
     @property
@@ -140,7 +143,7 @@ class Client:
     async def ask(self, call: Awaitable[T], deadline: Deadline | None = None) -> T:
         """Await a keeper's answer. If it is gone, raise why the buffer ended."""
         try:
-            return await (deadline or Deadline("A call to the buffer")).wait(call, KEEPER)
+            return await (deadline or Deadline("A call to the buffer")).wait(call, _KEEPER)
         except ActorLostError:
             raise (self._ending or self.state.ending or _GONE).error() from None
 
@@ -214,14 +217,30 @@ class Client:
 
     def why_writers_wait(self) -> str | None:
         """What holds writers back, as the end of "waited for", if the learners do."""
+        if self.config.spec.queue and any(status.jammed for status in self.statuses()):
+            return "learners to take rows: the queue is full of unread ones."
         return None if self.limiter.may_write() else self.limiter.why_writers_wait()
 
     async def add(self, counter: int, amount: int) -> int:
         """Add to one of the shared state's counters, on every machine. Returns its new value."""
         return await self.ask(self.coordinator.call(Coordinator.add, counter, amount))
 
+    def behind(self, work: Coroutine[Any, Any, None]) -> None:
+        """Do work that the caller needn't wait for. `catch_up` and `sync` do."""
+        self._behind.add(future := background().submit(work))
+        future.add_done_callback(self._behind.discard)
+
+    @property
+    def busy_behind(self) -> bool:
+        return bool(self._behind)
+
+    async def catch_up(self) -> None:
+        if behind := self._behind.copy():
+            await asyncio.wait(list(map(settled, behind)), timeout=_CATCH_UP)
+
     async def sync(self) -> None:
         """Bring the shared state up to date with the other machines, if there are any."""
+        await self.catch_up()
         await self.refresh()
         if self.remote or self._keeper is not self.coordinator:
             await self.ask(self.coordinator.call(Coordinator.sync))

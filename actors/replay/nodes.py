@@ -49,6 +49,11 @@ class Node(ABC):
         """Whether `fetch` would only fail."""
         return False
 
+    @property
+    def reason(self) -> str:
+        """The end of "waited for", for whoever waits for this machine."""
+        return f"shards {list(self.shards)} to answer."
+
     @abstractmethod
     async def run(self, operation: Operation[*Args, T], *args: *Args) -> T:
         """Raises BusyError if the operation should be tried again later."""
@@ -115,7 +120,7 @@ class RemoteNode(Node):
         self._asked[call] = monotonic()
         call.add_done_callback(self._answered)
         if not (await asyncio.wait([call], timeout=_ANSWER))[0]:
-            raise self.absence()
+            raise AbsentError(self.reason)
         return self._result(call.result())  # type: ignore[no-any-return]
 
     def _answered(self, call: asyncio.Future[Reply]) -> None:
@@ -131,7 +136,7 @@ class RemoteNode(Node):
                     return await ask(shard, actor)
             self._turn += 1
         self._retry_at = monotonic() + _RETRY
-        raise self.absence()
+        raise AbsentError(self.reason)
 
     def _result(self, reply: Reply) -> Any:
         for shard, stamped in reply.statuses.items():
@@ -139,6 +144,3 @@ class RemoteNode(Node):
         if reply.busy is not None:
             raise BusyError(reply.busy)
         return reply.result
-
-    def absence(self) -> AbsentError:
-        return AbsentError(f"shards {list(self.shards)} to answer.")

@@ -67,17 +67,26 @@ class RateLimiter:
         return self._ratio * self._total(_CHARGED) - self.sampled - self._total(_FORGIVEN)
 
     @property
+    def sizes(self) -> tuple[int, int]:
+        """The rows of the latest write that counted, and of the latest batch."""
+        own, others = self._own, self._others
+        return max(own[_WRITE], others[_WRITE]), max(own[_BATCH], others[_BATCH])
+
+    @property
     def _waived(self) -> bool:
         return self._total(_WAIVERS) > self._total(_WAIVERS_USED)
 
     def may_write(self) -> bool:
-        batch = max(self._own[_BATCH], self._others[_BATCH]) or _ASSUMED_BATCH
-        return self.balance <= batch or self._waived
+        if self._ratio is None:
+            return True
+        return self.balance <= (self.sizes[1] or _ASSUMED_BATCH) or self._waived
 
     def inserted(self, rows: int, *, counted: bool) -> None:
         """Note a write. Rows up to `min_size` are free."""
         charged = rows - max(0, self._min_size - self._add(_ADMITTED, rows))
-        if counted and self._ratio is not None and charged > 0:
+        if counted and self._ratio is None:
+            self._own[_WRITE] = rows
+        elif counted and charged > 0:
             if self._waived:
                 self._add(_WAIVERS_USED, 1)
             else:
@@ -88,7 +97,7 @@ class RateLimiter:
     def may_sample(self) -> bool:
         if self._ratio is None:
             return True
-        return self.balance >= -self._ratio * max(self._own[_WRITE], self._others[_WRITE])
+        return self.balance >= -self._ratio * self.sizes[0]
 
     def reserve(self, rows: int) -> None:
         """Count rows as sampled before they are drawn, so that other learners see them."""
@@ -96,10 +105,9 @@ class RateLimiter:
 
     def commit(self, rows: int) -> None:
         """The reserved rows have made a batch."""
-        if self._ratio is not None:
-            self._own[_BATCH] = rows
-            if self.may_write():
-                self._notifier.notify()
+        self._own[_BATCH] = rows
+        if self._ratio is not None and self.may_write():
+            self._notifier.notify()
 
     def give_back(self, rows: int) -> None:
         """The reserved rows never reached their learner."""

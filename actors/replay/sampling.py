@@ -10,11 +10,14 @@ from typing import Any
 from headrace.actors.replay import state
 from headrace.actors.replay.by_mass import ByMass
 from headrace.actors.replay.by_pass import ByPass
+from headrace.actors.replay.by_queue import ByQueue
 from headrace.actors.replay.client import Client
 from headrace.actors.replay.selection import Selection
 from headrace.actors.runtime.deadline import Deadline
 from headrace.storage.errors import CapacityError, FinishedError
 from headrace.storage.ring.layout import Layout
+from headrace.storage.sample.fifo import Fifo
+from headrace.storage.sample.hindsight import Hindsight
 from headrace.storage.sample.items import Items
 from headrace.storage.sample.reader import QUICK_BYTES
 from headrace.storage.sample.request import Lookahead, Request
@@ -28,7 +31,11 @@ from headrace.storage.shm.mutex import BusyError
 Guard = Callable[[], bool]
 """Raises if the caller's pipeline has failed. Returns whether collection has finished."""
 
-_SELECTIONS: dict[type, type[Selection]] = {WithoutReplacement: ByPass, object: ByMass}
+_SELECTIONS: dict[type, type[Selection]] = {
+    WithoutReplacement: ByPass,
+    Fifo: ByQueue,
+    object: ByMass,
+}
 _UNLINKED = (
     "Some rows were written as [rows] with no ('collector', 'traj_ids'), so they are independent, "
     "and no n-step return or future looks past one. To link them, write them as [envs, time], as "
@@ -47,6 +54,7 @@ class Order:
     keys: tuple[Key, ...] | None
     lookaheads: tuple[Lookahead, ...]
     device: Any
+    hindsight: Hindsight | None = None
     request: Request = field(init=False)
     fitted: bool = False
 
@@ -80,6 +88,7 @@ class Sampling:
     def at_once(self, order: Order) -> Items | None:
         """Items, if that takes no wait, no lock and no other machine."""
         client, min_size = self._client, self._client.config.min_size
+        self.selection.check(order.window, order.count)
         if (reader := client.reader) is None or client.remote or not client.current:
             return None
         if not self._limiter.may_sample() or (min_size > 1 and client.size() < min_size):
@@ -133,7 +142,8 @@ class Sampling:
         try:
             selecting = self.selection.select(request, order.count, order.device, last)
             if client.remote and deadline.timeout is not None:
-                items = await deadline.wait(selecting, f"shards {client.remote} to answer.")
+                reason = f"shards {client.remote} to answer."
+                items = await deadline.wait(selecting, reason, self._unselect)
             else:
                 items = await selecting
         finally:
@@ -141,6 +151,10 @@ class Sampling:
         if items is None and (absent := [s for n in client.nodes if n.absent for s in n.shards]):
             raise BusyError(f"shards {absent} to answer.")
         return items
+
+    def _unselect(self, items: Items | None) -> None:
+        if items:
+            self.selection.give_back(items)
 
     def _lacking(self, order: Order) -> tuple[str, bool]:
         """Why there is no batch, and whether more rows would help."""

@@ -11,6 +11,7 @@ from headrace.actors.replay.nodes import AbsentError, Node
 from headrace.storage.sample.items import Items, join
 from headrace.storage.sample.reader import Reader
 from headrace.storage.sample.request import Request
+from headrace.storage.sample.windows import Window
 from headrace.storage.threads import together
 
 T = TypeVar("T")
@@ -23,7 +24,10 @@ class Selection(ABC):
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._random = np.random.default_rng(client.seeds.getrandbits(62))
+        self.random = np.random.default_rng(client.seeds.getrandbits(62))
+
+    def check(self, window: Window, count: int) -> None:  # noqa: B027
+        """Refuse a batch that can't be selected this way."""
 
     def ready(self, last: bool) -> bool:
         """Whether the buffer holds enough rows to be sampled."""
@@ -67,7 +71,7 @@ class Selection(ABC):
     def _joined(self, shares: list[Items]) -> Items:
         """Shuffled if there are other machines. Else a seed gives one result by either way."""
         mixed = len(shares) > 1 and self._client.remote
-        return join(shares, self._random.permutation(sum(map(len, shares))) if mixed else None)
+        return join(shares, self.random.permutation(sum(map(len, shares))) if mixed else None)
 
 
 async def unless_absent(fetch: Awaitable[T]) -> T | None:

@@ -14,6 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from headrace.actors.replay import state
+from headrace.actors.replay.by_queue import check_room
 from headrace.actors.replay.client import Client
 from headrace.actors.runtime.deadline import Deadline
 from headrace.storage.ring.ring import Ring, Write, write_all
@@ -86,8 +87,10 @@ class Writer:
     async def write(
         self, data: Prepared, deadline: Deadline, *, counted: bool, id: WriteId | None = None
     ) -> bool:
-        """Store prepared rows once they may be. Returns whether the rate limit held them back."""
+        """Store prepared rows once they may be. Returns whether the learners held them back."""
         client, limited, pause = self._client, False, 0.002
+        if client.config.spec.queue:
+            check_room(client, write=len(data.rows))
         while True:
             mark = client.notifier.mark()
             if counted and not client.limiter.may_write():
@@ -102,6 +105,7 @@ class Writer:
                     return limited
                 except BusyError as busy:
                     client.check()
+                    limited |= client.config.spec.queue
                     allowed = min(pause := min(2 * pause, 0.1), deadline.allow(str(busy)))
             await client.notifier.wait(mark, allowed)
 

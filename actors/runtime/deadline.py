@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import TypeVar
 
@@ -43,15 +43,22 @@ class Deadline:
             _log.warning("%s has waited %.0f s for %s", self._who, waited, reason)
         return _RECHECK if self.timeout is None else min(_RECHECK, self.timeout - waited)
 
-    async def wait(self, work: Awaitable[T], reason: str) -> T:
-        """Await another process's answer. It gets half a second even if the time is up."""
+    async def wait(
+        self, work: Awaitable[T], reason: str, undo: Callable[[T], None] | None = None
+    ) -> T:
+        """Await another process's answer. It gets half a second even if the time is up.
+
+        `undo` gets an answer that came just as this wait was cancelled.
+        """
         task, allowed = asyncio.ensure_future(work), _RECHECK
         try:
             while not (await asyncio.wait([task], timeout=allowed))[0]:
                 allowed = self.allow(reason)
-            return task.result()
-        finally:
-            task.cancel()
+        except BaseException:
+            if not (task.cancel() or task.cancelled() or task.exception()) and undo:
+                undo(task.result())
+            raise
+        return task.result()
 
 
 async def answered(call: Awaitable[T], who: str, what: str, limit: float | None) -> T:

@@ -116,6 +116,7 @@ class BufferService(Service):
         self.undo.callback(client.detach)
         if not self._is_copy:
             await self._start_shards(runtime, client)
+        self.undo.push_async_callback(client.catch_up)
         await shielded(imported)
         transform, factory = about.transforms()
         self.access = Access(client, await in_thread(factory) if factory else transform)

@@ -13,6 +13,7 @@ from typing import Any, Generic, Self, TypeVar
 from headrace.control.service import Service
 
 S = TypeVar("S", bound=Service)
+T = TypeVar("T", bound=type)
 
 
 class Lifeline:
@@ -28,7 +29,8 @@ class FixedOptions:
     """Refuses to set an attribute named as an option, which would only seem to work."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _options(kind := type(self)):
+        kind: type = type(self)
+        if name in _options(kind):
             raise AttributeError(
                 f"{name} is fixed when a {kind.__name__} is made. Pass it as "
                 f"{kind.__name__}(..., {name}={value!r:.40})."
@@ -42,6 +44,14 @@ def _options(kind: type) -> Collection[str]:
     return set(inspect.signature(kind).parameters) if own else ()
 
 
+def inherited(base: T) -> T:
+    """Keep a base's name, which users never see, out of the TypeError of a wrong call."""
+    for method in filter(inspect.isfunction, vars(base).values()):
+        method.__qualname__ = method.__name__
+    return base
+
+
+@inherited
 class Handle(FixedOptions, Generic[S]):
     _service: S
     _lifeline: Lifeline | None = None

@@ -14,6 +14,7 @@ from headrace.actors.policy import weight_store
 from headrace.actors.policy.policy import weights_of
 from headrace.actors.policy.weight_store import WeightStore
 from headrace.actors.replay import state
+from headrace.actors.replay.by_queue import check_room
 from headrace.actors.replay.client import Client
 from headrace.actors.runtime.failure import Failure
 from headrace.control import weights
@@ -145,7 +146,9 @@ class Run(Service):
         """The buffer's rows are replaced last, when nothing is left that could refuse the run."""
         crew, self.client = self.crew, client
         crew.feed = BufferFeed(client)
-        crew.progress.rate_limited = lambda: not client.limiter.may_write()
+        crew.progress.rate_limited = lambda: bool(client.why_writers_wait())
+        envs = max(collector.ready.envs for collector in crew.collectors)
+        check_room(client, write=envs * self.plan.rollout_length)
         crew.supervisor.add(KeeperWorker(client, client.check))
         restoration = await checkpoint.plan_restore(client, archive) if archive else None
         self._open_store()

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from headrace.replay import checkpoint
+from headrace.storage import limits
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter
 from headrace.storage.errors import CheckpointError
 
@@ -41,7 +42,7 @@ class Saved:
                 episodes,
                 list(map(float, saved["returns"])),
                 version,
-                writers,
+                min(writers, limits.WRITERS),
                 checkpoint.read_tensors(archive, saved["weights"]),
                 checkpoint.read_tensors(archive, saved["extra"]),
             )

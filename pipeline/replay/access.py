@@ -18,6 +18,7 @@ from headrace.storage import checks
 from headrace.storage.errors import OptionError
 from headrace.storage.ring import kernels
 from headrace.storage.ring.ring import Ring
+from headrace.storage.sample.future import Future
 from headrace.storage.sample.items import Items
 from headrace.storage.sample.samplers import Prioritized
 from headrace.storage.schema import PRIORITY_WEIGHT, Arrays, as_keys
@@ -66,10 +67,11 @@ class Access:
         boundary: str = "strict",
         n_step: int = 1,
         gamma: float | None = None,
+        future: Future | None = None,
     ) -> Order:
         """Check the options of a call that reads `count` items."""
         device, keys = self.batcher.device(device), None if keys is None else as_keys("keys", keys)
-        options = count, device, keys, sequence_length, boundary, n_step, gamma
+        options = count, device, keys, sequence_length, boundary, n_step, gamma, future
         try:
             return self._orders(*options)
         except TypeError:  # Something unhashable, which the checks will name.
@@ -98,7 +100,7 @@ class Access:
             if items.masses is not None and beta is not None:
                 weights = by_item[PRIORITY_WEIGHT] = np.empty(len(items.ids), np.float32)
                 kernels.weigh(items.masses, priorities.least_mass(self.client), beta, weights)
-            batch = self.transformed(self.build(order, items, by_item))
+            batch = self.batch(order, items, by_item)
         except BaseException:
             sampling.give_back(order, items)
             raise
@@ -108,7 +110,11 @@ class Access:
     def build(self, order: Order, items: Items, by_item: Arrays) -> "TensorDict":
         return self.batcher.build(order.request, items, order.device, by_item)
 
-    def transformed(self, batch: "TensorDict") -> "TensorDict":
+    def batch(self, order: Order, items: Items, by_item: Arrays) -> "TensorDict":
+        """`build`, with relabelling before it and the user's transform after."""
+        if order.hindsight:
+            order.hindsight.relabel(items, self.sampling.selection.random)
+        batch = self.build(order, items, by_item)
         if self._transform is not None and (batch := self._transform(batch)) is None:
             raise OptionError("transform returned None. It must return the batch.")
         return batch

@@ -10,18 +10,20 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from headrace.actors.replay import state
 from headrace.actors.replay.client import Client
 from headrace.actors.replay.writing import Writer
 from headrace.actors.runtime.deadline import Deadline
+from headrace.storage import limits
 from headrace.storage.checkpoint import snapshot
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter, Entry
 from headrace.storage.checkpoint.restoration import Restoration
 from headrace.storage.errors import SchemaError
-from headrace.storage.ring.ring import Ring, Write
-from headrace.storage.schema import Field, check_fits
+from headrace.storage.ring.ring import Ring, Write, serials_of
+from headrace.storage.schema import Array, Field, check_fits
 from headrace.storage.shm.mutex import BusyError
 from headrace.storage.tensors.arrays import field_of, to_array, to_tensor
 from headrace.storage.threads import in_thread, shielded, start_thread
@@ -71,7 +73,7 @@ async def save_buffer(client: Client, archive: ArchiveWriter) -> dict[str, Any]:
     await client.sync()
     if client.reader is None:
         return await _counters(client) | {"schema": [], "shards": []}
-    layout, held = client.reader.layout, dict[int, range]()
+    layout, held = client.reader.layout, dict[int, range | Array]()
     shards: list[list[Entry]] = [[] for _ in range(layout.spec.shards)]
     try:
         for shard in range(len(shards)):  # In turn, so that two saves can't deadlock.
@@ -80,6 +82,8 @@ async def save_buffer(client: Client, archive: ArchiveWriter) -> dict[str, Any]:
         for chunks in snapshot.plan_rounds(layout, list(held.values())):
             for shard, rows in enumerate(chunks):
                 chunk = (await _on_ring(client.on_rings(snapshot.export, {shard: rows})))[shard]
+                if len(chunk.links) and isinstance(all_rows := held[shard], np.ndarray):
+                    snapshot.close_gaps(chunk, serials_of(rows), all_rows)
                 entry = await _on_file(partial(snapshot.add_chunk, archive, layout.schema, chunk))
                 shards[shard].append(entry)
     finally:
@@ -94,11 +98,11 @@ async def _on_ring(step: Coroutine[Any, Any, T]) -> T:
     return await shielded(step, grace=_GRACE)
 
 
-async def _hold(client: Client, shard: int, held: dict[int, range]) -> None:
+async def _hold(client: Client, shard: int, held: dict[int, range | Array]) -> None:
     held.update(await client.on_rings(_begin_hold, {shard: None}))
 
 
-def _begin_hold(ring: Ring, _: None) -> range:
+def _begin_hold(ring: Ring, _: None) -> range | Array:
     return ring.begin_hold()
 
 
@@ -127,7 +131,8 @@ async def plan_restore(client: Client, archive: Archive) -> Restoration:
             raise SchemaError(
                 f"The checkpoint {archive.name} has another schema than the buffer: {error}"
             ) from None
-    await client.add(state.WRITERS, int(plan.saved["streams"]))
+    writers = min(int(plan.saved["streams"]), limits.WRITERS)
+    await client.add(state.WRITERS, max(0, writers - await client.add(state.WRITERS, 0)))
     return plan
 
 

@@ -59,7 +59,12 @@ def configure(
         pin_memory=pin_memory,
     )
     keys = None if store_keys is None else as_keys("store_keys", store_keys)
-    return Config(sampler.shape_rings(spec), max(min_size, 1), samples_per_insert, keys)
+    if (spec := sampler.shape_rings(spec)).queue and samples_per_insert is not None:
+        raise OptionError(
+            "samples_per_insert can't be used with hr.Fifo(), which hands out each row once, and "
+            "has the side that is ahead wait anyway."
+        )
+    return Config(spec, max(min_size, 1), samples_per_insert, keys)
 
 
 def check_placing(name: object, runtime: object) -> None:

@@ -9,13 +9,16 @@ from headrace.actors.replay.sampling import Order
 from headrace.storage import checks, limits
 from headrace.storage.errors import OptionError, SchemaError
 from headrace.storage.ring.layout import Spec
+from headrace.storage.sample.episodes import WholeEpisode
+from headrace.storage.sample.future import Future
+from headrace.storage.sample.hindsight import Hindsight
 from headrace.storage.sample.n_step import NStep
 from headrace.storage.sample.request import Lookahead
 from headrace.storage.sample.windows import Consecutive, Padded, Window
 from headrace.storage.schema import Array, Key
 from headrace.storage.tensors.arrays import to_array
 
-Boundary = Literal["strict", "pad", "cross"]
+Boundary = Literal["strict", "pad", "cross", "episode"]
 
 
 def order_of(
@@ -27,6 +30,7 @@ def order_of(
     boundary: str,
     n_step: int,
     gamma: float | None,
+    future: Future | None,
 ) -> Order:
     count = checks.whole("batch_size", batch_size, limit=limits.BATCH_ROWS)
     window = _window(spec, sequence_length, boundary)
@@ -35,20 +39,29 @@ def order_of(
         raise OptionError(f"n_step={n_step} needs gamma, to discount the rewards.")
     if gamma is not None:
         lookaheads.append(NStep(n_step, checks.number("gamma", gamma, maximum=1)))
-    order = Order(count, window, keys, tuple(lookaheads), device)
+    checks.instance("future", future, (Future, type(None)), "an hr.Future or an hr.Hindsight")
+    if future is not None:
+        lookaheads.append(future.lookahead())
+    hindsight = future if isinstance(future, Hindsight) else None
+    if hindsight and (n_step > 1 or window.length):
+        raise OptionError(
+            "hr.Hindsight relabels single steps, so it can't be used with n_step above 1 or with "
+            "sequences, whose other steps would keep their old goals and rewards."
+        )
+    order = Order(count, window, keys, tuple(lookaheads), device, hindsight)
     checks.whole("batch_size * sequence_length", order.rows(count), limit=limits.BATCH_ROWS)
     return order
 
 
 def _window(spec: Spec, length: int | None, boundary: str) -> Window:
-    checks.one_of("boundary", boundary, ("strict", "pad", "cross"))
+    checks.one_of("boundary", boundary, ("strict", "pad", "cross", "episode"))
     if length is None:
         if boundary != "strict":
             raise OptionError(f"boundary={boundary!r} applies to sequences: pass sequence_length.")
         return Window()
     length = checks.whole("sequence_length", length, limit=limits.BATCH_ROWS)
-    if boundary == "pad":
-        return Padded(length)
+    if boundary in ("pad", "episode"):
+        return Padded(length) if boundary == "pad" else WholeEpisode(length)
     if length > spec.shard_capacity(0):
         raise OptionError(
             f"sequence_length={length} can never be met with boundary={boundary!r}: a shard holds "
@@ -57,19 +70,22 @@ def _window(spec: Spec, length: int | None, boundary: str) -> Window:
     return Consecutive(length, cross=boundary == "cross")
 
 
-def row_ids(index: Any) -> Array:
-    """A batch's `index` as ids. That of sequences, `[B, L]`, gives their first rows'."""
-    ids = _array("index", index)
+def as_ids(index: Any) -> Array:
+    ids = as_array("index", index)
     if ids.dtype.kind not in "iu" and ids.size:
         raise SchemaError(f"index must be a sample's 'index', of integers, not {ids.dtype}.")
-    if ids.ndim == 2 and ids.shape[1] and (ids == ids[:, :1]).all():
-        ids = ids[:, 0]
     return np.require(ids, np.int64, ["C", "W"])
+
+
+def row_ids(index: Any) -> Array:
+    """A batch's `index` as ids. That of sequences, `[B, L]`, gives their first rows'."""
+    ids = as_ids(index)
+    return ids[:, 0].copy() if ids.ndim == 2 and ids.shape[1] and (ids == ids[:, :1]).all() else ids
 
 
 def priority_update(index: Any, priority: Any) -> tuple[Array, Array]:
     """The arguments of `update_priority` as two flat arrays of one length."""
-    ids, priorities = row_ids(index), _array("priority", priority)
+    ids, priorities = row_ids(index), as_array("priority", priority)
     if ids.ndim < 2 and priorities.shape in (ids.shape, (ids.size,), (ids.size, 1), ()):
         return ids.ravel(), priorities.ravel() if priorities.ndim else np.full(ids.size, priorities)
     raise SchemaError(
@@ -78,7 +94,7 @@ def priority_update(index: Any, priority: Any) -> tuple[Array, Array]:
     )
 
 
-def _array(name: str, values: Any) -> Array:
+def as_array(name: str, values: Any) -> Array:
     if isinstance(values, torch.Tensor):
         array = to_array(values.float() if values.dtype == torch.bfloat16 else values)
     else:

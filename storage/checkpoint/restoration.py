@@ -24,7 +24,10 @@ from headrace.storage.write import bookkeeping
 from headrace.storage.write.router import split, spread
 
 _WRITE_BYTES = 8 << 20
-_COUNTERS = ("next_key", "inserted", "sampled", "streams", "largest_mass", "balance")
+_COUNTERS = dict.fromkeys(("inserted", "sampled", "streams", "balance"), 2**62) | {
+    "next_key": 2**52,  # Serials travel as float64.
+    "largest_mass": math.inf,
+}
 
 _log = logging.getLogger("headrace")
 
@@ -54,8 +57,8 @@ class Restoration:
             self._plan()
 
     def _check(self) -> None:
-        for name in _COUNTERS:
-            if not -(2**62) < self.saved[name] < (math.inf if name == "largest_mass" else 2**62):
+        for name, limit in _COUNTERS.items():
+            if not -(2**62) < self.saved[name] < limit:
                 raise ValueError(f"{name} is out of range")
         if not 0 <= (self.saved["alpha"] or 0) < math.inf:
             raise ValueError("alpha is out of range")

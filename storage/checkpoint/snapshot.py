@@ -14,7 +14,7 @@ from headrace.storage.checkpoint.archive import Archive, ArchiveWriter, Entry
 from headrace.storage.errors import CheckpointError
 from headrace.storage.ring import kernels
 from headrace.storage.ring.layout import Layout
-from headrace.storage.ring.ring import NO_IDS, Ring
+from headrace.storage.ring.ring import NO_IDS, Ring, serials_of
 from headrace.storage.sample.items import on_host
 from headrace.storage.sample.rings import Rings
 from headrace.storage.schema import DTYPES, Array, Arrays, Field, Key, Schema, check_keys
@@ -33,7 +33,7 @@ class Chunk:
     frames: dict[Key, tuple[Array, Array]] = field(default_factory=dict)
 
 
-def plan_rounds(layout: Layout, held: Sequence[range]) -> list[list[range]]:
+def plan_rounds(layout: Layout, held: Sequence[range | Array]) -> list[list[range | Array]]:
     """For each round, the serials of each shard's chunk."""
     shard_bytes = max(map(len, held)) * layout.reserved_data_bytes / layout.rows
     rounds = int(shard_bytes * max(1, len(held) / _ROUND_CHUNKS) // _CHUNK_BYTES) + 1
@@ -43,25 +43,34 @@ def plan_rounds(layout: Layout, held: Sequence[range]) -> list[list[range]]:
     ]
 
 
-def export(ring: Ring, rows: range) -> Chunk:
+def export(ring: Ring, rows: range | Array) -> Chunk:
     """Copy rows that the ring holds for a save, and free them for eviction."""
-    if not rows or ring.origin > rows.stop:
+    if not len(rows) or ring.origin > rows[-1] + 1:
         return Chunk()  # In the second case, they were lost with their machine.
-    slots, ids = ring.slots(rows.start, rows.stop), ring.ids(np.arange(rows.start, rows.stop))
-    gather = Rings(ring.layout, {ring.shard: ring}).gathers.to(None)
+    serials, rings = serials_of(rows), Rings(ring.layout, {ring.shard: ring})
+    slots, ids, keys = serials % ring.capacity, ring.ids(serials), tuple(ring.layout.columns)
+    leaves = rings.unchanged(lambda: rings.gathers.to(None)(ids, keys), wait=True)
     chunk = Chunk(ring.links[slots] & (1 << kernels.RUN_SHIFT) - 1)
-    chunk.columns = {k: on_host(v) for k, v in gather(ids, tuple(ring.layout.columns)).items()}
+    chunk.columns = {key: on_host(leaf) for key, leaf in leaves.items()}
     chunk.masses = ring.tree.leaves[slots] if ring.tree else None
     for store in ring.frames:
         numbers, refs = np.unique(store.refs[slots], return_inverse=True)
         frames = ring.columns.read_frames(store.pool, numbers)
         chunk.frames[store.pool.key] = frames, refs.astype(np.int32)
-    if ring.tail > rows.start:
+    if ring.tail > rows[0]:
         raise CheckpointError(
             f"The save stalled for so long that shard {ring.shard} overwrote its rows."
         )
-    ring.hold(rows.stop)
+    ring.hold(int(rows[-1]) + 1)
     return chunk
+
+
+def close_gaps(chunk: Chunk, rows: Array, saved: Array) -> None:
+    """Make the links of a queue's chunk count only the `saved` serials, which are the unread."""
+    targets = rows + (chunk.links >> 2)
+    places = saved.searchsorted(targets).clip(max=len(saved) - 1)
+    distances = np.where(saved[places] == targets, places - saved.searchsorted(rows), 0)
+    chunk.links = distances << 2 | chunk.links & 3
 
 
 def add_chunk(archive: ArchiveWriter, schema: Schema, chunk: Chunk) -> Entry:

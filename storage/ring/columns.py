@@ -20,6 +20,9 @@ class Columns(Protocol):
     def write(self, leaves: Mapping[Key, Leaf], select: Array, slots: Array) -> None:
         """Start copying the selected rows into consecutive slots, which may wrap once."""
 
+    def rewrite(self, leaves: Mapping[Key, Leaf], select: Array, slots: Array) -> None:
+        """The same for some keys, into any slots. Where one is repeated, the last row wins."""
+
     def write_frames(self, pool: Pool, sources: Array, numbers: Array) -> None:
         """Start copying the frames at host addresses into the pool."""
 
@@ -54,6 +57,11 @@ class HostColumns:
         if plan := [leaves[key].place + target for key, target in self._targets.items()]:
             inner = next(iter(leaves.values())).grid[1]
             kernels.scatter_rows(np.array(plan), inner, select, slots, self._segment.bytes, True)
+
+    def rewrite(self, leaves: Mapping[Key, Leaf], select: Array, slots: Array) -> None:
+        plan = np.array([leaf.place + self._targets[key] for key, leaf in leaves.items()])
+        inner = next(iter(leaves.values())).grid[1]
+        kernels.scatter_rows(plan, inner, select, slots, self._segment.bytes, False)
 
     def write_frames(self, pool: Pool, sources: Array, numbers: Array) -> None:
         nbytes = pool.frame.nbytes

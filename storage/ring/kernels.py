@@ -29,8 +29,9 @@ META, CAPACITY, LINKS, DATA, DEPTH, SUMS = range(6)
 MAX_DEPTH = 14
 MINIMA = SUMS + MAX_DEPTH
 COLUMNS = MINIMA + MAX_DEPTH
-# Byte offsets of the two counters from META.
-TAIL, HEAD = 0, 8
+# Byte offsets of the counters from META.
+TAIL, HEAD, VERSION = 0, 8, 56
+TOKEN_BITS = 31  # Of a claim on a queue's row. The others say when it lapses.
 # Parts of a link. The flags are schema.py's, repeated here for numba's cache.
 ENDS, TERMINATES, GAP = 1, 2, 4
 RUN_SHIFT = 42
@@ -454,11 +455,42 @@ def mark_valid(table, shift, ids, valid):
     """Mark the ids that are still in their rings. Returns how many are not."""
     stale = 0
     for k in range(len(ids)):
-        meta = table[ids[k] & ((1 << shift) - 1), META]
-        serial = ids[k] >> shift
-        valid[k] = serial < _load_counter(meta + HEAD) and serial >= _load_counter(meta + TAIL)
+        shard, serial = ids[k] & ((1 << shift) - 1), ids[k] >> shift
+        meta = table[shard, META] if shard < len(table) else 0
+        valid[k] = meta != 0 and _load_counter(meta + HEAD) > serial >= _load_counter(meta + TAIL)
         stale += not valid[k]
     return stale
+
+
+@_kernel("read", "(i8[,],)")
+def versions(table):
+    """The sum of the rings' versions, or -1 while rows are being rewritten in any."""
+    total = 0
+    for shard in range(len(table)):
+        if table[shard, META]:
+            version = _load_counter(table[shard, META] + VERSION)
+            if version & 1:
+                return -1
+            total += version
+    return total
+
+
+@_kernel("read", "(i8, f8[])")
+def uniform(seed, out):
+    """Fill `out` with random numbers in [0, 1)."""
+    for k in range(len(out)):
+        out[k] = _random(seed + k)
+
+
+@_kernel("read", "(i8[], i8, i8, i8[], i8[,])")
+def find_rows(row, shift, shard, ids, found):
+    """Put the place and the slot of each of a ring's rows among `ids` into `found`'s two lines."""
+    tail, head, count = _load_counter(row[META] + TAIL), _load_counter(row[META] + HEAD), 0
+    for k in range(len(ids)):
+        if ids[k] & ((1 << shift) - 1) == shard and tail <= ids[k] >> shift < head:
+            found[0, count], found[1, count] = k, (ids[k] >> shift) % row[CAPACITY]
+            count += 1
+    return count
 
 
 @_kernel("read", "(i8[,], i8, i8[], i8[,], i8, i8[])", nogil=True)
@@ -680,6 +712,47 @@ def match_frames(current, following, chains, last_frames, last_codes, nbytes, co
         for p in range(stack):
             last_frames[chain, p], last_codes[chain, p] = frames[stack + p], codes[k, stack + p]
     return count
+
+
+@_kernel("queue", "(i8[], i8[], i8, i8, i8, b1, b1, i8[,])")
+def claim(links, states, tail, head, mark, cross, flush, runs):
+    """Fill lines of `runs` with linked, unread serials, and mark those. Returns how many lines."""
+    capacity, count = len(links), 0
+    for first in range(tail, head):
+        if count == len(runs):
+            break
+        serial, length, whole = first, 0, True
+        while length < runs.shape[1] and not states[serial % capacity]:
+            runs[count, length], word = serial, links[serial % capacity]
+            serial, length = serial + (word >> 2 & DISTANCE), length + 1
+            if word & ENDS and not cross:
+                break
+            if not word >> 2:
+                whole = length == runs.shape[1]
+                break
+        for step in range(length):
+            if whole or flush:
+                states[runs[count, step] % capacity] = mark
+            else:
+                runs[count, step] = -1
+        count += length > 0 and (whole or flush)
+    return count
+
+
+@_kernel("queue", "(i8[], i8, i8, i8, b1, i8)")
+def settle(states, tail, reach, token, read, now):
+    """End a token's claim. Returns the oldest serial that isn't read, and the read rows past it."""
+    oldest, ahead = tail, 0
+    for serial in range(tail, reach):
+        slot = serial % len(states)
+        if states[slot] > 0:
+            if states[slot] & (1 << TOKEN_BITS) - 1 == token:
+                states[slot] = -1 if read else 0
+            elif states[slot] >> TOKEN_BITS < now:
+                states[slot] = -1
+        if states[slot] < 0:
+            oldest, ahead = (oldest + 1, ahead) if oldest == serial else (oldest, ahead + 1)
+    return oldest, ahead
 
 
 @_kernel("restore", "(i8[], i8[])")

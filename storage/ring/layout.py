@@ -15,6 +15,7 @@ HEADER_BYTES = 512
 WRITERS = 1024  # Writers whose latest write a ring remembers, to drop a repeat.
 _SMALL = 256  # Bytes up to which a field joins the record.
 _PAGE = 4096
+_REDO_ROWS, _REDO_BYTES = 4096, 1 << 20  # What is rewritten at a time, unless one row is larger.
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Spec:
     directory: str | None = None
     devices: tuple[str, ...] = ()
     pin_memory: bool | None = None
+    queue: bool = False
 
     @property
     def shift(self) -> int:
@@ -37,8 +39,8 @@ class Spec:
 
     @property
     def may_refuse(self) -> bool:
-        """Whether a ring may turn down rows that fit the schema."""
-        return self.compact
+        """Whether a ring may turn down rows that fit the schema, for now or for good."""
+        return self.compact or self.queue
 
     def shard_capacity(self, shard: int) -> int:
         return self.capacity // self.shards + (shard < self.capacity % self.shards)
@@ -84,6 +86,18 @@ class Levels:
     minima: list[int]
 
 
+@dataclass(frozen=True)
+class Redo:
+    """The offsets in meta of a rewrite's record, which has room for `rows` and for `nbytes`."""
+
+    count: int
+    keys: int
+    slots: int
+    values: int
+    rows: int
+    nbytes: int
+
+
 class Layout:
     """The offsets that all shards of a buffer share."""
 
@@ -101,6 +115,8 @@ class Layout:
             self.backward = self._meta(self.rows * 8)
         stacks = _stacks(spec, schema) if spec.compact else {}
         self._lay_columns({k: f for k, f in schema.items() if _twin(k) not in stacks})
+        self.redo = self._lay_redo()
+        self.claims = self._meta(64 + self.rows * 8) if spec.queue else 0
         self.column_bytes = self.data_bytes
         self.pools = [self._lay_pool(key, stack) for key, stack in stacks.items()]
 
@@ -112,6 +128,13 @@ class Layout:
         offset = self.meta_bytes
         self.meta_bytes = aligned(offset + nbytes)
         return offset
+
+    def _lay_redo(self) -> Redo:
+        rows = min(self.rows, _REDO_ROWS)
+        row_bytes = max(1, sum(self.schema[key].nbytes for key in self.columns))
+        nbytes = max(row_bytes, min(rows * row_bytes, _REDO_BYTES))
+        count, keys = self._meta(8), self._meta(len(self.schema))
+        return Redo(count, keys, self._meta(rows * 8), self._meta(nbytes), rows, nbytes)
 
     def _lay_tree(self) -> Levels:
         levels, width = Levels(self._meta(64), [], []), self.rows

@@ -20,11 +20,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.storage.errors import CapacityError, DiskError
+from headrace.storage.errors import CapacityError, DiskError, OptionError
 from headrace.storage.ring import kernels
+from headrace.storage.ring.claims import Claims
 from headrace.storage.ring.columns import Columns
 from headrace.storage.ring.frames import Frames, Matches
 from headrace.storage.ring.layout import Layout
+from headrace.storage.ring.rewriter import Rewriter
 from headrace.storage.ring.rows import Rows
 from headrace.storage.ring.starts import StartIndex
 from headrace.storage.ring.tree import Tree
@@ -33,7 +35,7 @@ from headrace.storage.schema import Array
 from headrace.storage.shm.memory import Segment
 from headrace.storage.shm.mutex import BRIEFLY, BusyError, Mutex
 
-_TAIL, _HEAD, _SIZE, _ORIGIN, _DIRTY, _HOLD, _LEASE = range(7)  # Words of the header.
+_TAIL, _HEAD, _SIZE, _ORIGIN, _DIRTY, _HOLD, _LEASE, _VERSION = range(8)  # Words of the header.
 _WRITE_MUTEX, _STARTS, _PRIORITY_MUTEX = 128, 256, 320  # Offsets in it.
 _LEASE_NS = 30 * 10**9
 
@@ -80,6 +82,7 @@ class Status(NamedTuple):
     mass: float = 0
     least: float = 0
     largest: float = 0
+    jammed: float = 0  # Whether a queue's writer waits for learners.
 
 
 class Ring:
@@ -109,6 +112,8 @@ class Ring:
         places = meta.address, self.capacity, meta.address + layout.links
         self.addresses[: kernels.DEPTH] = *places, data.address if data else 0
         self.frames = [Frames(pool, self.capacity, meta, data, columns) for pool in layout.pools]
+        self.claims = Claims(layout, meta, self.links) if layout.spec.queue else None
+        self._rewriter = Rewriter(layout, meta, columns)
         self.tree: Tree | None = None
         self.starts: StartIndex | None = None
         self._backward = NO_IDS
@@ -147,8 +152,9 @@ class Ring:
         nbytes = self.layout.meta_bytes + self.layout.reserved_data_bytes
         nbytes += sum(frames.grown_bytes for frames in self.frames)
         head, tree = self.head, self.tree
-        masses = (tree.total, tree.least, tree.largest) if tree else (self.size, 0, 0)
-        return Status(self.size, self.tail, head, head - self.origin, nbytes, *masses)
+        masses = (tree.total, tree.least, tree.largest) if tree else (float(self.size), 0.0, 0.0)
+        jammed = bool(self.claims and self.claims.jammed(self.capacity - head + self.tail))
+        return Status(self.size, self.tail, head, head - self.origin, nbytes, *masses, jammed)
 
     def slots(self, first: int, end: int) -> Array:
         """The slots of the serials in `[first, end)`."""
@@ -167,7 +173,7 @@ class Ring:
         """
         self._mutex.acquire(wait=wait, limit=BRIEFLY)
         try:
-            if self._words[_DIRTY] and not wait:
+            if (self._words[_DIRTY] or self._words[_VERSION] & 1) and not wait:
                 raise BusyError
             if self.tree:
                 self.tree.lock(wait=wait)
@@ -175,6 +181,8 @@ class Ring:
                     self.tree.unlock()
             if self._words[_DIRTY]:
                 self._repair()
+            if self._words[_VERSION] & 1:
+                self._rewriter.finish()
         except BaseException:
             self._mutex.release()
             raise
@@ -200,10 +208,34 @@ class Ring:
         """Raise if the write must wait or can't be stored. Returns None for a repeat."""
         if write.id and self.writers.position(write.id.writer) >= write.id.position:
             return None
+        if self.claims:
+            if len(write.select) > self.capacity:
+                raise OptionError(
+                    f"hr.Fifo() would lose some of these rows: {len(write.select):,} go to shard "
+                    f"{self.shard}, which holds {self.capacity:,}. Raise capacity, or write fewer."
+                )
+            self.settle()
         self._check_evictable(self.head + len(write.select) - self.capacity)
         if self.frames and len(write.select) > self.capacity:
             write = write.newest(self.capacity)
-        return [self._match(frames, write) for frames in self.frames]
+        matches = [self._match(frames, write) for frames in self.frames]
+        if self.claims:
+            self._check_unread(self.claims, len(write.select), matches)
+        return matches
+
+    def _check_unread(self, claims: Claims, rows: int, matches: list[Matches]) -> None:
+        """A queue evicts only what has been read."""
+        for frames, match in zip(self.frames, matches, strict=True):
+            if (shortfall := len(match.fresh) - frames.available) > 0 and not frames.grow(
+                shortfall
+            ):
+                rows = self.capacity
+        if rows > self.capacity - self.head + self.tail:
+            claims.want(rows)
+            raise BusyError(
+                f"learners to take rows: shard {self.shard} of the queue holds {self.size:,} "
+                "unread ones, and has no room for more."
+            )
 
     def store(self, write: Write, matches: list[Matches] | None) -> None:
         """Carry out a write that was checked, without letting go of the lock in between."""
@@ -232,6 +264,8 @@ class Ring:
         tail = self.tail
         kernels.link(self.links, self._backward, write.chains, write.last, write.flags, first, tail)
         self.columns.finish()
+        if self.claims:
+            self.claims.states[slots] = 0
         if self.tree:
             masses = (self.tree.largest or 1.0) if write.masses is None else write.masses
             self.tree.assign(slots, masses)
@@ -240,8 +274,12 @@ class Ring:
         if write.id:
             self.writers.note(write.id, end)
         self._move(_HEAD, end)
-        self._words[_SIZE] = end - self.tail
+        self._count_rows()
         self._words[_DIRTY] = 0
+
+    def _count_rows(self) -> None:
+        read = self.claims.read_ahead if self.claims else 0
+        self._words[_SIZE] = self.head - self.tail - read
 
     def _move(self, counter: int, serial: int) -> None:
         kernels.add(self.meta.address + counter * 8, serial - self._words[counter])
@@ -296,6 +334,7 @@ class Ring:
         for frames in self.frames:
             frames.rebuild(slots)
         self._words[_SIZE] = head - tail
+        self.settle()
         self._words[_DIRTY] = 0
 
     def clear(self, next_serial: int = 0) -> None:
@@ -307,6 +346,32 @@ class Ring:
             self._words[_ORIGIN] += skipped
             self._move(_TAIL, self.head + skipped)
             self._repair()
+
+    def settle(self, token: int = -1, read: bool = False) -> None:
+        """End a claim on a queue's rows, and evict those that are read. It needs the lock."""
+        if self.claims:
+            dirty, self._words[_DIRTY] = self._words[_DIRTY], 1
+            oldest = self.claims.settle(self.tail, token, read=read)
+            self._evict(min(oldest, self._words[_HOLD]) if self._held(oldest) else oldest)
+            self.claims.read_ahead += oldest - self.tail  # What a save keeps from eviction.
+            self._count_rows()
+            self._words[_DIRTY] = dirty
+
+    def held(self) -> range | Array:
+        """The serials of its rows: for a queue, of the unread ones. It needs the lock."""
+        if self.claims is None:
+            return range(self.tail, self.head)
+        return np.flatnonzero(self.claims.states[self.slots(self.tail, self.head)] >= 0) + self.tail
+
+    def rewrite(self, ids: Array, rows: Rows, *, wait: bool) -> None:
+        """Give those of the ids that are this shard's, and not evicted, the values of `rows`."""
+        found, shift = np.empty((2, len(ids)), np.int64), self.layout.spec.shift
+        self.lock(wait=wait)
+        try:
+            if count := kernels.find_rows(self.addresses, shift, self.shard, ids, found):
+                self._rewriter.rewrite(rows, found[0, :count], found[1, :count])
+        finally:
+            self.unlock()
 
     def set_masses(self, ids: Array, masses: Array, *, wait: bool = True) -> None:
         """Set the masses of those ids that are this shard's and not evicted."""
@@ -328,21 +393,28 @@ class Ring:
         if self.tree:
             self.tree.assign(NO_IDS, mass)
 
-    def begin_hold(self) -> range:
+    def begin_hold(self) -> range | Array:
         """Keep the present rows from eviction, for one save at a time. Returns their serials."""
         with self.locked():
             self._check_evictable(self.head + 1)
             self.hold(self.tail)
-            return range(self.tail, self.head)
+            return self.held()
 
     def hold(self, serial: int | None) -> None:
         """Free the held rows before `serial`, or all. A hold lapses unless it is renewed."""
         self._words[_HOLD] = serial or 0
         self._words[_LEASE] = 0 if serial is None else time.monotonic_ns() + _LEASE_NS
 
+    def _held(self, tail: int) -> bool:
+        return tail > self._words[_HOLD] and time.monotonic_ns() < self._words[_LEASE]
+
     def _check_evictable(self, tail: int) -> None:
-        if tail > self._words[_HOLD] and time.monotonic_ns() < self._words[_LEASE]:
+        if self._held(tail):
             raise BusyError(f"a save to copy the oldest rows of shard {self.shard}.")
+
+
+def serials_of(rows: range | Array) -> Array:
+    return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
 
 
 def write_all(writes: Sequence[tuple[Ring, Write]], *, wait: bool) -> None:

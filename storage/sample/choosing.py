@@ -8,7 +8,7 @@ import random
 
 import numpy as np
 
-from headrace.storage.ring.ring import NO_IDS
+from headrace.storage.ring.ring import NO_IDS, serials_of
 from headrace.storage.sample.rings import Rings
 from headrace.storage.sample.sampler import Drawn, Sampler, checked_mass
 from headrace.storage.sample.windows import Window
@@ -43,7 +43,9 @@ class Chooser:
                 continue
             if tried + asked > _QUICK_DRAWS and not wait:
                 raise BusyError
-            if asked > 4 * count + 64 and (listed := self._listed(window, count, tried + asked)):
+            if asked > 4 * count + 64 and (
+                listed := self._listed(window, count, tried + asked, wait)
+            ):
                 return listed
             if not accepted and tried >= _AT_A_TIME:
                 break
@@ -86,10 +88,13 @@ class Chooser:
                 tree.repair(wait=wait)
         return self._sampler.draw_from(rings, count, self._seeds.getrandbits(62))
 
-    def _listed(self, window: Window, count: int, draws: int) -> Drawn | None:
+    def _listed(self, window: Window, count: int, draws: int, wait: bool) -> Drawn | None:
         """Draw from a list of all starts, if it can be made, and for less than `draws` cost."""
         rings = self._rings
-        if sum(len(window.candidates(rings, ring)) for ring in rings.by_shard.values()) > draws:
+        if (
+            sum(len(window.candidates(rings, ring, wait)) for ring in rings.by_shard.values())
+            > draws
+        ):
             return None
         if (weighed := self._weigh(window)) is None:
             return None
@@ -105,10 +110,10 @@ class Chooser:
         """Every start with its mass, or None if the sampler can't weigh single rows."""
         starts, masses = [NO_IDS], [np.empty(0)]
         for shard in self._rings.views():
-            candidates = window.candidates(self._rings, self._rings.by_shard[shard.index])
+            candidates = window.candidates(self._rings, self._rings.by_shard[shard.index], True)
             for first in range(0, len(candidates), _AT_A_TIME):
                 some = candidates[first : first + _AT_A_TIME]
-                rows = np.arange(some.start, some.stop) if isinstance(some, range) else some
+                rows = serials_of(some)
                 rows = rows[window.can_start(self._rings, shard.ids(rows))]
                 if (weights := self._sampler.masses(shard, rows)) is None:
                     return None

@@ -1,6 +1,7 @@
 """The order of rows for sampling without replacement, in constant memory."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -26,6 +27,7 @@ class Passes:
         self._lock = threading.Lock()
         self._ready = np.empty(0, np.int64)
         self._withheld: list[Array] = []
+        self._returned: deque[Array] = deque()
         self._place = self._half_bits = 0
         self._tails = self._heads = self._ends = np.zeros(1, np.int64)
 
@@ -35,6 +37,8 @@ class Passes:
         The rows of `absent` shards keep their turn, and the pass isn't over until they have had it.
         """
         with self._lock:
+            while self._returned:
+                self._ready = np.append(self._returned.popleft(), self._ready)
             if self._withheld:
                 withheld = np.concatenate(self._withheld)
                 self._ready, self._withheld = np.append(self._held(withheld), self._ready), []
@@ -50,9 +54,11 @@ class Passes:
             return ids
 
     def give_back(self, ids: Array) -> None:
-        """Return ids that the caller never got, so that they come next."""
-        with self._lock:
-            self._ready = np.concatenate([ids, self._ready])
+        """Return ids that the caller never got, so that they come next.
+
+        It takes no lock, as the garbage collector may call it from inside `take`.
+        """
+        self._returned.append(ids)
 
     def _over(self) -> bool:
         if not self.number or self._place >= 1 << 2 * self._half_bits:

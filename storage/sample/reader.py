@@ -21,7 +21,7 @@ from headrace.storage.sample.items import Items, join
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.rings import Rings
 from headrace.storage.sample.sampler import Drawn, Sampler
-from headrace.storage.schema import Array
+from headrace.storage.schema import MASK, Array, Key
 from headrace.storage.shm.mutex import BusyError
 
 QUICK_BYTES = 32 << 20  # Up to here a copy takes a few milliseconds, and may run on a loop.
@@ -55,7 +55,7 @@ class Reader:
                 if not self._chooser.may_have_missed(request.window):
                     return None
                 break
-            shares.append(items := self._read(gather, request, drawn))
+            shares.append(items := self._read(gather, request, drawn, wait))
             if not (count := count - len(items.ids)):
                 return items if len(shares) == 1 else join(shares)
         if not wait:
@@ -65,7 +65,7 @@ class Reader:
                 drawn = self._chooser.choose(request.window, count, wait, locked=True)
                 if not len(drawn.ids):
                     return None
-                shares.append(self._read(gather, request, drawn))
+                shares.append(self._read(gather, request, drawn, wait))
                 count -= len(shares[-1])
         return join(shares)
 
@@ -73,7 +73,7 @@ class Reader:
         """The items that start at these ids, leaving out those that can't be had."""
         gather = self.gather_for(request, len(starts), device, wait)
         starts = starts[self.startable(request, starts, wait=wait)]
-        return self._read(gather, request, Drawn(starts)) if len(starts) else None
+        return self._read(gather, request, Drawn(starts), wait) if len(starts) else None
 
     def startable(self, request: Request, ids: Array, wait: bool) -> Array:
         """Which of these rows are still there, and start an item."""
@@ -93,17 +93,25 @@ class Reader:
             raise BusyError
         return self.rings.gathers.to(device, wait=wait)
 
-    def _read(self, gather: Gather, request: Request, starts: Drawn) -> Items:
-        ids = request.window.rows(self.rings, starts.ids)
-        items = Items(*starts, self.leaves(gather, request, ids))
-        valid, stale = self.rings.valid(starts.ids)
-        return items.select(valid.nonzero()[0]) if stale else items
+    def _read(self, gather: Gather, request: Request, starts: Drawn, wait: bool) -> Items:
+        items = self.items(gather, request, request.window.rows(self.rings, starts.ids), wait)
+        items.masses = starts.masses
+        return self.still_held(items)
 
-    def leaves(self, gather: Gather, request: Request, ids: Array) -> dict[Any, Any]:
-        """All keys of the items that have these rows."""
-        leaves = gather(ids, request.keys)
-        for lookahead in request.lookaheads:
-            leaves |= lookahead.derive(self.rings, gather, ids, self._seeds.getrandbits(62))
+    def items(self, gather: Gather, request: Request, ids: Array, wait: bool) -> Items:
+        """The items that have these rows. Pass them through `still_held`."""
+
+        def copy_rows() -> dict[Key, Any]:
+            leaves = gather(ids, request.keys)
+            for lookahead in request.lookaheads:
+                leaves |= lookahead.derive(self.rings, gather, ids, self._seeds.getrandbits(62))
+            return leaves
+
+        leaves = self.rings.unchanged(copy_rows, wait=wait)
         if request.window.padded:
-            leaves |= request.window.derive(ids)
-        return leaves
+            leaves[MASK] = ids >= 0
+        return Items(ids[:, 0].copy() if ids.ndim > 1 else ids, None, leaves)
+
+    def still_held(self, items: Items) -> Items:
+        valid, stale = self.rings.valid(items.ids)
+        return items.select(valid.nonzero()[0]) if stale else items

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from headrace.storage.errors import SchemaError, key_name
 from headrace.storage.ring.columns import Gather
 from headrace.storage.ring.layout import Layout
+from headrace.storage.sample.items import Items
 from headrace.storage.sample.rings import Rings
 from headrace.storage.sample.windows import Window
-from headrace.storage.schema import INDEX, MASK, PRIORITY_WEIGHT, Array, Key, Schema, narrow
+from headrace.storage.schema import INDEX, MASK, PRIORITY_WEIGHT, Array, Field, Key, Schema, narrow
 
 
 class Lookahead(ABC):
@@ -63,7 +66,7 @@ class Request:
         """Refuses a request that the stored keys can't serve."""
         stored = layout.schema
         window.check(stored)
-        keys = keys and [key for key in keys if key in stored or key not in _ADDED]
+        keys = keys and [key for key in keys if key in stored or key not in added(layout, window)]
         wanted = narrow(stored, keys, "keys=")
         if window.padded:
             check_unstored(MASK, wanted)
@@ -77,8 +80,20 @@ class Request:
         return cls(window, None if len(own) == len(stored) else own, fitted, fields, nbytes, work)
 
 
-_ADDED = (INDEX, PRIORITY_WEIGHT, MASK)
 _ID_BYTES = 32  # For each row, in the ids and the index beside its keys.
+
+
+def added(layout: Layout, window: Window) -> list[Key]:
+    """The keys that a batch has beside the stored ones."""
+    masked = window.padded or (window.length and layout.spec.queue)
+    return [INDEX] + [PRIORITY_WEIGHT] * (layout.spec.alpha is not None) + [MASK] * bool(masked)
+
+
+def no_items(request: Request) -> Items:
+    shape = (0, request.window.length) if request.window.length else (0,)
+    fields = request.fields | ({MASK: Field((), "bool")} if request.window.padded else {})
+    leaves = {key: np.empty(shape + field.shape, field.numpy) for key, field in fields.items()}
+    return Items(np.empty(0, np.int64), None, leaves)
 
 
 def check_unstored(key: Key, wanted: Schema) -> None:

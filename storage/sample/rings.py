@@ -2,20 +2,25 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from headrace.storage.errors import missing_key
 from headrace.storage.ring import kernels
 from headrace.storage.ring.layout import Layout
-from headrace.storage.ring.ring import Ring
+from headrace.storage.ring.ring import Ring, serials_of
 from headrace.storage.ring.tree import Tree
 from headrace.storage.sample.gathers import Gathers
 from headrace.storage.sample.items import on_host
 from headrace.storage.schema import Array, Key, as_key
+from headrace.storage.shm.mutex import BusyError
+
+T = TypeVar("T")
+
+_TRIES = 3  # Copies that rewrites may overtake before the reader takes the locks.
 
 
 class Reached(NamedTuple):
@@ -95,6 +100,18 @@ class Rings:
         """One key's values, on the host."""
         return on_host(self.gathers.to(None)(ids, (key,))[key])
 
+    def unchanged(self, copy_rows: Callable[[], T], *, wait: bool) -> T:
+        """The result of a copy during which no row was rewritten."""
+        for _ in range(_TRIES):
+            if (before := kernels.versions(self.table)) >= 0:
+                result = copy_rows()
+                if kernels.versions(self.table) == before:
+                    return result
+        if not wait:
+            raise BusyError
+        with self.locked():
+            return copy_rows()
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keep writers out."""
@@ -126,7 +143,7 @@ class ShardView:
         name, rows = as_key("read()", key), self.rows if rows is None else rows
         if name not in (schema := self.rings.layout.schema):
             raise missing_key(name, "The sampler", schema)
-        numbers = np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
+        numbers = serials_of(rows)
         if not len(numbers):
             return np.empty((0, *schema[name].shape), schema[name].numpy)
         return self.rings.column(name, self.ids(np.asarray(numbers, np.int64)))

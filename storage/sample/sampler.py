@@ -50,9 +50,10 @@ class Sampler(ABC):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if vars(cls).keys() & {"mass", "draw"}:  # The faster ways of its parent no longer hold.
+        if vars(cls).keys() & {"mass", "draw"}:  # The faster ways of a built-in no longer hold.
             for name in {"masses", "draw_from", "mass_of"} - vars(cls).keys():
-                setattr(cls, name, vars(Sampler)[name])
+                if getattr(cls, name).__module__.startswith("headrace."):
+                    setattr(cls, name, vars(Sampler)[name])
 
     def shape_rings(self, spec: Spec) -> Spec:
         """Ask for what the rings must keep for this sampler."""

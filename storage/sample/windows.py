@@ -1,13 +1,13 @@
 """Windows turn the ids that a sampler chose into the rows of each item."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from headrace.storage.ring.ring import Ring
 from headrace.storage.sample.rings import Rings
-from headrace.storage.schema import MASK, Array, Key, Schema
+from headrace.storage.schema import Array, Schema
 
 
 @dataclass(frozen=True)
@@ -16,12 +16,14 @@ class Window:
 
     Attributes:
         length: The rows of a sequence, or None for an item with no time axis.
+        cross: Whether a sequence runs on into its env's next episode.
     """
 
     length: int | None = None
+    cross: bool = False
 
     selective: ClassVar[bool] = False  # Whether some rows can't start an item.
-    padded: ClassVar[bool] = False  # Whether an item may end early.
+    padded: ClassVar[bool] = False  # Whether an item may end early, and so carries a mask.
     narrows: ClassVar[bool] = False  # Whether `narrow` can help a sampler of priorities.
 
     def check(self, schema: Schema) -> None:
@@ -31,15 +33,11 @@ class Window:
         """The ids to gather: `[items]` or `[items, length]`, with -1 past a sequence's end."""
         return starts
 
-    def derive(self, ids: Array) -> dict[Key, Any]:
-        """The keys that it adds to the gathered ones."""
-        return {MASK: ids >= 0} if self.padded else {}
-
     def can_start(self, rings: Rings, starts: Array) -> Array:
         """For a selective window: which of these rows start an item."""
         return np.ones(len(starts), bool)
 
-    def candidates(self, rings: Rings, ring: Ring) -> range | Array:
+    def candidates(self, rings: Rings, ring: Ring, wait: bool) -> range | Array:
         """For a selective window: the serials among which all of a ring's starts are."""
         return range(ring.tail, ring.head)
 
@@ -56,7 +54,7 @@ class Window:
 class Padded(Window):
     """Up to `length` steps of one episode, from any row."""
 
-    length: int
+    length: int = 1
     padded = True
 
     def rows(self, rings: Rings, starts: Array) -> Array:
@@ -67,8 +65,7 @@ class Padded(Window):
 class Consecutive(Window):
     """Exactly `length` steps of one episode or, with `cross`, of one env."""
 
-    length: int
-    cross: bool = False
+    length: int = 1
     selective = narrows = True
 
     def rows(self, rings: Rings, starts: Array) -> Array:

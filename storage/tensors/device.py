@@ -55,6 +55,19 @@ class DeviceColumns:
                 target = column[slot : slot + len(part)]
                 self.stream.run(partial(target.copy_, part, non_blocking=True))
 
+    def rewrite(self, leaves: Mapping[Key, Leaf], select: Array, slots: Array) -> None:
+        slots, lasts = np.unique(
+            slots[::-1], return_index=True
+        )  # A GPU writes repeats in any order.
+        place = self.memory.device
+
+        def copy(column: torch.Tensor, rows: Array) -> None:
+            column.index_copy_(0, _on(place, slots), _words(rows, column.dtype).to(place))
+
+        for key, leaf in leaves.items():
+            if leaf.field.nbytes:
+                self.stream.run(partial(copy, self.columns[key], leaf.take(select[::-1][lasts])))
+
     def write_frames(self, pool: Pool, sources: Array, numbers: Array) -> None:
         if not len(sources):
             return

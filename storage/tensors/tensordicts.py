@@ -153,10 +153,20 @@ def _as_tensor(key: Key, value: Any) -> torch.Tensor:
     )
 
 
-def as_rows(data: Any, *, single: bool = False) -> Rows:
-    """Describe a user's data without copying it. `single` is for one row with no batch axis."""
+def leaves_of(data: Any) -> dict[Key, torch.Tensor]:
+    """`flatten`, for a user's rows."""
+    _check_rows(data)
+    return flatten(data)
+
+
+def _check_rows(data: Any) -> None:
     if not _is_branch(data):
         raise SchemaError(f"Rows must be a TensorDict or a dict, not {type(data).__name__}.")
+
+
+def as_rows(data: Any, *, single: bool = False) -> Rows:
+    """Describe a user's data without copying it. `single` is for one row with no batch axis."""
+    _check_rows(data)
     shape = None if isinstance(data, dict) else getattr(data, "batch_size", None)
     if shape is not None and len(shape) not in ((0,) if single else (1, 2)):
         wanted = "add() takes one row, []" if single else "extend() takes [rows] or [envs, time]"

@@ -111,7 +111,7 @@ def prepare(
         lacking = [key for key in _FLAGS + _ORIGINS * (not collected) if key not in rows.leaves]
         _fill(data, lacking if schema is None else [key for key in lacking if key in schema])
     if store_keys is not None:
-        rows.leaves = {key: rows.leaves[key] for key in narrow(rows.schema, store_keys)}
+        rows.leaves = {key: rows.leaves[key] for key in storable(rows.schema, alpha, store_keys)}
         data.blanks = [key for key in data.blanks if key in rows.leaves]
     check_unreserved(rows.leaves, alpha)
     return data
@@ -125,6 +125,8 @@ def masses_in(rows: Rows, alpha: float) -> Array:
 def storable(schema: Schema, alpha: float | None, store_keys: Collection[Key] | None) -> Schema:
     """What a buffer with these options would store of such rows."""
     own = {key: field for key, field in schema.items() if alpha is None or key != PRIORITY}
+    if store_keys is not None and alpha is not None:
+        store_keys = [key for key in store_keys if key != PRIORITY]
     check_unreserved(own := narrow(own, store_keys), alpha)
     return own
 

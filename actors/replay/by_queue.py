@@ -1,0 +1,142 @@
+"""Sampling from a queue: claiming the oldest unread rows on every machine.
+
+A claim is settled however its call ends, so only a learner that dies loses rows.
+"""
+
+import asyncio
+import contextlib
+from concurrent.futures import Future
+from typing import Any
+
+from headrace.actors.replay.client import Client
+from headrace.actors.replay.nodes import Node
+from headrace.actors.replay.selection import Selection, unless_absent
+from headrace.actors.runtime.deadline import Deadline
+from headrace.storage.errors import OptionError
+from headrace.storage.ring.claims import new_token
+from headrace.storage.sample import fifo
+from headrace.storage.sample.fifo import Claim
+from headrace.storage.sample.items import Items, join
+from headrace.storage.sample.reader import Reader
+from headrace.storage.sample.request import Request
+from headrace.storage.sample.windows import Window
+from headrace.storage.shm.mutex import BusyError
+from headrace.storage.threads import background, settled, shielded
+
+
+def check_room(client: Client, *, write: int | None = None, batch: int | None = None) -> None:
+    """Refuse sizes with which a queue's writers and learners could wait for each other."""
+    latest, capacity = client.limiter.sizes, client.config.spec.capacity
+    write, batch = write or latest[0], batch or latest[1] or 1
+    if client.config.spec.queue and write + batch > capacity:
+        raise OptionError(
+            f"hr.Fifo() needs a capacity of at least one write plus one batch: {write:,} and "
+            f"{batch:,} rows, but capacity={capacity}. Raise it, or make one of them smaller."
+        )
+
+
+class ByQueue(Selection):
+    prefetches = False  # Another learner could have had those rows sooner.
+
+    def check(self, window: Window, count: int) -> None:
+        if window.length and window.selective and not window.cross:
+            raise OptionError(
+                "hr.Fifo() hands out every row once, so its sequences need boundary='pad' or "
+                "'cross'. The others would leave rows unread."
+            )
+        check_room(self._client, batch=count * (window.length or 1))
+
+    def ready(self, last: bool) -> bool:
+        return last or super().ready(last) or self._jammed()
+
+    def _jammed(self) -> bool:
+        return any(status.jammed for status in self._client.statuses())
+
+    def at_once(self, reader: Reader, request: Request, count: int, device: Any) -> Items | None:
+        if self._client.size() < count or self._client.busy_behind:
+            return None
+        token, items = new_token(), None
+        try:
+            items = fifo.take(reader, request, Claim(token, count, flush=False), device, wait=False)
+        finally:
+            if items is None or len(items) < count:
+                self._settle(token, read=False)
+        return _claimed(items, token) if items and len(items) == count else None
+
+    async def select(self, request: Request, count: int, device: Any, last: bool) -> Items | None:
+        client, deadline = self._client, Deadline("A learner")
+        await client.catch_up()
+        # Where writers wait and yet there is no whole batch, only a shorter one can free them.
+        jammed, size = self._jammed(), client.size()
+        short = last or (jammed and size < count * (request.window.length or 1))
+        if size < count and not short:
+            return None
+        claim, items = Claim(new_token(), count, flush=last or jammed), None
+        taking = background().submit(self._take(request, claim, device))
+        try:
+            items = await deadline.wait(shielded(taking), f"shards {client.remote} to answer.")
+        finally:
+            if items is None or (len(items) < count and not short):
+                items = None
+                client.behind(self._settle_everywhere(claim.token, False, taking))
+        return _claimed(items, claim.token) if items else None
+
+    async def _take(self, request: Request, claim: Claim, device: Any) -> Items | None:
+        statuses, shares, count = self._client.statuses(), list[Items](), claim.count
+        nodes = [node for node in self._client.nodes if not node.absent]
+        sizes = {node: sum(statuses[shard].size for shard in node.shards) for node in nodes}
+
+        async def take(node: Node, wanted: int, flush: bool) -> None:
+            some = Claim(claim.token, wanted, flush)
+            call = node.run(fifo.take, request, some, node.landing(device))
+            if items := await unless_absent(call):
+                shares.append(items)
+
+        total = sum(sizes.values()) or 1
+        first = [(node, int(count * size // total)) for node, size in sizes.items()]
+        results = await asyncio.gather(
+            *(take(node, n, False) for node, n in first if n), return_exceptions=True
+        )
+        for error in filter(None, results):
+            raise error
+        for flush in sorted({False, claim.flush}):  # Whole sequences come first.
+            for node in sorted(nodes, key=sizes.__getitem__, reverse=True):
+                if wanted := count - sum(map(len, shares)):
+                    await take(node, wanted, flush)
+        return join(shares) if shares else None
+
+    def delivered(self, items: Items) -> None:
+        self._settle(items.token, read=True)
+
+    def give_back(self, items: Items) -> None:
+        self._settle(items.token, read=False)
+
+    def _settle(self, token: int, *, read: bool) -> None:
+        client = self._client
+        if not client.remote:
+            with contextlib.suppress(BusyError):
+                for ring in client.rings.values():
+                    fifo.settle(ring, (token, read), wait=False)
+                if read:
+                    client.notifier.notify()
+                return
+        client.behind(self._settle_everywhere(token, read))
+
+    async def _settle_everywhere(
+        self, token: int, read: bool, after: Future[Any] | None = None
+    ) -> None:
+        if after is not None:
+            await settled(after)
+        await self._client.on_every_ring(fifo.settle, (token, read))
+        if read:
+            self._client.notifier.notify()
+
+    def lacking(self, request: Request, count: int) -> str:
+        length = request.window.length
+        wanted = f"{count:,} whole sequences of {length}" if length else f"{count:,} rows"
+        return f"writers to insert {wanted}: the queue holds {self._client.size():,} unread rows."
+
+
+def _claimed(items: Items, token: int) -> Items:
+    items.token = token
+    return items

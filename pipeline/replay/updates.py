@@ -1,0 +1,106 @@
+"""Checking the arguments of `update`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from headrace.replay.orders import as_array, as_ids
+from headrace.storage import checks
+from headrace.storage.errors import OptionError, SchemaError, key_name, missing_key
+from headrace.storage.ring.layout import Layout
+from headrace.storage.ring.rows import Leaf, Rows
+from headrace.storage.sample.update import Update
+from headrace.storage.schema import (
+    DONE,
+    IS_INIT,
+    MASK,
+    PRIORITY,
+    TERMINATED,
+    TRAJ_IDS,
+    TRUNCATED,
+    Array,
+    Key,
+    check_fits,
+)
+from headrace.storage.tensors.arrays import field_of, to_array
+
+_EPISODE_KEYS = (DONE, TERMINATED, TRUNCATED, IS_INIT, TRAJ_IDS)
+
+
+def update_of(layout: Layout, index: Any, data: Any, boundary: str, mask: Any) -> Update | None:
+    """None if there is no row to change."""
+    from headrace.storage.tensors.tensordicts import leaves_of  # See `import_tensordict`.
+
+    checks.one_of("boundary", boundary, ("strict", "pad", "cross", "episode"))
+    ids, leaves = as_ids(index), leaves_of(data)
+    if MASK in leaves and MASK not in layout.schema:
+        given = leaves.pop(MASK)
+        mask = given if mask is None else mask
+    if not leaves:
+        raise SchemaError("The data has no key to rewrite.")
+    arrays = {key: _values(layout, key, value) for key, value in leaves.items()}
+    shapes = {k: a.shape[: a.ndim - len(layout.schema[k].shape)] for k, a in arrays.items()}
+    shape = next(iter(shapes.values()))
+    starts, steps = _starts(ids, shapes)
+    if mask is not None and (mask := as_array("mask", mask)).shape not in (shape, (*shape, 1)):
+        raise SchemaError(f"mask is {list(mask.shape)}, but the data's rows are {list(shape)}.")
+    if mask is None and steps > 1 and boundary in ("pad", "episode"):
+        raise OptionError(
+            f"boundary={boundary!r} needs mask=batch['collector', 'mask']: a window may have grown "
+            "since it was sampled, and its padding must not be written."
+        )
+    grid = len(starts), steps
+    if not all(grid):
+        return None
+    rows = Rows({}, grid)
+    for key, array in arrays.items():
+        field = layout.schema[key]
+        rows.leaves[key] = Leaf.dense(array.reshape(grid + field.shape), field)
+    mask = None if mask is None else mask.astype(bool).reshape(grid)
+    update = Update(starts, rows, boundary == "cross", mask)
+    shards = starts & (1 << layout.spec.shift) - 1
+    if starts.min() >= 0 and shards.max() < layout.spec.shards:
+        return update
+    known = np.flatnonzero((starts >= 0) & (shards < layout.spec.shards))
+    return update.select(known) if len(known) else None
+
+
+def _values(layout: Layout, key: Key, value: torch.Tensor) -> Array:
+    """A key's new values, in its stored type."""
+    if key == PRIORITY and layout.spec.alpha is not None:
+        raise SchemaError("update() can't set 'priority'. Use update_priority().")
+    if (field := layout.schema.get(key)) is None:
+        raise missing_key(key, "update() rewrites only stored keys, so it", layout.schema)
+    if key in _EPISODE_KEYS:
+        raise SchemaError(f"update() can't rewrite {key_name(key)}: it defines the episodes.")
+    if key not in layout.columns:
+        raise SchemaError(
+            f"update() can't rewrite {key_name(key)}: with compact=True, rows share its frames."
+        )
+    if value.dtype == torch.bfloat16 and field.dtype in ("float32", "float64"):
+        value = value.float()
+    given = field_of(key, value, max(0, value.ndim - len(field.shape)))
+    if given == field:
+        return to_array(value)
+    check_fits({key: given}, {key: field})
+    return to_array(value).astype(field.numpy)
+
+
+def _starts(ids: Array, shapes: dict[Key, tuple[int, ...]]) -> tuple[Array, int]:
+    """The first row of each window, and how many steps the data has for each."""
+    (first, shape), *others = shapes.items()
+    for key, other in others:
+        if other != shape:
+            raise SchemaError(
+                f"{key_name(key)} has values for {list(other)} rows, but {key_name(first)} for "
+                f"{list(shape)}."
+            )
+    if ids.ndim == 2 and ids.shape[1] and (ids == ids[:, :1]).all():  # A sequence batch's.
+        if len(shape) in (1, 2) and shape[0] == len(ids):
+            return ids[:, 0].copy(), shape[1] if shape[1:] else 1
+    elif shape == ids.shape:
+        return ids.ravel(), 1
+    raise SchemaError(
+        f"index is {list(ids.shape)}, but {key_name(first)} has values for {list(shape)} rows."
+    )

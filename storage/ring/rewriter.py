@@ -1,0 +1,74 @@
+"""Rewriting some keys of rows that are already stored.
+
+Invariant: a reader sees each row all old or all new. The ring's version is odd while rows change,
+and a reader that finds it odd, or changed, copies again. New values first go into a redo record,
+so whoever takes the write lock after a death finds the version odd, and finishes the change.
+
+Everything here runs under the ring's write lock.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+
+from headrace.storage.ring import kernels
+from headrace.storage.ring.columns import Columns
+from headrace.storage.ring.layout import Layout
+from headrace.storage.ring.rows import Leaf, Rows
+from headrace.storage.schema import Array, Key
+from headrace.storage.shm.memory import Segment
+
+
+class Rewriter:
+    def __init__(self, layout: Layout, meta: Segment, columns: Columns) -> None:
+        self._schema, self._columns = layout.schema, columns
+        self._version = meta.address + kernels.VERSION
+        redo, keys = layout.redo, len(layout.schema)
+        self._count = meta.array(redo.count, (1,), np.int64).data
+        self._keys = meta.array(redo.keys, (keys,), bool)  # Which ones the record holds.
+        self._slots = meta.array(redo.slots, (redo.rows,), np.int64)
+        self._values = meta.array(redo.values, (redo.nbytes,), np.uint8)
+        self._order = np.arange(redo.rows)
+        self._record = lru_cache(16)(self._lay_record)
+
+    def _lay_record(self, keys: tuple[Key, ...]) -> tuple[dict[Key, Leaf], int, Array]:
+        """The record's values for these keys, the bytes of one row of them, and their flags."""
+        fields = {key: field for key, field in self._schema.items() if key in keys}
+        stride, address, leaves = (
+            sum(f.nbytes for f in fields.values()),
+            self._values.ctypes.data,
+            {},
+        )
+        for key, field in fields.items():
+            leaves[key] = Leaf(field, (1, len(self._slots)), (address, 0, 0, 0, stride), None)
+            address += field.nbytes
+        return leaves, max(stride, 1), np.array([key in fields for key in self._schema])
+
+    def rewrite(self, rows: Rows, select: Array, slots: Array) -> None:
+        """Give the selected rows' values to the rows in `slots`. Of repeats, the last wins."""
+        record, stride, flags = self._record(tuple(rows.leaves))
+        start, step = self._values.ctypes.data, min(len(self._slots), len(self._values) // stride)
+        plan = np.array(
+            [
+                (*rows.leaves[key].place, leaf.place[0] - start, stride, leaf.field.nbytes)
+                for key, leaf in record.items()
+            ]
+        )
+        self._keys[:] = flags
+        for first in range(0, len(select), step):
+            some = select[first : first + step]
+            kernels.scatter_rows(plan, rows.grid[1], some, self._order, self._values, False)
+            self._slots[: len(some)], self._count[0] = slots[first : first + step], len(some)
+            kernels.add(self._version, 1)
+            self._apply(record)
+
+    def finish(self) -> None:
+        """Apply the record of a rewrite whose process died."""
+        keys = tuple(key for key, held in zip(self._schema, self._keys, strict=True) if held)
+        self._apply(self._record(keys)[0])
+
+    def _apply(self, record: dict[Key, Leaf]) -> None:
+        count = self._count[0]
+        self._columns.rewrite(record, self._order[:count], self._slots[:count])
+        self._columns.finish()
+        kernels.add(self._version, 1)

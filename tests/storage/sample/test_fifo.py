@@ -1,0 +1,181 @@
+"""The buffer as a queue."""
+
+import asyncio
+
+import pytest
+import torch
+
+import headrace as hr
+from headrace.storage.ring import claims
+from headrace.storage.sample import fifo
+from headrace.storage.sample.request import Request
+from headrace.storage.sample.windows import Window
+from tests import envs
+from tests.buffers import (
+    all_rows,
+    assert_whole,
+    buffer,
+    each_ring,  # noqa: F401
+    frames,
+    numbered,
+    rollout,
+)
+
+MASK = ("collector", "mask")
+
+
+def queue(capacity, **options):
+    return buffer(capacity, sampler=hr.Fifo(), **options)
+
+
+async def test_rows_come_once_and_oldest_first():
+    async with queue(16) as replay:
+        for first in range(0, 60, 6):
+            await replay.extend(numbered(first, first + 6))
+            assert (await replay.sample(4))["n"].tolist() == list(range(first, first + 4))
+            assert (await replay.stats()).size == 2
+            assert (await replay.sample(2))["n"].tolist() == [first + 4, first + 5]
+        await replay.extend(numbered(0, 2))
+        with pytest.raises(hr.StallError, match="insert 3 rows: the queue holds 2 unread"):
+            await replay.sample(3, timeout=0)
+
+
+async def test_a_writer_waits_for_room_and_says_so():
+    async with queue(8) as replay:
+        await replay.extend(numbered(0, 4))
+        await replay.extend(numbered(4, 8))
+        with pytest.raises(hr.StallError, match="learner"):
+            await replay.extend(numbered(8, 12), timeout=0.05)
+        writing = asyncio.create_task(replay.extend(numbered(8, 12)))
+        drawn = [await replay.sample(4) for _ in range(3)]
+        await writing
+        assert torch.cat(drawn)["n"].tolist() == list(range(12))
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+async def test_learners_on_threads_share_out_the_rows(shards):
+    async with queue(60, shards=shards) as replay:
+
+        async def learn():
+            return [await replay.sample(5, timeout=60) for _ in range(40)]
+
+        learners = [asyncio.create_task(asyncio.to_thread(asyncio.run, learn())) for _ in range(3)]
+        for first in range(0, 600, 12):
+            await replay.extend(numbered(first, first + 12), timeout=60)
+        assert_whole(
+            rows := torch.cat([b for some in await asyncio.gather(*learners) for b in some])
+        )
+        assert sorted(rows["n"].tolist()) == list(range(600))
+
+
+@pytest.mark.parametrize("turns", range(8))
+async def test_a_cancelled_sample_or_a_failed_transform_loses_nothing(turns):
+    failures = [ZeroDivisionError()]
+
+    def transform(batch):
+        if failures:
+            raise failures.pop()
+        return batch
+
+    async with queue(16, transform=transform) as replay:
+        await replay.extend(numbered(0, 2))
+        with pytest.raises(ZeroDivisionError):
+            await replay.sample(2)
+        sampling = asyncio.create_task(replay.sample(4))
+        await asyncio.sleep(0)
+        await replay.extend(numbered(2, 8))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        drawn = [] if sampling.cancel() else [sampling.result()]
+        await asyncio.wait([sampling])
+        drawn.append(await replay.sample(8 - 4 * len(drawn), timeout=60))
+        assert torch.cat(drawn)["n"].tolist() == list(range(8))
+
+
+async def test_a_learner_that_meets_a_locked_shard_loses_nothing():
+    async with queue(16, shards=2) as replay:
+        await replay.extend(numbered(0, 8))
+        with replay._link.rings[1].locked():
+            sampling = asyncio.create_task(replay.sample(4))
+            await asyncio.sleep(0.1)
+        rows = torch.cat([await sampling, await replay.sample(4, timeout=5)])
+        assert sorted(rows["n"].tolist()) == list(range(8))
+
+
+async def test_the_claim_of_a_dead_learner_lapses_and_frees_its_rows(monkeypatch):
+    async with queue(8) as replay:
+        await replay.extend(numbered(0, 4))
+        await replay.extend(numbered(4, 8))
+        reader = replay._link.reader
+        request = Request.of(reader.layout, Window())
+        assert len(fifo.take(reader, request, fifo.Claim(1, 2, False), None, True)) == 2
+        assert (await replay.sample(4))["n"].tolist() == [2, 3, 4, 5]
+        later = claims._now() + 10**4
+        monkeypatch.setattr(claims, "_now", lambda: later)
+        await replay.extend(numbered(8, 12), timeout=60)
+        assert (await replay.sample(4))["n"].tolist() == [6, 7, 8, 9]
+
+
+@pytest.mark.parametrize("boundary", ["pad", "cross"])
+@pytest.mark.parametrize("shards", [1, 2])
+async def test_a_pipelines_every_step_is_in_one_sequence(boundary, shards):
+    options = {"num_collectors": 2, "envs_per_collector": 3, "rollout_length": 4}
+    replay = queue(120, shards=shards)
+    pipeline = hr.Pipeline(
+        lambda: envs.Counter(7), buffer=replay, total_steps=600, runtime=hr.Inline(), **options
+    )
+    async with pipeline:
+        form = {"sequence_length": 5, "boundary": boundary, "timeout": 60}
+        batch = torch.cat([batch async for batch in pipeline.batches(4, **form)])
+    real = batch[batch[MASK]]
+    steps = torch.stack([real["collector", "traj_ids"], real["observation"][:, 2].long()], 1)
+    assert len(steps.unique(dim=0)) == len(steps) == 600
+    follows = batch[MASK][:, 1:] & ~batch["next", "done"][:, :-1, 0]
+    assert (batch["observation"][:, 1:] == batch["next", "observation"][:, :-1])[follows].all()
+    assert (follows != batch[MASK][:, 1:]).any() == (boundary == "cross")
+
+
+async def test_the_last_batch_may_be_short():
+    options = {"envs_per_collector": 2, "rollout_length": 5, "total_steps": 50}
+    async with hr.Pipeline(envs.Counter, buffer=queue(40), runtime=hr.Inline(), **options) as run:
+        assert [len(batch) async for batch in run.batches(16)] == [16, 16, 16, 2]
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+async def test_a_checkpoint_holds_the_unread_rows_with_their_links(tmp_path, shards):
+    window = {"sequence_length": 4, "boundary": "cross"}
+    async with queue(100) as replay, queue(100, shards=shards) as other:
+        for time in range(8):
+            await replay.extend(rollout(3, time, time + 1))
+        read = await replay.sample(2, **window)
+        assert len(await all_rows(replay)) == (await replay.stats()).size == 16
+        await replay.save(tmp_path / "saved")
+        await other.restore(tmp_path / "saved")
+        seen = torch.cat([read, await other.sample(4, timeout=0, **window)])["observation"]
+        assert len(seen.flatten(0, 1).unique(dim=0)) == 24
+        assert (seen.diff(dim=1) == torch.tensor([0, 0, 1])).all()
+
+
+async def test_a_queue_goes_with_compact_frames_and_n_steps():
+    written = frames(60, length=10)
+    async with queue(24, compact=True) as replay:
+        for first in range(0, 60, 10):
+            await replay.extend(written[first : first + 10])
+            batch = await replay.sample(10, n_step=2, gamma=1.0)
+            assert torch.equal(batch["observation"], written["observation"][first : first + 10])
+            assert batch["next", "reward"].flatten().tolist() == [*range(3, 20, 2), 10]
+
+
+async def test_what_a_queue_cannot_do_is_refused_with_the_reason():
+    with pytest.raises(hr.OptionError, match="samples_per_insert"):
+        queue(100, samples_per_insert=1)
+    async with queue(10) as replay:
+        with pytest.raises(hr.OptionError, match="one write plus one batch"):
+            await replay.extend(rollout(1, 0, 11))
+        await replay.extend(rollout(1, 0, 6))
+        with pytest.raises(hr.OptionError, match="one write plus one batch"):
+            await replay.sample(5)
+        for boundary in ("strict", "episode"):
+            with pytest.raises(hr.OptionError, match="'pad' or 'cross'"):
+                await replay.sample(1, sequence_length=2, boundary=boundary)
+        assert len(await replay.sample(4)) == 4
