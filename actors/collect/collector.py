@@ -17,31 +17,28 @@ import numpy as np
 
 from headrace.actors.collect import adapters, steering
 from headrace.actors.collect.adapters.base import Envs, Settings
-from headrace.actors.collect.adapters.turn_based import TurnBasedEnvs
-from headrace.actors.collect.group import Group
-from headrace.actors.collect.mistakes import Warnings, warn_of_values
+from headrace.actors.collect.filler import Filled, Filler
+from headrace.actors.collect.mistakes import Warnings
 from headrace.actors.collect.outside import OutsideLoop
 from headrace.actors.collect.recorder import Recorder
 from headrace.actors.collect.rollout import (
-    FLAGS,
     HIDDEN,
     Backlog,
     EpisodeTracker,
     Finished,
     Header,
-    fill_time_major,
 )
 from headrace.actors.collect.source import EnvSource, OwnEnvs
 from headrace.actors.collect.stopwatch import Stopwatch
-from headrace.actors.collect.turns import TurnGroup
-from headrace.actors.options import Context, PolicyRecipe, Recording, wants_context
+from headrace.actors.collect.turns import group_of
+from headrace.actors.options import Context, PolicyRecipe, Recording, call, wants_context
 from headrace.actors.policy import weight_store
 from headrace.actors.policy.signature import Interface, Signature
 from headrace.actors.policy.weight_store import Address, WeightStore
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.heartbeat import Heartbeat
 from headrace.actors.transport.queue import Outlet, Producer, Slot
-from headrace.storage.schema import POLICY_VERSION, SKIP, Arrays, Schema
+from headrace.storage.schema import Arrays, Schema
 
 if TYPE_CHECKING:
     from headrace.actors.policy.policy import Policy
@@ -130,7 +127,7 @@ class Collector(Producer):
         self._over, self._news = asyncio.Event(), asyncio.Event()
         self._failure: Failure | None = None
         self._blocked_by = "shards" if job.buffered else "learner"
-        self._sent: dict[int, tuple[list[Finished], int | None]] = {}
+        self._sent: dict[int, Filled] = {}
         self._episodes: list[Finished] = []
         self._oldest_version: int | None = None
         self._position = self._reports = 0
@@ -147,14 +144,14 @@ class Collector(Producer):
             np.random.seed(self._context.seed)
         with self._outside:
             self._envs = self._build_envs(seeds, attributes)
-        first = self._envs[0]
+        first, self._count = self._envs[0], sum(envs.count for envs in self._envs)
         self._interface = first.interface()
         signature = None
         if job.policy is None:
             signature = Signature(first.observation.schema, first.action.unrounded)
         elif job.central:
             self.outlets["requests"] = Outlet(len(self._envs), eager=not job.shares_process)
-        self._postprocess = job.postprocess and job.postprocess()
+        self._postprocess: Any = job.postprocess and job.postprocess()
         wants_policy = self._postprocess is not None and wants_context(self._postprocess)
         if job.policy and (wants_policy or not job.central):
             from headrace.actors.policy.policy import Policy
@@ -168,9 +165,7 @@ class Collector(Producer):
 
             self._scope = seeded(self._context.seed, shares_process=job.shares_process)
         addresses = {name: outlet.address for name, outlet in self.outlets.items()}
-        return Ready(
-            sum(group.count for group in self._envs), self._interface, signature, addresses
-        )
+        return Ready(self._count, self._interface, signature, addresses)
 
     def _build_envs(self, seeds: list[int], attributes: Sequence[steering.Request]) -> list[Envs]:
         """One adapter for each group of envs that acts together."""
@@ -194,17 +189,15 @@ class Collector(Producer):
         self._assignment, self._position = assignment, assignment.position
         if self._job.central:
             assignment.signature.check_serves(self._interface, self._context.index)
-        store, groups, self._count = WeightStore.open(assignment.store), list[Group](), 0
-        first, final_infos = self._envs[0], self._envs[0].final_infos
-        for envs in self._envs:
-            places = slice(self._count, self._count + envs.count)
-            where = places, assignment.first_env + places.start, assignment.signature
-            turns = isinstance(envs, TurnBasedEnvs)
-            groups.append(TurnGroup(envs, *where) if turns else Group(envs, *where))  # type: ignore[arg-type]
-            self._count, envs.final_infos = places.stop, final_infos
+        store, groups, first = WeightStore.open(assignment.store), [], self._envs[0]
+        for envs, start in zip(self._envs, (0, first.count), strict=False):
+            places = slice(start, start + envs.count)
+            groups.append(
+                group_of(envs, places, assignment.first_env + start, assignment.signature)
+            )
         if self._policy:
             self._policy.store = store
-        self._tracker = EpisodeTracker(
+        tracker = EpisodeTracker(
             self._count, assignment.first_env, assignment.stream, list(first.rewards), first.players
         )
         self._recorder = Recorder(
@@ -217,6 +210,8 @@ class Collector(Producer):
             self._clock,
             self._outside,
         )
+        shape = self._job.rollout_length, self._count
+        self._filler = Filler(self._recorder, tracker, first, shape, self._warnings)
         if self._postprocess or not first.settled:
             return None
         return {key: field for key, field in self._recorder.schema.items() if key not in HIDDEN}
@@ -260,70 +255,27 @@ class Collector(Producer):
                 functools.partial(_may_begin, position // size), "learner"
             )
             self._clock.switch("envs")
-            note = await (
-                self._cut(slot, position, backlog) if backlog else self._fill(slot, position)
-            )
-            outlet.commit(slot, note)
-            position = note.position
+            if backlog:
+                postprocess = self._run_postprocess if self._postprocess else None
+                filled = await self._filler.densely(slot, backlog, postprocess)
+            else:
+                filled = await self._filler.directly(slot, self._assignment.quota - position)
+            position += filled.steps
+            self._sent[slot.index] = filled
+            outlet.commit(slot, Header(position, filled.time_major))
         self._clock.switch(self._blocked_by)
         for slot in outlet.slots:
             await outlet.returned(slot)
 
-    async def _fill(self, slot: Slot, position: int) -> Header:
-        """Record a rollout straight into the slot."""
-        length = self._job.rollout_length
+    def _run_postprocess(self, block: Arrays, schema: Schema, slot: Slot) -> bool:
+        from headrace.actors.collect.postprocess import postprocess
 
-        def fit(schema: Schema) -> Arrays:
-            return slot.fit(schema, (length, self._count))
-
-        tape = await self._recorder.record(fit, 0, length)
-        if self._recorder.unconfirmed:
-            recorded, length = {key: array.copy() for key, array in tape.items()}, length + 1
-            tape = await self._recorder.record(fit, length - 1, length)
-            for key, array in recorded.items():
-                tape[key][:-1] = array
-        flags = tape[FLAGS].ravel()
-        steps, room = len(flags) - int(np.count_nonzero(flags)), self._assignment.quota - position
-        if steps > room:
-            flags[np.flatnonzero(flags == 0)[room:]] = SKIP
-        self._sent[slot.index] = [self._complete(tape)], _oldest(tape)
-        return Header(position + min(steps, room), True)
-
-    async def _cut(self, slot: Slot, position: int, backlog: Backlog) -> Header:
-        """Record on a private tape, and put a dense block of it in the slot."""
-        episodes = []
-        while missing := backlog.missing() or int(self._recorder.unconfirmed):
-            first, end = backlog.cursor, backlog.cursor + missing
-            fit = functools.partial(backlog.fit, steps=end)
-            tape = await self._recorder.record(fit, first, end)
-            episodes.append(self._complete({key: array[first:end] for key, array in tape.items()}))
-            backlog.cursor = end
-        block = backlog.cut()
-        self._sent[slot.index] = episodes, _oldest(block)
-        steps, time_major = block[FLAGS].size, True
-        if self._postprocess:
-            from headrace.actors.collect.postprocess import postprocess
-
-            if policy := self._policy:
-                policy.refresh()
-            context = replace(self._context, policy=policy and policy.module)
-            schema, warnings = self._recorder.schema, self._warnings
-            with self._scope(), self._outside:
-                time_major = postprocess(
-                    self._postprocess, context, block, schema, slot, self._job.buffered, warnings
-                )
-        else:
-            fill_time_major(slot, block, self._recorder.schema)
-        return Header(position + steps, time_major)
-
-    def _complete(self, tape: Arrays) -> Finished:
-        first = self._envs[0]
-        finished = self._tracker.complete(tape, first.final_infos)
-        first.final_infos.clear()
-        seen = first.observation.schema
-        from_env = [*(("next", *key) for key in seen), *seen, *first.rewards.keys() & tape.keys()]
-        warn_of_values(tape, tape[FLAGS] < SKIP, from_env, first.action, self._warnings)
-        return finished
+        if policy := self._policy:
+            policy.refresh()
+        context = replace(self._context, policy=policy and policy.module)
+        function = functools.partial(call, self._postprocess, context)
+        with self._scope(), self._outside:
+            return postprocess(function, block, schema, slot, self._job.buffered, self._warnings)
 
     def _stored(self, slot: Slot) -> None:
         """The consumer replies with a Failure, or with whether the rate limit held the rollout."""
@@ -332,8 +284,9 @@ class Collector(Producer):
             self._failure = self._failure or slot.reply
             self._over.set()
             return
-        episodes, self._oldest_version = self._sent.pop(slot.index)
-        self._episodes += episodes
+        filled = self._sent.pop(slot.index)
+        self._episodes += filled.episodes
+        self._oldest_version = filled.oldest_version
         self._position = max(self._position, slot.note.position)
         if self._job.buffered:
             self._blocked_by = "learner" if slot.reply else "shards"
@@ -391,9 +344,3 @@ class Collector(Producer):
 
 def _may_begin(rounds: int, words: memoryview) -> bool:
     return rounds < words[weight_store.ROUNDS]
-
-
-def _oldest(rows: Arrays) -> int | None:
-    """The oldest version that acted, or None if there were random steps, whose version is -1."""
-    oldest = int(rows[POLICY_VERSION].min())
-    return oldest if oldest >= 0 else None

@@ -37,10 +37,13 @@ class _Finder(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def changes_in(value: Any) -> Changes:
-    finder = _Finder()
+    finder, changes = _Finder(), Changes()
     with contextlib.suppress(Exception):  # Whoever copies it reports what can't be.
         finder.dump(value)
-    return [(each, changed) for each in finder.found if (changed := _changed(each))]
+    for each in finder.found:
+        with contextlib.suppress(Exception):  # Or what can't be built again.
+            changes.append((each, _changed(each)))
+    return changes
 
 
 def apply(changes: Changes) -> None:

@@ -133,7 +133,7 @@ def _entries(info: Mapping[Any, Any]) -> list[tuple[Any, Any, Any]]:
 def of_env(info: Any, place: int, count: int) -> Any:
     """One env's share of a batched info."""
     if not isinstance(info, Mapping):
-        return {} if info is None else info[place]
+        return info[place] if info is not None and len(info) else {}
     own = {}
     for name, value, mask in _entries(info):
         if mask is None or mask[place]:

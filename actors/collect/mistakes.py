@@ -87,10 +87,10 @@ def checked_reset(result: Any) -> tuple[Any, Any]:
 def explain_step(error: Exception, action: Shape, actions: Arrays) -> None:
     """Raise a better error for one from a step, if a restart would only repeat it."""
     # Python's own words are all there is to go by, as a wrapper may have done the unpacking.
-    if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
+    if isinstance(error, ValueError) and "values to unpack (expected 5" in str(error):
         raise SchemaError(
-            "The env's step() returned 4 values, but must return 5: (observation, reward, "
-            f"terminated, truncated, info). {_OLD_API}"
+            "The env's step() must return 5 values: (observation, reward, terminated, truncated, "
+            f"info), but there were {error}. {_OLD_API if 'got 4' in str(error) else ''}"
         ) from error
     for key, space in action.leaves.items():
         if stray := _stray_action(key, space, actions[key]):

@@ -9,7 +9,6 @@ import torch
 from headrace.actors.collect.mistakes import Warnings
 from headrace.actors.collect.order import Order, Witness
 from headrace.actors.collect.rollout import FLAGS, HIDDEN, TRACK, fill_time_major
-from headrace.actors.options import Context, call
 from headrace.actors.transport.queue import Slot
 from headrace.storage.errors import SchemaError
 from headrace.storage.schema import (
@@ -31,8 +30,7 @@ _BOOKKEEPING = (IS_INIT, TRAJ_IDS, POLICY_VERSION)
 
 
 def postprocess(
-    function: Callable[..., Any],
-    context: Context,
+    function: Callable[[Any], Any],
     block: Arrays,
     schema: Schema,
     slot: Slot,
@@ -46,7 +44,7 @@ def postprocess(
     witness = Witness(block) if buffered else None  # Only a buffer links rows.
     with torch.no_grad():
         data = tensordicts.from_arrays(block, {key: schema[key] for key in block}, given)
-        arrays, fields, shape = _leaves(call(function, context, with_agent_axes(data, (*block,))))
+        arrays, fields, shape = _leaves(function(with_agent_axes(data, (*block,))))
 
     order = witness.order_of(arrays, shape) if witness and len(shape) == 2 else Order.UNKNOWN
     if shape == given and order is Order.UNKNOWN:

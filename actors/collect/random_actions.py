@@ -71,7 +71,7 @@ class RandomActions:
         if mask is not None:
             try:
                 return space.sample(mask=_as_gymnasium_takes(space, mask))
-            except (AssertionError, KeyError, TypeError, ValueError) as error:
+            except (AssertionError, LookupError, TypeError, ValueError) as error:
                 self._warnings.once(
                     MASK,
                     "Random steps ignore the env's action_mask, which doesn't fit its action "

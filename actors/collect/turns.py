@@ -2,11 +2,15 @@
 
 import numpy as np
 
+from headrace.actors.collect.adapters.base import Envs
 from headrace.actors.collect.adapters.turn_based import TurnBasedEnvs
 from headrace.actors.collect.group import Group
 from headrace.actors.collect.rollout import TRACK
 from headrace.actors.policy.signature import PLAYER, Signature
+from headrace.storage.errors import OptionError
 from headrace.storage.schema import IS_INIT, POLICY_VERSION, REWARD, Field, Schema
+
+_TRACKS = 1 << 20  # As many as a shard tells apart.
 
 
 class TurnGroup(Group):
@@ -21,6 +25,11 @@ class TurnGroup(Group):
         self, envs: TurnBasedEnvs, places: slice, first_env: int, signature: Signature
     ) -> None:
         super().__init__(envs, places, first_env, signature)
+        if places.stop * envs.players > _TRACKS:
+            raise OptionError(
+                f"A collector can have {_TRACKS:,} players over all its envs, and each has "
+                f"{envs.players:,}. Lower envs_per_collector."
+            )
         schema, shape = self.schema, (envs.count, envs.players)
         self._held = {
             key: np.zeros(shape + schema[key].shape, schema[key].numpy)
@@ -50,3 +59,9 @@ class TurnGroup(Group):
 
     def actions_taken(self) -> int:
         return self.envs.count
+
+
+def group_of(envs: Envs, places: slice, first_env: int, signature: Signature) -> Group:
+    if isinstance(envs, TurnBasedEnvs):
+        return TurnGroup(envs, places, first_env, signature)
+    return Group(envs, places, first_env, signature)

@@ -46,6 +46,8 @@ def with_hint(error: SchemaError, returned: Any, space: Any) -> SchemaError:
             f"{error} If those are values, logits or one-hot actions, return their argmax(-1), or "
             "an index drawn from them."
         )
+    if isinstance(returned, int | float) or getattr(returned, "ndim", None) == 0:
+        return SchemaError(f"{error} A policy gets a batch of observations, one for each env.")
     return error
 
 

@@ -39,6 +39,7 @@ class Settings:
 
     Attributes:
         learned: The fields of the keys whose first value says what they hold.
+        final_infos: Gains the numbers in the info of each row that ends an episode, in order.
     """
 
     recording: Recording
@@ -46,6 +47,7 @@ class Settings:
     shares_process: bool
     warnings: Warnings
     learned: Schema = field(default_factory=dict)
+    final_infos: list[dict[str, Any]] = field(default_factory=list)
 
     def options(self) -> dict[str, Any]:
         """The arguments that pass `reset_options` to a reset, which may change its copy."""
@@ -61,7 +63,6 @@ class Envs(ABC):
         players: How many take turns in one env, or 0 if every step is the next row of the env.
         skipped: Where a step may give no row: for which envs the last one gave none.
         unconfirmed: Whether only another step can show that the last one's rows are true.
-        final_infos: Gains the numbers in the info of each row that ends an episode, in order.
     """
 
     players = 0
@@ -76,7 +77,7 @@ class Envs(ABC):
         self.results |= {key: np.zeros((count, 1), bool) for key in (TERMINATED, TRUNCATED)}
         self.rewards: Schema = {}
         self.agents: dict[str, int] = {}
-        self.final_infos: list[dict[str, Any]] = []
+        self.final_infos = settings.final_infos
         self._is_init = self.inputs[IS_INIT][:, 0]
         self._terminated, self._truncated = (self.results[k][:, 0] for k in (TERMINATED, TRUNCATED))
         self._carries = [

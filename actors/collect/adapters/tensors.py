@@ -1,7 +1,7 @@
 """Simulators that take and give tensors, such as Isaac Lab's and ManiSkill's."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -25,8 +25,27 @@ def bridged(env: Any, observation: Shape, first: Any, seed: int, settings: Setti
 def arrays_in(value: Any) -> Any:
     """A value with its tensors as arrays on the host."""
     if isinstance(value, Mapping):
-        return {name: arrays_in(inner) for name, inner in value.items()}
+        return _OnHost(value)
     return tuple(map(arrays_in, value)) if isinstance(value, tuple) else on_host(value)
+
+
+class _OnHost(Mapping[Any, Any]):
+    """Fetches only what is read: most of an info never is, and each fetch waits for the GPU."""
+
+    def __init__(self, entries: Mapping[Any, Any]) -> None:
+        self._entries = dict(entries.items())
+        if "final_observation" in self._entries:
+            # ManiSkill marks only the envs that ended as having it, though all do.
+            self._entries.pop("_elapsed_steps", None)
+
+    def __getitem__(self, name: Any) -> Any:
+        return arrays_in(self._entries[name])
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
 
 
 class _Bridge:
@@ -61,10 +80,7 @@ class _Bridge:
             if not all(np.array_equal(on_host(leaves[k]), a) for k, a in self._first.items()):
                 raise
             results, self._wants_arrays = self._env.step(actions), True
-        *arrays, info = arrays_in(results)
-        if isinstance(info, dict) and "final_observation" in info:
-            info.pop("_elapsed_steps", None)  # ManiSkill marks the ended envs, but all have it.
-        return *arrays, info
+        return arrays_in(tuple(results))
 
     def reset(self, *, options: dict[str, Any]) -> Any:
         """Reset the envs in `reset_mask`, which ManiSkill wants as `env_idx`."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from torchrl.envs import EnvBase, ParallelEnv
 
 from headrace.actors.collect.adapters.base import Envs, Settings
 from headrace.actors.collect.info import numbers
@@ -39,26 +40,28 @@ class TorchRLEnvs(Envs):
         seen = self._leaves(env.full_observation_spec)
         state = self._leaves(env.full_state_spec)
         seen |= {key: spec for key, spec in state.items() if key in self._current[0].keys(True)}
-        seen.pop(IS_INIT, None)  # An InitTracker's is the same as the collector's.
+        tracked = {IS_INIT: seen.pop(IS_INIT)} if IS_INIT in seen else {}  # As the collector's.
         self._actions = self._leaves(env.full_action_spec)
         shapes = (self._shape(specs, recording.float64) for specs in (seen, self._actions))
         super().__init__(len(envs) * self._size, next(shapes), next(shapes), settings)
 
         rewards, flags = self._leaves(env.full_reward_spec), self._leaves(env.full_done_spec)
         self._ends = [key for key in flags if key[-1] == "done"]
-        nested = {key: spec for key, spec in flags.items() if len(key) > 1}
-        for key, spec in (rewards | nested).items():
+        for key, spec in flags.items():
+            self.inputs[key] = np.zeros((self.count, *spec.shape[len(self._batch) :]), bool)
+        others = rewards | tracked | {key: spec for key, spec in flags.items() if len(key) > 1}
+        for key, spec in others.items():
             dtype = stored_type(_dtype(key, spec).name, recording.float64)
             field = Field(tuple(spec.shape[len(self._batch) :]), dtype)
             self.results["next", *key] = np.zeros((self.count, *field.shape), field.numpy)
             if key in rewards:
                 self.rewards["next", *key] = field
-        self._following = [*seen, *rewards, *nested]
+        self._before, self._following = [*seen, *flags], [*seen, *others]
         for name, spec in env.full_action_spec.items():
             if hasattr(spec, "keys") and len(spec.shape) > len(self._batch):
                 self.agents[name] = spec.shape[len(self._batch)]
         for number in range(len(envs)):
-            self._copy(self._current[number], self.observation.schema, number, self.inputs, ())
+            self._copy(self._current[number], self._before, number, self.inputs, ())
 
     def _leaves(self, spec: Any) -> dict[Key, Any]:
         return {as_key("A spec", key): leaf for key, leaf in spec.items(True, True)}
@@ -96,7 +99,7 @@ class TorchRLEnvs(Envs):
             self._copy(following, kept, number, self.results, ("next",))
             unchanged = [key for key in self._following if key not in kept]
             self._copy(stepped, unchanged, number, self.results, ("next",))
-            self._copy(self._current[number], self.observation.schema, number, self.inputs, ())
+            self._copy(self._current[number], self._before, number, self.inputs, ())
             self._put_flags(following, rows)
 
     def _put_flags(self, following: Any, rows: slice) -> None:
@@ -139,6 +142,8 @@ class TorchRLEnvs(Envs):
 def _adjust(env: Any, settings: Settings) -> None:
     """Leave resets to the env's own `step_and_maybe_reset`, with two changes to what it calls."""
     step, reset = env.step, env.reset
+    if isinstance(env, ParallelEnv):  # Its own has the workers reset, out of reach of both.
+        env.step_and_maybe_reset = functools.partial(EnvBase.step_and_maybe_reset, env)
 
     def step_and_keep(data: Any) -> Any:
         data = step(data)

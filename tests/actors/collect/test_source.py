@@ -86,6 +86,20 @@ async def test_a_change_that_a_copy_cannot_keep_is_named(caplog):
     assert caplog.text.count("changed since in 'model'") == 1
 
 
+async def test_real_envs_that_are_rebuilt_are_copied_without_a_word(caplog):
+    import ale_py  # Here, as Ray's actors import this file too.
+    from mpe2 import simple_spread_v4
+
+    gym.register_envs(ale_py)
+    atari, spread = gym.make("ALE/Pong-v5", obs_type="ram"), simple_spread_v4.parallel_env()
+    atari.reset()
+    spread.unwrapped.max_cycles = 2
+    options = {"num_collectors": 1, "envs_per_collector": 1}
+    assert (await collect(atari, **options))["observation"].any()
+    assert (await collect(spread, **options))["next", "done"][0, 1::2].all()
+    assert not caplog.records
+
+
 async def test_an_env_that_cannot_be_copied_asks_for_a_factory():
     env = Counter()
     env.lock = threading.Lock()

@@ -35,6 +35,7 @@ async def test_transforms_and_one_hot_actions_are_kept(given):
         rows = torch.cat([rollout async for rollout in pipe.rollouts()])
         episodes = [episode async for episode in pipe.episodes()]
     assert_cartpole(rows)
+    assert set(cartpole().rollout(1).keys(True, True)) < set(rows.keys(True, True))
     assert (rows["action"].sum(-1) == 1).all()
     assert rows["step_count"][..., 0].tolist() == [[0, 1, 2, 3, 4, 0, 1, 2]] * 4
     assert torch.equal(rows["is_init"], rows["step_count"] == 0)
@@ -120,3 +121,17 @@ async def test_a_policy_s_other_outputs_reach_the_env():
     )
     rows = await collect(Bribed, policy=policy)
     assert torch.equal(rows["next", "reward"], rows["observation"][..., 2:] / 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+async def test_envs_in_worker_processes_are_stepped_and_called():
+    def make():
+        return envs.ParallelEnv(2, Torch, mp_start_method="fork")
+
+    async with small(make, num_collectors=1, max_restarts=0, reset_options={"a": 1}) as pipe:
+        rollout = await anext(pipe.rollouts())
+        assert await pipe.call("scaled", 2, plus=1) == [1, 1]
+        assert await pipe.call("options") == [{"a": 1}] * 2
+        with pytest.raises(hr.OptionError, match=r"use call\(\)"):
+            await pipe.set_attr("level", 1)
+    assert_transitions(rollout, 3)

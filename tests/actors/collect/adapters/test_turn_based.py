@@ -7,7 +7,7 @@ import torch
 from tensordict.nn import TensorDictModule
 
 import headrace as hr
-from tests.collecting import collect, small
+from tests.collecting import collect, listing_buffer, small, stored
 from tests.envs import assert_transitions
 from tests.kinds import Turns
 
@@ -92,3 +92,13 @@ async def test_a_game_that_gives_a_player_no_last_turn_is_refused():
 
     with pytest.raises(hr.SchemaError, match="no last turn"):
         await collect(Abrupt)
+
+
+async def test_a_buffer_takes_rollouts_that_are_shorter_than_a_round_of_turns():
+    options = {"rollout_length": 1, "total_steps": 60, "buffer": listing_buffer(shards=2)}
+    recording = hr.Recording(info_keys=["time"])
+    async with small(lambda: Turns((3,) * 4), recording=recording, **options) as pipe:
+        rows = await stored(pipe)
+    assert len(rows) == 60
+    assert_transitions(rows, 3)
+    assert torch.equal(rows["next", "info", "time"], rows["next", "observation"][:, 2])

@@ -117,6 +117,32 @@ async def test_a_simulator_with_no_final_observations_needs_to_say_what_stands_i
     assert rollout["next", "observation"][0, :4, 1:].tolist() == [[0, 1], [0, 2], last, [1, 1]]
 
 
+async def test_maniskill_s_nested_observations_and_step_counts_are_read():
+    class Nested(Simulator):
+        single_observation_space = gym.spaces.Dict(state=Simulator.single_observation_space)
+
+        def reset(self, **options):
+            return {"state": super().reset(**options)[0]}, {}
+
+        def step(self, actions):
+            seen, reward, done, truncated, own = super().step(actions)
+            info = {"elapsed_steps": seen[:, 2], "log": {"height": torch.tensor(0.5)}}
+            if done.any():
+                info["final_observation"] = {"state": own["final_obs"]}
+                info["final_info"] = {"elapsed_steps": own["final_info"]["time"], "success": done}
+                info |= dict.fromkeys(("_final_info", "_final_observation", "_elapsed_steps"), done)
+            return {"state": seen}, reward, done, truncated, info
+
+    options = {"recording": hr.Recording(info_keys=["elapsed_steps"]), "total_steps": 16}
+    async with small(lambda: Nested(lengths=(3, 5)), num_collectors=1, **options) as pipe:
+        rollout = await anext(pipe.rollouts())
+        infos = [episode.info async for episode in pipe.episodes()]
+    times = [[1, 2, 3, 1, 2, 3, 1, 2], [1, 2, 3, 4, 5, 1, 2, 3]]
+    assert rollout["next", "observation", "state"][..., 2].tolist() == times
+    assert rollout["next", "info", "elapsed_steps"].tolist() == times
+    assert infos == [{"elapsed_steps": n, "success": True} for n in (3, 5, 3)]
+
+
 class Manual(Simulator, gym.Env):
     """As ManiSkill's bare env: it resets nothing itself, and is told which envs by `env_idx`."""
 
