@@ -11,6 +11,7 @@ from headrace.storage.errors import (
     CapacityError,
     CheckpointError,
     ClosedError,
+    DatasetError,
     DeviceError,
     DiskError,
     EvictedError,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from headrace.actors.runtime.ray_runtime import Ray
     from headrace.attached import AttachedPipeline, connect
     from headrace.buffer import ReplayBuffer
+    from headrace.mixing import Mix, mix
     from headrace.pipeline import Pipeline
     from headrace.stats import ActorInfo, BufferStats, Episode, PipelineStats, Times
     from headrace.storage.sample.fifo import Fifo
@@ -52,6 +54,7 @@ __all__ = [
     "CheckpointError",
     "ClosedError",
     "Context",
+    "DatasetError",
     "DeviceError",
     "DiskError",
     "Episode",
@@ -63,6 +66,7 @@ __all__ = [
     "Hindsight",
     "Inline",
     "MissingKeyError",
+    "Mix",
     "OptionError",
     "Pipeline",
     "PipelineStats",
@@ -80,6 +84,7 @@ __all__ = [
     "WithoutReplacement",
     "WorkerError",
     "connect",
+    "mix",
     "sync",
 ]
 
@@ -89,6 +94,7 @@ _MODULES = {
     "actors.runtime.ray_runtime": ("Ray",),
     "attached": ("AttachedPipeline", "connect"),
     "buffer": ("ReplayBuffer",),
+    "mixing": ("Mix", "mix"),
     "pipeline": ("Pipeline",),
     "stats": ("ActorInfo", "BufferStats", "Episode", "PipelineStats", "Times"),
     "storage.sample.fifo": ("Fifo",),

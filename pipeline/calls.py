@@ -1,7 +1,8 @@
 """What a learner calls, alike on a buffer, on its pipeline, and on a connection to either."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Never, TypedDict, Unpack
 
 import torch
@@ -11,6 +12,7 @@ from headrace.actors.replay.updating import rewrite
 from headrace.actors.runtime.deadline import Deadline
 from headrace.control.buffer_service import BufferService
 from headrace.control.handle import inherited
+from headrace.datasets import exporting, loading
 from headrace.replay import reading
 from headrace.replay.iteration import Iteration
 from headrace.replay.orders import Boundary, row_ids
@@ -230,3 +232,43 @@ class ReplayCalls(ABC):
             raise SchemaError("update() rewrites stored keys, and the buffer has never held a row.")
         if update := update_of(reader.layout, index, data, boundary, mask):
             await rewrite(client, reader, update)
+
+    async def load(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        keys: Mapping[str, str | tuple[str, ...]] | None = None,
+        max_episode_steps: int | None = None,
+    ) -> int:
+        """Add a dataset's episodes, as rows like collected ones. Returns how many rows it had.
+
+        The rate limit doesn't count them. Nothing is unpickled.
+
+        Args:
+            path: A Minari dataset, HDF5 or npz with D4RL's names, or the imitation library's npz.
+            keys: The key for each array that has another name, or isn't loaded by default.
+            max_episode_steps: The env's time limit, for a file that doesn't mark its timeouts.
+
+        Raises:
+            DatasetError: The file is missing, damaged or ambiguous. Nothing was written.
+            SchemaError: The buffer stores other keys. Nothing was written.
+        """
+        file = checks.path("path", path)
+        client = (await self._replay("load")[0].ready()).client
+        return await loading.load(client, file, keys, max_episode_steps)
+
+    async def export(self, path: str | os.PathLike[str], *, env: Any = None) -> int:
+        """Write the episodes as a Minari dataset, while writers go on. Returns how many rows.
+
+        Unfinished episodes end truncated. The folder `path` appears only once it is whole.
+
+        Args:
+            path: A folder that doesn't exist yet, or is empty.
+            env: An id, env or factory, for its spaces. By default they are unbounded boxes.
+
+        Raises:
+            DatasetError: The buffer is empty, or `path` is taken.
+        """
+        folder = checks.path("path", path)
+        client = (await self._replay("export")[0].ready()).client
+        return await exporting.export(client, folder, env)

@@ -5,12 +5,12 @@ Collecting and prefetching go on while the caller computes. The arguments are th
 
 import functools
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 import torch
 
-from headrace import attached, buffer, pipeline
+from headrace import attached, buffer, mixing, pipeline
 from headrace.calls import ReplayCalls
 from headrace.control.handle import FixedOptions, Handle
 from headrace.control.steering import SteeringCalls
@@ -121,6 +121,8 @@ class _Wrapper(FixedOptions, Generic[H]):
     get = _blocking(ReplayCalls.get)
     rows = _iterating(ReplayCalls.rows)
     update = _blocking(ReplayCalls.update)
+    load = _blocking(ReplayCalls.load)
+    export = _blocking(ReplayCalls.export)
 
 
 _make_buffer, _make_pipeline = _making(buffer.ReplayBuffer), _making(pipeline.Pipeline)
@@ -173,6 +175,22 @@ class AttachedPipeline(_Buffered[attached.AttachedPipeline]):
     update_policy = _blocking(attached.AttachedPipeline.update_policy)
     weights = _blocking(attached.AttachedPipeline.weights)
     stats = _blocking(attached.AttachedPipeline.stats)
+
+
+class Mix:
+    """`hr.Mix` without `await`."""
+
+    def __init__(self, shares: Mapping[Any, float]) -> None:
+        self.asynchronous = mixing.Mix(shares)
+
+    sample = _blocking(mixing.Mix.sample)
+    batches = _iterating(mixing.Mix.batches)
+    update_priority = _blocking(mixing.Mix.update_priority)
+
+
+def mix(shares: Mapping[Any, float]) -> Mix:
+    """`hr.mix`, whose calls need no `await`."""
+    return Mix(shares)
 
 
 def connect(name: str, address: str | None = None) -> ReplayBuffer | AttachedPipeline:

@@ -49,6 +49,22 @@ class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
     """There is no checkpoint at the path."""
 
 
+class DatasetError(HeadraceError, ValueError):
+    """A dataset is damaged, ambiguous or not a dataset, or there is nothing to make one of."""
+
+
+class DatasetNotFoundError(DatasetError, FileNotFoundError):
+    """There is no dataset at the path."""
+
+
+class DatasetExistsError(DatasetError, FileExistsError):
+    """The path for a new dataset is taken."""
+
+
+class MissingExtraError(HeadraceError, ImportError):
+    """A feature needs a package that isn't installed. The message has the `pip install` line."""
+
+
 class WorkerError(HeadraceError, RuntimeError):
     """An actor failed for good. The message holds its traceback."""
 

@@ -96,16 +96,20 @@ class Access:
             )
             items = await sampling.wait_for(order, waiting, guard)
         try:
-            by_item = {}
-            if items.masses is not None and beta is not None:
-                weights = by_item[PRIORITY_WEIGHT] = np.empty(len(items.ids), np.float32)
-                kernels.weigh(items.masses, priorities.least_mass(self.client), beta, weights)
-            batch = self.batch(order, items, by_item)
+            batch = self.weighted(order, items, beta)
         except BaseException:
             sampling.give_back(order, items)
             raise
         sampling.commit(order, items)
         return batch, items
+
+    def weighted(self, order: Order, items: Items, beta: float | None) -> "TensorDict":
+        """`batch`, with the importance weights of items that were drawn by priority."""
+        by_item = {}
+        if items.masses is not None and beta is not None:
+            weights = by_item[PRIORITY_WEIGHT] = np.empty(len(items.ids), np.float32)
+            kernels.weigh(items.masses, priorities.least_mass(self.client), beta, weights)
+        return self.batch(order, items, by_item)
 
     def build(self, order: Order, items: Items, by_item: Arrays) -> "TensorDict":
         return self.batcher.build(order.request, items, order.device, by_item)

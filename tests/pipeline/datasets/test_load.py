@@ -1,0 +1,414 @@
+"""Loading flat files: D4RL's layout and the imitation library's."""
+
+import asyncio
+import io
+import pickle
+import sys
+import tracemalloc
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import headrace as hr
+from headrace.datasets import d4rl, dataset, files, loading
+from tests.buffers import assert_same, buffer, frames, use_device_ring
+from tests.datasets import (
+    IDS,
+    LENGTHS,
+    LIMIT,
+    as_collected,
+    assert_rows,
+    episodes,
+    loaded,
+    save_hdf5,
+    save_npz,
+    stored,
+    without,
+)
+from tests.envs import Counter, assert_consecutive
+
+CLEAN = episodes()
+SAVERS = {
+    "npz": save_npz,
+    "compressed": partial(save_npz, save=np.savez_compressed),
+    "hdf5": save_hdf5,
+    "gzip": partial(save_hdf5, compression="gzip", chunks=True),
+}
+each_saver = pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Every file is read twice, a few rows at a time."""
+    monkeypatch.setattr(dataset, "_CHUNK_ROWS", 4)
+    monkeypatch.setattr(loading, "_KEPT_BYTES", 0)
+
+
+def changed(convert, *names):
+    return CLEAN | {name: convert(CLEAN[name]) for name in names or CLEAN}
+
+
+def spoiled(name, row, value):
+    array = CLEAN[name].astype(np.float64)
+    array[row] = value
+    return CLEAN | {name: array}
+
+
+HABITS = {
+    "clean": CLEAN,
+    "float flags": changed(np.float32, "terminals", "timeouts"),
+    "integer flags": changed(np.uint8, "terminals", "timeouts"),
+    "columns": changed(lambda a: a[:, None], "rewards", "terminals", "timeouts"),
+    "float64": changed(np.float64, "observations", "next_observations", "rewards"),
+    "mixed floats": changed(np.float64, "next_observations"),
+    "int32 actions": changed(np.int32, "actions"),
+    "big-endian": changed(lambda a: a.astype(a.dtype.newbyteorder(">"))),
+    "transposed": changed(np.asfortranarray),
+    "no timeouts": without(CLEAN, "timeouts"),
+    "cut off": spoiled("timeouts", -1, 0),
+    "extra groups": CLEAN | {"infos/qpos": np.ones(3), "metadata/name": np.bytes_("x")},
+}
+
+
+@each_saver
+@pytest.mark.usefixtures("small_chunks")
+async def test_a_file_as_people_save_it_gives_the_rows_of_a_clean_one(save, tmp_path):
+    for name, arrays in HABITS.items():
+        assert_rows(await loaded(save(tmp_path / name, arrays)), CLEAN)
+
+
+FAULTS = {
+    r"'actions' has 32 rows, but needs 33": changed(lambda a: a[:-1], "actions"),
+    r"'observations' has nan in row 30": spoiled("observations", 30, np.nan),
+    r"'rewards' has nan in row 32": spoiled("rewards", 32, np.nan),
+    r"'rewards' has 1e\+300 in row 9.*float32": spoiled("rewards", 9, 1e300),
+    r"'terminals' has 0.5 in row 31.*0 or 1": spoiled("terminals", 31, 0.5),
+    r"'timeouts' is bool \[2\]": changed(lambda a: np.stack([a, a], 1), "timeouts"),
+    r"no 'rewards'.*'actions'.*keys=": without(CLEAN, "rewards"),
+    r"'actions' holds \|S": changed(np.bytes_, "actions"),
+    r"'rewards' holds float64 in the shape \[\]": CLEAN | {"rewards": np.float64(1)},
+    r"next observation is float32 \[1\]": changed(lambda a: a[:, :1], "next_observations"),
+    r"max_episode_steps": without(CLEAN, "timeouts", "next_observations"),
+    r"no step": changed(lambda a: a[:0]),
+}
+
+
+@pytest.mark.parametrize("save", [save_npz, save_hdf5])
+@pytest.mark.usefixtures("small_chunks")
+async def test_a_bad_file_is_named_with_its_fault_and_fixes_no_schema(save, tmp_path):
+    async with buffer(100) as replay:
+        for fault, arrays in FAULTS.items():
+            with pytest.raises(hr.DatasetError, match=f"bad.*{fault}"):
+                await replay.load(save(tmp_path / "bad", arrays))
+        await replay.extend({"other": torch.arange(3)})
+        assert (await replay.stats()).inserted == 3
+
+
+@each_saver
+@pytest.mark.usefixtures("small_chunks")
+async def test_a_truncated_file_leaves_the_buffer_as_it_was(save, tmp_path):
+    path = save(tmp_path / "data", CLEAN)
+    async with buffer(40) as replay:
+        await replay.load(path)
+        before, whole = await stored(replay), path.read_bytes()
+        for length in (20, len(whole) // 2, len(whole) - 30):
+            path.write_bytes(whole[:length])
+            with pytest.raises(hr.DatasetError, match="cut off or damaged"):
+                await replay.load(path)
+        assert_same(await stored(replay), before)
+
+
+async def test_a_flipped_bit_in_an_npz_is_noticed(tmp_path):
+    whole = bytearray((path := save_npz(tmp_path / "data", CLEAN)).read_bytes())
+    whole[whole.index(CLEAN["rewards"].tobytes()) + 100] ^= 1
+    path.write_bytes(whole)
+    with pytest.raises(hr.DatasetError, match="CRC"):
+        await loaded(path)
+
+
+class Trap:
+    def __reduce__(self):
+        return pytest.fail, ("It was unpickled.",)
+
+
+async def test_nothing_is_unpickled(tmp_path):
+    objects = np.array([Trap()] * sum(LENGTHS))
+    assert_rows(await loaded(save_npz(tmp_path / "extra", CLEAN | {"infos": objects})), CLEAN)
+    with pytest.raises(hr.DatasetError, match="'actions' holds pickled objects"):
+        await loaded(save_npz(tmp_path / "needed", CLEAN | {"actions": objects}))
+    (tmp_path / "data.pkl").write_bytes(pickle.dumps(Trap()))
+    with pytest.raises(hr.DatasetError, match="a pickle"):
+        await loaded(tmp_path / "data.pkl")
+
+
+async def test_what_is_no_dataset_is_named(tmp_path, monkeypatch):
+    (tmp_path / "empty").touch()
+    (tmp_path / "table.csv").write_text("a,b\n1,2\n")
+    async with buffer(8) as replay:
+        for name, cause in {"empty": "is empty", "table.csv": "neither", ".": "a folder"}.items():
+            with pytest.raises(hr.DatasetError, match=cause):
+                await replay.load(tmp_path / name)
+        with pytest.raises(FileNotFoundError, match="absent"):
+            await replay.load(tmp_path / "absent")
+        path = save_hdf5(tmp_path / "data", CLEAN)
+        for bad in ({"keys": ["a"]}, {"keys": {"a": 1}}, {"max_episode_steps": 0}):
+            with pytest.raises(hr.OptionError, match=next(iter(bad))):
+                await replay.load(path, **bad)
+        monkeypatch.setitem(sys.modules, "h5py", None)
+        with pytest.raises(ImportError, match=r"pip install 'headrace\[datasets\]'"):
+            await replay.load(path)
+
+
+async def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    save_npz(tmp_path / "data.npz", CLEAN)
+    assert_rows(await loaded("~/data.npz"), CLEAN)
+
+
+def less_timed_out_steps(arrays):
+    """What is left of a dataset that has no next observations."""
+    lost = arrays["timeouts"]
+    ended = arrays["terminals"][:, None]
+    left = arrays | {
+        "timeouts": np.roll(lost, -1) & ~arrays["terminals"],
+        "next_observations": np.where(ended, arrays["observations"], arrays["next_observations"]),
+    }
+    return {name: array[~lost] for name, array in left.items()}
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.integers(1, 5), min_size=1, max_size=6),
+    st.integers(1, 7),
+    st.sets(st.sampled_from(["timeouts", "next_observations"])),
+    st.booleans(),
+)
+def test_episodes_end_alike_wherever_the_chunks_do(lengths, rows, absent, cut_off):
+    terminates = [length < 5 for length in lengths[:-1]] + [lengths[-1] < 5 and not cut_off]
+    arrays = episodes(lengths, terminates)
+    expected = less_timed_out_steps(arrays) if "next_observations" in absent else arrays
+    saved = without(arrays | {"timeouts": np.append(arrays["timeouts"][:-1], False)}, *absent)
+    chunks = list(d4rl.D4RL(saved, dataset.Reading({}, 5, {})).chunks(rows))
+    for key in chunks[0]:
+        read = np.concatenate([chunk[key] for chunk in chunks])
+        assert np.array_equal(read, as_collected(expected)[key]), key
+
+
+async def test_without_next_observations_a_timed_out_episode_loses_its_last_row(tmp_path):
+    path = save_npz(tmp_path / "a", without(CLEAN, "next_observations"))
+    assert_rows(rows := await loaded(path), less_timed_out_steps(CLEAN))
+    assert len(rows) == sum(LENGTHS) - 3
+    path = save_npz(tmp_path / "b", without(CLEAN, "next_observations", "timeouts"))
+    assert_same(await loaded(path, max_episode_steps=LIMIT), rows)
+
+
+async def test_steps_that_do_not_follow_each_other_get_one_warning(tmp_path, caplog):
+    await loaded(save_npz(tmp_path / "data", changed(lambda a: a[::-1])))
+    assert caplog.text.count("isn't the following row's observation") == 1
+
+
+async def test_keys_maps_other_names_and_adds_arrays(tmp_path):
+    names = {"s": "observation", "s2": "next_observations", "r": ("next", "reward")}
+    arrays = without(CLEAN, "observations", "next_observations", "rewards", "terminals") | {
+        "s": CLEAN["observations"],
+        "s2": CLEAN["next_observations"],
+        "r": CLEAN["rewards"],
+        "dones": CLEAN["terminals"] | CLEAN["timeouts"],
+        "infos/cost": CLEAN["rewards"] * 2.0,
+    }
+    path = save_hdf5(tmp_path / "data", arrays)
+    rows = await loaded(path, keys=names | {"dones": ("next", "done"), "infos": ("next", "info")})
+    assert torch.equal(rows["next", "info", "cost"], rows["next", "reward"][:, 0] * 2)
+    assert_rows(rows.exclude(("next", "info")), CLEAN)
+    with pytest.raises(hr.DatasetError, match="keys names 'state'"):
+        await loaded(path, keys={"state": "observation"})
+
+
+async def test_a_group_of_observations_becomes_nested_keys(tmp_path):
+    arrays = without(CLEAN, "observations", "next_observations")
+    for name in ("observations", "next_observations"):
+        arrays |= {f"{name}/episode": CLEAN[name][:, 0], f"{name}/time": CLEAN[name][:, 1:]}
+    rows = await loaded(save_hdf5(tmp_path / "data", arrays))
+    assert torch.equal(rows["next", "observation", "time"], rows["observation", "time"] + 1)
+    assert rows["observation", "episode"].tolist() == CLEAN["observations"][:, 0].tolist()
+
+
+def as_imitation(arrays):
+    ends = np.flatnonzero(arrays["terminals"] | arrays["timeouts"])
+    return {
+        "obs": np.insert(arrays["observations"], ends + 1, arrays["next_observations"][ends], 0),
+        "acts": arrays["actions"],
+        "rews": np.float64(arrays["rewards"]),
+        "indices": np.cumsum(np.diff(ends, prepend=-1).tolist()[:-1]),
+        "terminal": np.ones(len(ends), bool),
+        "infos": np.array([Trap()]),
+    }
+
+
+@pytest.mark.usefixtures("small_chunks")
+async def test_imitations_ends_are_truncated_unless_shorter_than_the_limit(tmp_path):
+    path = save_npz(tmp_path / "data", saved := as_imitation(CLEAN), np.savez_compressed)
+    assert_rows(await loaded(path, max_episode_steps=LIMIT), CLEAN)
+    assert_rows(await loaded(path), episodes(terminates=[False] * 6))
+    single = episodes([6], [False])
+    assert_rows(await loaded(save_npz(path, as_imitation(single))), single)
+    for fault, bad in {"obs": saved["obs"][1:], "indices": saved["indices"][::-1]}.items():
+        with pytest.raises(hr.DatasetError, match=f"'{fault}'"):
+            await loaded(save_npz(path, saved | {fault: bad}))
+
+
+OPTIONS = {
+    "shards": {"shards": 3},
+    "compact": {"compact": True, "shards": 2},
+    "prioritized": {"sampler": hr.Prioritized()},
+    "passes": {"sampler": hr.WithoutReplacement()},
+    "queue": {"sampler": hr.Fifo(), "shards": 2},
+    "rate limit": {"samples_per_insert": 100},
+    "directory": {"directory": "rows"},
+    "device": {},
+}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.usefixtures("small_chunks")
+async def test_every_kind_of_buffer_loads_and_exports_the_same(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if name == "device":
+        use_device_ring(monkeypatch)
+    async with buffer(200, **OPTIONS[name]) as replay:
+        await replay.load(save_npz("data", CLEAN))
+        assert_rows(await stored(replay), CLEAN)
+        assert await replay.export("out") == sum(LENGTHS)
+        sequences = await replay.sample(2, sequence_length=8, boundary="pad", timeout=5)
+        real = sequences["collector", "mask"][:, 1:]
+        following = sequences["next", "observation"][:, :-1]
+        assert torch.equal(sequences["observation"][:, 1:][real], following[real])
+    back = await loaded("out")
+    assert_rows(back[back["observation"][:, 0].argsort(stable=True)], CLEAN)
+
+
+async def test_stacked_frames_are_stored_once(tmp_path):
+    rows = frames(60, length=20)
+    arrays = episodes([20] * 3, [True] * 3) | {
+        "observations": rows["observation"].numpy(),
+        "next_observations": rows["next", "observation"].numpy(),
+    }
+    async with buffer(2000, frame_stack=4) as replay:
+        await replay.load(save_hdf5(tmp_path / "data", arrays))
+        assert_rows(await stored(replay), arrays)
+        assert (await replay.stats()).nbytes < 2000 * 4 * 400
+        await replay.export(tmp_path / "out")
+    assert_rows(await loaded(tmp_path / "out"), arrays)
+
+
+async def test_windows_follow_the_episodes_though_their_keys_are_not_stored(tmp_path):
+    kept = ["observation", "action", ("next", "observation"), ("next", "reward")]
+    async with buffer(100, store_keys=kept) as replay:
+        await replay.load(save_npz(tmp_path / "data", CLEAN))
+        assert_consecutive(await replay.sample(64, sequence_length=5))
+        await replay.export(tmp_path / "out")
+    assert_rows(await loaded(tmp_path / "out"), CLEAN)
+
+
+async def test_two_loads_share_no_episode_id(tmp_path):
+    async with buffer(100) as replay:
+        for _ in range(2):
+            await replay.load(save_npz(tmp_path / "data", CLEAN))
+        assert len((await stored(replay))["collector", "traj_ids"].unique()) == 2 * len(LENGTHS)
+
+
+async def test_of_a_dataset_too_large_the_newest_rows_stay_with_a_warning(tmp_path, caplog):
+    path = save_npz(tmp_path / "data", CLEAN)
+    async with buffer(11) as replay:
+        assert await replay.load(path) == 33
+        assert_same(await stored(replay), as_collected(CLEAN)[-11:], but=IDS)
+    assert "only 11 of the dataset's 33 rows" in caplog.text
+    async with buffer(32, sampler=hr.Fifo()) as queue:
+        with pytest.raises(hr.OptionError, match="room for 33 rows"):
+            await queue.load(path)
+        assert (await queue.stats()).inserted == 0
+
+
+def cartpole(tmp_path):
+    arrays = changed(lambda a: np.tile(np.float64(a) / 3, 2), "observations", "next_observations")
+    return save_npz(tmp_path / "data", arrays)
+
+
+SMALL = {"total_steps": 64, "num_collectors": 1, "envs_per_collector": 2, "rollout_length": 32}
+
+
+def test_a_pipeline_collects_into_a_loaded_buffer(tmp_path):
+    with hr.sync.ReplayBuffer(200, runtime=hr.Inline()) as replay:
+        replay.load(cartpole(tmp_path))
+        with hr.sync.Pipeline("CartPole-v1", buffer=replay, **SMALL) as pipe:
+            pipe.join(30)
+        assert replay.stats().size == 33 + 64
+
+
+def test_a_pipelines_buffer_takes_a_dataset_in_its_own_types(tmp_path):
+    options = SMALL | {"recording": hr.Recording(float64=True), "runtime": hr.Inline()}
+    arrays = changed(lambda a: np.int64(np.pad(a, [(0, 0), (1, 0)])), "observations")
+    arrays |= {"next_observations": arrays["observations"] + [0, 0, 1.0]}
+    arrays |= {"actions": np.float32(CLEAN["actions"][:, None])}
+    with hr.sync.Pipeline(Counter, buffer=hr.ReplayBuffer(200), **options) as pipe:
+        pipe.join(30)
+        assert pipe.load(save_npz(tmp_path / "good", arrays)) == 33
+        with pytest.raises(hr.DatasetError, match=r"'actions' has 0\.5 in row 0"):
+            pipe.load(save_npz(tmp_path / "bad", arrays | {"actions": np.full(33, 0.5)}))
+        with pytest.raises(hr.DatasetError, match=r"float64 \[4\].*int64 \[3\]"):
+            pipe.load(cartpole(tmp_path))
+        with pytest.raises(hr.SchemaError, match=r"dataset has 'x'.*hr\.mix"):
+            pipe.load(save_npz(tmp_path / "more", arrays | {"x": np.ones(33)}), keys={"x": "x"})
+        assert pipe.buffer.stats().inserted == 64 + 33
+
+
+async def test_memory_does_not_grow_with_the_dataset(tmp_path, monkeypatch):
+    monkeypatch.setattr(dataset, "_CHUNK_BYTES", 1 << 18)
+    monkeypatch.setattr(loading, "_KEPT_BYTES", 1 << 20)
+    pixels = np.zeros((2000, 100, 100), np.uint8)
+    arrays = episodes([2000], [True]) | {"observations": pixels, "next_observations": pixels}
+    path = save_npz(tmp_path / "data", arrays, np.savez_compressed)
+    async with buffer(2000) as replay:
+        await replay.load(path)
+        await replay.export(tmp_path / "first")  # Imports take memory too.
+        tracemalloc.start()
+        try:
+            await replay.export(tmp_path / "out")
+            await replay.load(path)
+            await replay.load(tmp_path / "out")
+            assert tracemalloc.get_traced_memory()[1] < pixels.nbytes / 4
+        finally:
+            tracemalloc.stop()
+
+
+@pytest.mark.usefixtures("small_chunks")
+async def test_a_load_cancelled_while_it_checks_writes_nothing(tmp_path, monkeypatch):
+    loop, read = asyncio.get_running_loop(), files.Npy.__getitem__
+
+    def cancelling(self, rows):
+        if rows.start == 8:
+            loop.call_soon_threadsafe(task.cancel)
+        return read(self, rows)
+
+    async with buffer(100) as replay:
+        path = save_npz(tmp_path / "data", CLEAN)
+        with monkeypatch.context() as patch:
+            patch.setattr(files.Npy, "__getitem__", cancelling)
+            with pytest.raises(asyncio.CancelledError):
+                await (task := asyncio.create_task(replay.load(path)))
+        assert (await replay.stats()).inserted == 0
+        assert await replay.load(path) == 33
+
+
+async def test_only_a_terminal_shows_progress(tmp_path, monkeypatch, capsys):
+    await loaded(path := save_npz(tmp_path / "[bold]data", CLEAN))
+    assert capsys.readouterr() == ("", "")
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda _: True})()
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    await loaded(path)
+    assert "Loading '[bold]data'" in terminal.getvalue()
