@@ -1,0 +1,154 @@
+"""Two Ray nodes, of which the second stands still or is lost."""
+
+import asyncio
+import contextlib
+
+import psutil
+import pytest
+import torch
+
+import headrace as hr
+from headrace.actors.replay import nodes as replay_nodes
+from tests.cluster import add_second_node, two_nodes
+from tests.faults import Constant, counter, every_row, until
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
+
+
+@pytest.fixture(scope="module")
+def shared_cluster():
+    with two_nodes() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def nodes(shared_cluster):
+    if not shared_cluster.worker_nodes:  # An earlier test has removed it.
+        add_second_node(shared_cluster)
+    return shared_cluster
+
+
+@contextlib.contextmanager
+def _stopped(pid):
+    (process := psutil.Process(pid)).suspend()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
+
+
+def _remote_shard_stopped(buffer):
+    assert buffer._link.remote == [1]
+    return _stopped(buffer._link.directory.places[1].actor.pid)
+
+
+async def _lose_the_second_node(nodes):
+    await asyncio.to_thread(nodes.remove_node, *nodes.worker_nodes, allow_graceful=False)
+
+
+async def _placed_again(buffer):
+    async def local():
+        await buffer.stats()
+        return not buffer._link.remote
+
+    await until(local)
+
+
+def _rows(first, end):
+    return {"x": torch.arange(first, end)}
+
+
+async def test_timeouts_are_kept_while_a_remote_shard_is_stopped(nodes, monkeypatch):
+    monkeypatch.setattr(replay_nodes, "_ANSWER", 1000.0)  # So only the timeout can end a wait.
+    async with hr.ReplayBuffer(2000, shards=2, sampler=hr.Prioritized(), seed=0) as buffer:
+        await buffer.extend(_rows(0, 1000))
+        with _remote_shard_stopped(buffer):
+            for call in (
+                lambda: buffer.sample(64, timeout=0.2),
+                lambda: buffer.sample(64, timeout=0),
+                lambda: buffer.sample(64, sequence_length=1, timeout=0.2),
+                lambda: anext(buffer.batches(64, timeout=0.2)),
+                lambda: buffer.extend(_rows(1000, 1100), timeout=0.2),
+            ):
+                with pytest.raises(hr.StallError, match=r"shards \[1\] to answer"):
+                    await call()
+            stats = await buffer.stats()
+            assert (stats.inserted, stats.sampled) == (1000, 0)
+        await buffer.extend(_rows(1000, 1100))
+        assert (await buffer.sample(50_000))["x"].unique().tolist() == list(range(1100))
+        assert (await buffer.stats()).size == 1100
+
+
+async def test_a_pass_loses_no_row_while_a_remote_shard_is_stopped(nodes, monkeypatch):
+    async with hr.ReplayBuffer(400, shards=2, sampler=hr.WithoutReplacement(), seed=0) as buffer:
+        await buffer.extend(_rows(0, 400))
+        drawn = [await buffer.sample(40)]
+        with _remote_shard_stopped(buffer):
+            with pytest.raises(hr.StallError):
+                await buffer.sample(40, timeout=0.2)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(buffer.sample(40), 0.2)
+            monkeypatch.setattr(replay_nodes, "_ANSWER", 0.5)
+            drawn += [await buffer.sample(40) for _ in range(4)]  # This node's rows go first.
+            with pytest.raises(hr.StallError, match=r"shards \[1\] to answer"):
+                await buffer.sample(40, timeout=1)
+            monkeypatch.undo()
+        drawn += [await buffer.sample(40) for _ in range(5)]
+    assert torch.cat(drawn)["x"].sort().values.tolist() == list(range(400))
+
+
+async def test_a_save_and_a_restore_just_after_a_nodes_loss_use_every_shard(nodes, tmp_path):
+    async def meanings(buffer):
+        batch = await buffer.sample(50_000)
+        return dict(zip(batch["index"].tolist(), batch["x"].tolist(), strict=True))
+
+    async with hr.ReplayBuffer(2000, shards=2, seed=0) as buffer:
+        await buffer.extend(_rows(0, 1000))
+        await _lose_the_second_node(nodes)
+        await buffer.save(tmp_path / "survivors")
+        await _placed_again(buffer)
+        await buffer.extend(_rows(1000, 1400))
+        await buffer.save(tmp_path / "later")
+        first = await meanings(buffer)
+        await buffer.restore(tmp_path / "survivors")
+        assert sorted((await meanings(buffer)).values()) == list(range(0, 1000, 2))
+
+    add_second_node(nodes)
+    async with hr.ReplayBuffer(2000, shards=2, seed=0) as buffer:
+        await buffer.restore(tmp_path / "later")
+        assert buffer._link.remote == [1]
+        second = await meanings(buffer)
+        assert sorted(second.values()) == sorted(first.values())
+        await _lose_the_second_node(nodes)
+        await buffer.restore(tmp_path / "later")
+        await _placed_again(buffer)
+        await buffer.extend(_rows(5000, 5600))
+        third = await meanings(buffer)
+        assert sorted(third.values()) == sorted(first.values()) + list(range(5000, 5600))
+        assert len(await every_row(buffer, tmp_path)) == 1500
+    assert len(first | second | third) == len(first) + len(second) + len(third)
+
+
+async def test_a_stopped_relay_holds_up_no_other_nodes_weights_and_is_replaced(nodes):
+    if len(nodes.worker_nodes) < 2:
+        add_second_node(nodes)
+    options = {"envs_per_collector": 1, "rollout_length": 4, "num_collectors": 3}
+    buffer = hr.ReplayBuffer(60, samples_per_insert=1)
+    async with hr.Pipeline(counter, policy=Constant(), buffer=buffer, **options) as pipe:
+        relays = pipe._service.crew.stores.relays
+        assert len(relays) == 2
+
+        async def acting_on(version, envs):
+            batch = await pipe.sample(60)
+            return len(batch["observation"][batch["policy_version"] == version, 0].unique()) >= envs
+
+        await until(lambda: acting_on(0, 3))
+        stopped = next(iter(relays.values()))
+        with _stopped(stopped._actor.pid):
+            for version in (1, 2):
+                await pipe.update_policy({"action": torch.tensor(1)})
+                await until(lambda version=version: acting_on(version, 2))
+            assert stopped in relays.values()
+            await until(lambda: acting_on(2, 3))
+            assert stopped not in relays.values()
