@@ -60,9 +60,17 @@ class History:
             assert ahead == self._ahead(step, count, gamma), (step, count, ahead)
             steps.append(step)
             episodes.add((traj_id, (step.env, step.episode)))
+        if "future" in rows:
+            self._check_future(steps, rows["future"])
         assert len(episodes) == len(dict(episodes)), "Two episodes share an id."
         assert len(episodes) == len({episode for _, episode in episodes}), "An episode has two ids."
         return steps
+
+    def _check_future(self, steps, future):
+        seen, distances = future["observation"].tolist(), future["steps"][:, 0].tolist()
+        for step, later, distance in zip(steps, seen, distances, strict=True):
+            assert later == [step.env, step.episode, step.time + distance]
+            assert tuple(later) in self.by_observation
 
     def _ahead(self, step, count, gamma):
         window = [self.by_number[step.env, step.number + k] for k in range(count)]
@@ -80,6 +88,9 @@ class History:
         steps = iter(self.steps_of(batch[real], gamma, n_step))
         sequences = [list(itertools.islice(steps, length)) for length in real.sum(1).tolist()]
         for sequence in sequences:
+            if boundary == "episode":
+                assert sequence[0].time == 0
+                assert sequence[-1].done or len(sequence) == real.shape[1]
             for step, following in itertools.pairwise(sequence):
                 assert following == self.after(step), f"A false link: {step} to {following}."
                 assert boundary == "cross" or not step.done, sequence

@@ -103,16 +103,18 @@ class Game:
 
         return edit if self.edits else None
 
-    async def open_buffer(self):
+    async def open_buffer(self, capacity=None, **given):
         pick = self.random.choice
         options = {
             "shards": pick([1, 1, 2, 3, 5]),
-            "sampler": pick([hr.Uniform(), hr.Prioritized(), hr.WithoutReplacement()]),
+            "sampler": pick(
+                [hr.Uniform(), hr.Prioritized(), hr.WithoutReplacement(), hr.Recent(30)]
+            ),
             "compact": pick([False, True]),
             "samples_per_insert": pick([None, None, 4]),
             "seed": 0,
-        }
-        capacity = pick([35, 120, 50_000, 50_000])
+        } | given
+        capacity = capacity or pick([35, 120, 50_000, 50_000])
         print("buffer", capacity, options)
         self.buffer = await hr.ReplayBuffer(capacity, runtime=hr.Inline(), **options).start()
         self.prioritized = isinstance(options["sampler"], hr.Prioritized)
@@ -120,6 +122,10 @@ class Game:
         self.linked &= options["shards"] == 1
 
     async def open_pipeline(self, restore_from=None):
+        await self.start_pipeline(restore_from=restore_from)
+        await self.collect()
+
+    async def start_pipeline(self, **given):
         pick = self.random.choice
         options = {
             "num_collectors": pick([1, 2]),
@@ -128,7 +134,7 @@ class Game:
             "inference": pick(["local", "local", "central", hr.Central(overlap=True)]),
             "max_policy_lag": pick([None, 0, 2]),
             "random_steps": pick([0, 10]),
-        }
+        } | given
         print("pipeline", self.kind, self.ending, self.edits, options)
         make = functools.partial(Witnessed, self.history, self.ending, self.before_step)
         self.faults.clear()
@@ -138,12 +144,10 @@ class Game:
             buffer=self.buffer,
             postprocess=self.postprocess(),
             max_restarts=1000,
-            restore_from=restore_from,
             **options,
         ).start()
         if self.kind in ("next step", "turn-based") and options["max_policy_lag"] is not None:
             self.whole = False  # A round leaves out the steps of an env that is ahead.
-        await self.collect()
 
     async def close(self):
         for each in (self.pipe, self.buffer):
@@ -171,20 +175,36 @@ class Game:
             assert self.meanings.setdefault(index, step) == step
         return steps
 
-    async def sample(self):
+    def form(self, boundaries):
+        """Options of `sample`: those of its window, and those that look at later rows."""
         pick = self.random.choice
-        ahead = pick([{}, {"gamma": 0.5, "n_step": pick([1, 2, 5])}])
-        boundary, length = pick([None, "strict", "pad", "cross"]), pick([2, 3, 6])
-        priority = pick([0.0, 0.001, 5.0])
+        boundary, length = pick(boundaries), pick([2, 3, 6])
         window = {"boundary": boundary, "sequence_length": length} if boundary else {}
+        ahead = pick([{}, {"gamma": 0.5, "n_step": pick([1, 2, 5])}])
+        future = pick([None, hr.Future(["observation"], pick([None, 0.5]))])
+        return window | ahead | {"future": future}
+
+    def check(self, batch, form):
+        """The steps of each item."""
+        ahead = {name: form[name] for name in form.keys() & {"gamma", "n_step"}}
+        if "boundary" in form:
+            return self.history.sequences_of(batch, form["boundary"], **ahead)
+        return [[step] for step in self.note(batch, **ahead)]
+
+    async def sample(self):
+        form = self.form([None, "strict", "pad", "cross", "episode"])
+        priority = self.random.choice([0.0, 0.001, 5.0])
         with contextlib.suppress(hr.StallError):
-            batch = await self.pipe.sample(64, timeout=0, **window, **ahead)
-            if boundary:
-                self.history.sequences_of(batch, boundary, **ahead)
-            else:
-                self.note(batch, **ahead)
+            batch = await self.pipe.sample(64, timeout=0, **form)
+            firsts = {item[0] for item in self.check(batch, form)}
+            if len(again := await self.pipe.get(batch["index"], missing="skip", **form)):
+                assert {item[0] for item in self.check(again, form)} <= firsts
             if self.prioritized:
                 await self.pipe.update_priority(batch["index"], torch.full([64], priority))
+
+    async def read_all(self):
+        steps = [step async for rows in self.pipe.rows(50) for step in self.note(rows)]
+        assert len(set(steps)) == len(steps)
 
     async def pause(self):
         await self.pipe.pause()
@@ -280,6 +300,7 @@ class Game:
 WEIGHTS = {
     Game.collect: 6,
     Game.sample: 8,
+    Game.read_all: 1,
     Game.pause: 1,
     Game.break_an_env: 2,
     Game.kill_an_actor: 2,
@@ -303,5 +324,34 @@ async def test_every_row_and_window_is_what_an_env_did(seed, tmp_path):
         for move in [*moves, Game.collect, Game.audit]:
             print(move.__name__)
             await move(game)
+    finally:
+        await game.close()
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])
+async def test_a_queue_hands_out_each_step_once(seed, tmp_path):
+    game, taken = Game(seed, tmp_path), []
+    pick, form = game.random.choice, game.form([None, None, "pad", "cross"])
+    size = pick([1, 8, 60]) // form.get("sequence_length", 1) or 1
+    moves = game.random.choices([Game.kill_an_actor, Game.save, None], [1, 1, 6], k=12)
+    game.edits = []
+    print(size, form)
+    try:
+        await game.open_buffer(pick([90, 300]), sampler=hr.Fifo(), samples_per_insert=None)
+        await game.start_pipeline(total_steps=size * 12 + 60, max_policy_lag=None)
+        batches = game.pipe.batches(size, timeout=DEADLINE, **form)
+        while True:
+            step = asyncio.ensure_future(anext(batches, None))
+            await asyncio.wait([step], timeout=pick([0, 0.001, None]))
+            if step.cancel():
+                await asyncio.wait([step])
+            if step.cancelled():
+                continue
+            if (batch := step.result()) is None:
+                break
+            taken += itertools.chain(*game.check(batch, form))
+            if moves and (move := moves.pop()):
+                await move(game)
+        assert len(set(taken)) == len(taken) == (await game.pipe.stats()).steps
     finally:
         await game.close()
