@@ -9,6 +9,7 @@ import gymnasium as gym
 
 _MISSING: Any = object()
 _INNER = ("env", "aec_env", "base_env", "_env")
+_TORCH_MEMBERS = ("_buffers", "_parameters", "_modules")  # A module keeps these apart.
 _ENVS = (gym.Env, gym.vector.VectorEnv)
 _WRAPPERS = (gym.Wrapper, gym.vector.VectorWrapper)
 
@@ -24,7 +25,6 @@ def layers(env: Any, *, held: bool = False) -> Iterator[Any]:
         seen.append(env)
         if isinstance(env, _ENVS) and not isinstance(env, _WRAPPERS) and not held:
             return
-        # A torch module keeps its submodules apart.
         inner = {**(names := getattr(env, "__dict__", {})), **names.get("_modules", {})}
         env = next((inner[name] for name in _INNER if _steps(inner.get(name))), None)
 
@@ -40,7 +40,9 @@ def is_a(env: Any, module: str, name: str) -> bool:
 
 def own(layer: Any, name: str) -> bool:
     """Whether the layer has the attribute itself, rather than by asking the env that it wraps."""
-    return inspect.getattr_static(layer, name, _MISSING) is not _MISSING
+    registered = (getattr(layer, "__dict__", {}).get(kind, ()) for kind in _TORCH_MEMBERS)
+    static = inspect.getattr_static(layer, name, _MISSING) is not _MISSING
+    return static or any(name in names for names in registered)
 
 
 def attribute(env: Any, name: str) -> Any:

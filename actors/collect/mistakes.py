@@ -98,10 +98,15 @@ def explain_step(error: Exception, action: Shape, actions: Arrays) -> None:
 
 
 def _stray_action(key: Key, space: Any, chosen: Array) -> str | None:
-    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete) or not chosen.size:
+    first: Any
+    last: Any
+    if isinstance(space, spaces.Box) or not chosen.size:
         return None
-    choices = space.n if isinstance(space, spaces.Discrete) else space.nvec
-    first, last = space.start, space.start + (choices - 1)
+    if isinstance(space, spaces.MultiBinary):
+        first, last = 0, 1
+    else:
+        choices = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        first, last = space.start, space.start + (choices - 1)
     if chosen.min() >= np.max(first) and chosen.max() <= np.min(last):  # Quick, and usual.
         return None
     if not (outside := (chosen < first) | (chosen > last)).any():
@@ -122,8 +127,9 @@ def warn_of_values(
         if suspect and len(odd := array[kept][~np.isfinite(array[kept])]):
             warnings.once(
                 "NaN",
-                f"The env gave {odd[0]} for {key_name(key)}, which is stored as it is. NaN and "
-                "infinite values spoil most losses: mend the env, or wrap it to replace them.",
+                f"The env gave {odd[0]} for {key_name(key)}, or a number too large for "
+                f"{array.dtype}, and the row is stored with it. NaN and infinite values spoil most "
+                "losses: mend the env, or wrap it to replace them.",
             )
     for key, space in action.leaves.items():
         suspect = key not in warnings and bool(_stray_action(key, space, tape[key]))

@@ -1,10 +1,12 @@
 """What the user gave as `env`, from which each collector makes envs of its own."""
 
+import contextlib
 import copy
 import functools
 import threading
 import weakref
 from collections.abc import Mapping
+from types import CellType, FunctionType
 from typing import Any
 
 import gymnasium as gym
@@ -51,12 +53,39 @@ class EnvSource:
         if not self._is_env:  # A factory may hold what can't be copied, and is shared as it is.
             return self
         try:
-            return _restored(*copy.deepcopy(self._with_changes()))
+            copies: dict[int, Any] = {}
+            env, *rest = copy.deepcopy(self._with_changes(), copies)
         except Exception as error:
             raise OptionError(
                 f"The env can't be copied for the collectors ({type(error).__name__}: {error}). "
                 "Pass a factory that builds it."
             ) from error
+        originals = {id(layer) for layer in every_layer(self._env, held=True)}
+        layer_copies = {number: copies[number] for number in originals & copies.keys()}
+        for attributes in (getattr(layer, "__dict__", {}) for layer in layer_copies.values()):
+            attributes |= {
+                name: _rebound(value, layer_copies)
+                for name, value in attributes.items()
+                if isinstance(value, FunctionType)
+            }
+        return _restored(env, *rest)
+
+
+def _rebound(function: FunctionType, copies: Mapping[int, Any]) -> FunctionType:
+    """The function for a copy of an env. `deepcopy` leaves it referring to the original."""
+    scope, cells = function.__globals__, list(function.__closure__ or ())
+    named = {
+        n: copies[id(scope[n])] for n in function.__code__.co_names if id(scope.get(n)) in copies
+    }
+    for place, cell in enumerate(cells):
+        with contextlib.suppress(KeyError, ValueError):  # No env, or nothing yet.
+            cells[place] = CellType(copies[id(cell.cell_contents)])
+    defaults = tuple(copies.get(id(value), value) for value in function.__defaults__ or ())
+    new = FunctionType(
+        function.__code__, scope | named if named else scope, None, defaults, (*cells,)
+    )
+    new.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(new, function)  # type: ignore[return-value]
 
 
 def _restored(env: Any, kwargs: Mapping[str, Any], changes: ezpickle.Changes) -> EnvSource:

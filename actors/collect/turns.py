@@ -7,6 +7,7 @@ from headrace.actors.collect.adapters.turn_based import TurnBasedEnvs
 from headrace.actors.collect.group import Group
 from headrace.actors.collect.rollout import TRACK
 from headrace.actors.policy.signature import PLAYER, Signature
+from headrace.actors.policy.weight_store import UNLIMITED
 from headrace.storage.errors import OptionError
 from headrace.storage.schema import IS_INIT, POLICY_VERSION, REWARD, Field, Schema
 
@@ -35,6 +36,7 @@ class TurnGroup(Group):
             key: np.zeros(shape + schema[key].shape, schema[key].numpy)
             for key in (*self.inputs, *signature.outputs, POLICY_VERSION)
         }
+        self._held[POLICY_VERSION][:] = UNLIMITED  # So that no skipped row is the oldest.
         self._memory = {key: np.zeros_like(self._held[key]) for key, _, _ in self._carried}
         self._each = np.arange(envs.count)
 

@@ -220,20 +220,16 @@ def _grouped(agents: list[Any]) -> Mapping[str, list[Any]]:
 
 
 def _state_space(env: Any) -> Any:
-    """None if the env has no state. PettingZoo's own method says so, with the env's metadata."""
+    """None if the env has no state. Those without one fail in several ways when asked for it."""
+    declared = getattr(env, "state_space", None)
     try:
-        state = env.state() if callable(env.state) else None
-    except NotImplementedError:
-        return None
-    except AttributeError:
-        if hasattr(getattr(env, "unwrapped", env), "metadata"):
-            raise
-        return None
-    if state is None:
-        return None
-    if (declared := getattr(env, "state_space", None)) is not None:
+        state = env.state()
+    except (NotImplementedError, AttributeError, TypeError) as error:
+        if declared is None or isinstance(error, NotImplementedError):
+            return None
+        raise
+    if declared is not None or state is None:
         return declared
-    array = numeric_leaves(state).get(())
-    if array is None:
+    if (array := numeric_leaves(state).get(())) is None:
         raise SchemaError("The env's state() is no array, so the env needs a state_space for it.")
     return box_of(array.shape, array.dtype)

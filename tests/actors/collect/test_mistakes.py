@@ -120,6 +120,12 @@ async def test_an_action_outside_its_space_is_put_down_to_the_policy(caplog):
     assert "The policy gave 7 for 'action'" in await failure("CartPole-v1", policy=seven)
 
 
+@pytest.mark.parametrize("space", [spaces.MultiBinary(2), spaces.MultiDiscrete([9, 2])], ids=str)
+async def test_each_choice_of_an_action_is_held_to_its_own_range(space):
+    env = Scripted(spaces.Discrete(4), int, space)
+    assert "gave 2 for 'action'" in await failure(env, policy=lambda seen: [[1, 2]] * len(seen))
+
+
 @both_inferences
 async def test_an_env_gets_a_float64_action_unrounded(inference):
     env = Scripted(spaces.Discrete(4), int, spaces.Box(-0.1, 0.1, (1,), np.float64))

@@ -50,6 +50,11 @@ async def test_envs_that_hold_the_same_env_are_pointed_out(caplog):
     assert caplog.text.count("hold the same env") == 1
 
 
+async def test_a_wrapper_s_function_refers_to_its_own_copy_of_the_env():
+    inner = Counter()
+    assert_transitions(await collect(gym.wrappers.TransformReward(inner, lambda _: inner.time)), 3)
+
+
 class Rebuilt(Counter, EzPickle):
     """Copied through its constructor, as MuJoCo's envs are. Each has a port of its own."""
 

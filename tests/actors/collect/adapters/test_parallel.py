@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 import numpy as np
+import pettingzoo
 import pytest
 import torch
 from mpe2 import simple_spread_v4, simple_tag_v4
@@ -124,6 +125,14 @@ async def test_unequal_spaces_in_a_group_are_refused():
     with pytest.raises(hr.SchemaError, match=r"group 'agent'.*Discrete\(2\).*Discrete\(3\)"):
         await small(Unequal).start()
     assert "listener" in await collect(lambda: Unequal({"speaker_0": 2, "listener": 2}))
+
+
+async def test_an_env_that_keeps_something_else_as_its_state_has_none():
+    rollout = await collect(lambda: pettingzoo.make("parallel", "classic/rps-v2"))
+    assert "state" not in rollout
+    assert torch.equal(
+        rollout["next", "player", "observation"], rollout["player", "action"].flip(2)
+    )
 
 
 async def test_mpe_s_groups_have_torchrl_s_keys_and_shapes():
