@@ -9,7 +9,6 @@ import torch
 
 from headrace.actors.replay.sampling import Guard
 from headrace.actors.replay.updating import rewrite
-from headrace.actors.runtime.deadline import Deadline
 from headrace.control.buffer_service import BufferService
 from headrace.control.handle import inherited
 from headrace.datasets import exporting, loading
@@ -177,16 +176,17 @@ class ReplayCalls(ABC):
         Raises:
             EvictedError: The buffer no longer holds one of the rows.
         """
-        checks.keywords(f"{type(self).__name__}.get()", options, ReadOptions.__annotations__)
+        if options:
+            checks.keywords(f"{type(self).__name__}.get()", options, ReadOptions.__annotations__)
         checks.one_of("missing", missing, ("error", "skip"))
         form: dict[str, Any] = dict(options)
-        deadline = Deadline("get()", checks.timeout(form.pop("timeout", None)))
+        timeout = checks.timeout(form.pop("timeout", None))
         if (ids := row_ids(index)).ndim > 1:
             raise SchemaError(f"index must be [B], or a sequence batch's, not {list(ids.shape)}.")
         buffer, _ = self._replay("get")
         access = buffer.at_hand() or await buffer.ready()
         order = access.order(ids.size or 1, **form)
-        return await reading.get(access, ids.ravel(), order, missing == "skip", deadline)
+        return await reading.get(access, ids.ravel(), order, missing == "skip", timeout)
 
     def rows(
         self, /, batch_size: int = 4096, *, keys: Keys | None = None, device: Device = None

@@ -10,6 +10,7 @@ from perf.benchmark import Plan, Row
 
 SUITES = (
     "sample",
+    "replay",
     "write",
     "collect",
     "growth",

@@ -74,7 +74,7 @@ def as_ids(index: Any) -> Array:
     ids = as_array("index", index)
     if ids.dtype.kind not in "iu" and ids.size:
         raise SchemaError(f"index must be a sample's 'index', of integers, not {ids.dtype}.")
-    return np.require(ids, np.int64, ["C", "W"])
+    return ids.astype(np.int64, order="C")  # A copy, as the kernels take only what is writable.
 
 
 def row_ids(index: Any) -> Array:

@@ -24,12 +24,24 @@ if TYPE_CHECKING:
 
 
 async def get(
-    access: Access, ids: Array, order: Order, skip: bool, deadline: Deadline
+    access: Access, ids: Array, order: Order, skip: bool, timeout: float | None
 ) -> "TensorDict":
-    items = await _read(access.client, ids, order, deadline)
+    client = access.client
+    items = _at_once(client, ids, order) or await _read(
+        client, ids, order, Deadline("get()", timeout)
+    )
     if len(items.ids) < len(ids) and not skip:
-        raise await _absence(access.client, ids[~np.isin(ids, items.ids)], order)
+        raise await _absence(client, ids[~np.isin(ids, items.ids)], order)
     return access.batch(order, items, {})
+
+
+def _at_once(client: Client, ids: Array, order: Order) -> Items | None:
+    if (reader := client.reader) is None or client.remote or not client.current:
+        return None
+    try:
+        return reader.read(order.fit(reader.layout), ids, order.device, wait=False)
+    except BusyError:
+        return None
 
 
 async def _read(client: Client, ids: Array, order: Order, deadline: Deadline) -> Items:

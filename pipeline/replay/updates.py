@@ -83,6 +83,11 @@ def _values(layout: Layout, key: Key, value: torch.Tensor) -> Array:
     given = field_of(key, value, max(0, value.ndim - len(field.shape)))
     if given == field:
         return to_array(value)
+    if given.shape != field.shape:
+        raise SchemaError(
+            f"{key_name(key)} is stored as {field} for each row, so its new values must be "
+            f"[rows, {', '.join(map(str, field.shape))}], but they are {list(value.shape)}."
+        )
     check_fits({key: given}, {key: field})
     return to_array(value).astype(field.numpy)
 

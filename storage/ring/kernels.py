@@ -430,24 +430,30 @@ def follow(table, shift, starts, cross, windows, flags):
 def reach(table, shift, starts, cross, hops, lasts, flags):
     """Follow up to `hops[k]` links from each start, and leave there how many were followed.
 
-    `lasts` and `flags` get the id and the flags of the row that was reached.
+    `lasts` and `flags` get the id and the flags of the row that was reached. The walks take turns,
+    a jump each, so that one's next link is fetched from memory while the others move.
     """
+    left, slots, walking, count = hops.copy(), np.empty_like(hops), np.empty_like(hops), 0
     for k in range(len(starts)):
-        if starts[k] < 0:
-            hops[k], lasts[k], flags[k] = 0, -1, 0
-            continue
-        shard, serial, left = starts[k] & ((1 << shift) - 1), starts[k] >> shift, hops[k]
-        links, capacity = table[shard, LINKS], table[shard, CAPACITY]
-        head, slot = _load_counter(table[shard, META] + HEAD), serial % capacity
-        while True:
-            word = _load_int(links + slot * 8)
-            jump = min(max(word >> RUN_SHIFT, 1), left)
+        hops[k], lasts[k], flags[k] = 0, max(starts[k], -1), 0
+        if starts[k] >= 0:
+            shard = starts[k] & ((1 << shift) - 1)
+            slots[k], walking[count] = (starts[k] >> shift) % table[shard, CAPACITY], k
+            _prefetch(table[shard, LINKS] + slots[k] * 8)
+            count += 1
+    while count:
+        turn, count = count, 0
+        for k in walking[:turn]:
+            shard, serial = lasts[k] & ((1 << shift) - 1), lasts[k] >> shift
+            links, capacity = table[shard, LINKS], table[shard, CAPACITY]
+            head, word = _load_counter(table[shard, META] + HEAD), _load_int(links + slots[k] * 8)
+            jump, flags[k] = min(max(word >> RUN_SHIFT, 1), left[k] - hops[k]), word & 3
             span = jump * (word >> 2 & DISTANCE)
-            if not 0 < span < min(head - serial, capacity) or (word & ENDS and not cross):
-                break
-            serial, left = serial + span, left - jump
-            slot += span - capacity if slot + span >= capacity else span
-        hops[k], lasts[k], flags[k] = hops[k] - left, serial << shift | shard, word & 3
+            if 0 < span < min(head - serial, capacity) and (cross or not word & ENDS):
+                slots[k] += span - capacity if slots[k] + span >= capacity else span
+                _prefetch(links + slots[k] * 8)
+                hops[k], lasts[k], walking[count] = hops[k] + jump, lasts[k] + (span << shift), k
+                count += 1
 
 
 @_kernel("read", "(i8[,], i8, i8[], b1[])")

@@ -72,7 +72,8 @@ class Reader:
     def read(self, request: Request, starts: Array, device: Any, wait: bool) -> Items | None:
         """The items that start at these ids, leaving out those that can't be had."""
         gather = self.gather_for(request, len(starts), device, wait)
-        starts = starts[self.startable(request, starts, wait=wait)]
+        if request.window.selective or self.rings.valid(starts)[1]:
+            starts = starts[self.startable(request, starts, wait=wait)]
         return self._read(gather, request, Drawn(starts), wait) if len(starts) else None
 
     def startable(self, request: Request, ids: Array, wait: bool) -> Array:

@@ -192,6 +192,7 @@ async def test_one_value_for_each_sequence_goes_to_its_first_row():
         ({"priority": torch.zeros(4, 2)}, {}, "update_priority"),
         ({"action": torch.zeros(4, 2).long()}, {"boundary": "pad"}, "needs mask"),
         ({"action": torch.zeros(4, 2).long()}, {"mask": torch.ones(3)}, r"mask is \[3\]"),
+        ({"next": {"reward": torch.zeros(4, 2)}}, {}, r"must be \[rows, 1\]"),
         ({}, {}, "no key"),
     ],
 )
