@@ -230,7 +230,7 @@ class ReplayCalls(ABC):
             client.check()
         if (reader := client.reader) is None:
             raise SchemaError("update() rewrites stored keys, and the buffer has never held a row.")
-        if update := update_of(reader.layout, index, data, boundary, mask):
+        if update := await update_of(reader.layout, index, data, boundary, mask):
             await rewrite(client, reader, update)
 
     async def load(

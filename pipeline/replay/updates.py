@@ -10,6 +10,7 @@ from headrace.storage import checks
 from headrace.storage.errors import OptionError, SchemaError, key_name, missing_key
 from headrace.storage.ring.layout import Layout
 from headrace.storage.ring.rows import Leaf, Rows
+from headrace.storage.sample.reader import QUICK_BYTES
 from headrace.storage.sample.update import Update
 from headrace.storage.schema import (
     DONE,
@@ -24,16 +25,28 @@ from headrace.storage.schema import (
     check_fits,
 )
 from headrace.storage.tensors.arrays import field_of, to_array
+from headrace.storage.threads import in_thread
 
 _EPISODE_KEYS = (DONE, TERMINATED, TRUNCATED, IS_INIT, TRAJ_IDS)
 
 
-def update_of(layout: Layout, index: Any, data: Any, boundary: str, mask: Any) -> Update | None:
+async def update_of(
+    layout: Layout, index: Any, data: Any, boundary: str, mask: Any
+) -> Update | None:
     """None if there is no row to change."""
     from headrace.storage.tensors.tensordicts import leaves_of  # See `import_tensordict`.
 
     checks.one_of("boundary", boundary, ("strict", "pad", "cross", "episode"))
-    ids, leaves = as_ids(index), leaves_of(data)
+    leaves = leaves_of(data)
+    if sum(leaf.numel() * leaf.element_size() for leaf in leaves.values()) > QUICK_BYTES:
+        return await in_thread(_checked, layout, index, leaves, boundary, mask)
+    return _checked(layout, index, leaves, boundary, mask)
+
+
+def _checked(
+    layout: Layout, index: Any, leaves: dict[Key, torch.Tensor], boundary: str, mask: Any
+) -> Update | None:
+    ids = as_ids(index)
     if MASK in leaves and MASK not in layout.schema:
         given = leaves.pop(MASK)
         mask = given if mask is None else mask
