@@ -9,6 +9,7 @@ import torch
 
 import headrace as hr
 from headrace.actors.replay import nodes as replay_nodes
+from tests.buffers import rollout
 from tests.cluster import add_second_node, two_nodes
 from tests.faults import Constant, counter, every_row, until
 
@@ -96,6 +97,51 @@ async def test_a_pass_loses_no_row_while_a_remote_shard_is_stopped(nodes, monkey
             monkeypatch.undo()
         drawn += [await buffer.sample(40) for _ in range(5)]
     assert torch.cat(drawn)["x"].sort().values.tolist() == list(range(400))
+
+
+async def test_a_queue_loses_and_repeats_no_row_while_a_remote_shard_is_stopped(nodes):
+    async with hr.ReplayBuffer(1000, shards=2, sampler=hr.Fifo()) as buffer:
+        await buffer.extend(_rows(0, 400))
+        drawn = [await buffer.sample(40)]
+        await buffer.stats()  # The claim is settled by now.
+        with _remote_shard_stopped(buffer):
+            for timeout in (0, 0.2):
+                with contextlib.suppress(hr.StallError):
+                    drawn.append(await buffer.sample(40, timeout=timeout))
+            with contextlib.suppress(TimeoutError):
+                drawn.append(await asyncio.wait_for(buffer.sample(40), 0.2))
+        drawn += [await buffer.sample(40, timeout=60) for _ in range(10 - len(drawn))]
+        assert (await buffer.stats()).size == 0
+    assert torch.cat(drawn)["x"].sort().values.tolist() == list(range(400))
+
+
+async def test_rows_are_read_and_rewritten_by_index_around_a_stop(nodes):
+    async with hr.ReplayBuffer(400, shards=2, sampler=hr.Recent(100), seed=0) as buffer:
+        await buffer.extend(rollout(2, 0, 100, length=10).set("state", torch.zeros(2, 100)))
+        form = {"sequence_length": 12, "boundary": "episode", "future": hr.Future(["observation"])}
+        batch = await buffer.sample(500, **form)
+        assert len(batch["index"].unique()) == 10
+        mask, index = batch["collector", "mask"], batch["index"]
+        with _remote_shard_stopped(buffer):
+            with pytest.raises(hr.StallError, match=r"shards \[1\] to answer"):
+                await buffer.get(index, timeout=0.2)
+            state = {"state": batch["next", "reward"][..., 0]}
+            updating = asyncio.ensure_future(
+                buffer.update(index, state, boundary="episode", mask=mask)
+            )
+            listing = buffer.rows(1000)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(anext(listing), 0.2)
+        await updating
+        again = await buffer.get(index, **form)
+        assert torch.equal(again["observation"], batch["observation"])
+        assert torch.equal(again["state"], state["state"])
+        assert torch.equal(again["future", "observation"][..., :2], batch["observation"][..., :2])
+        rows = await anext(listing)
+    assert len(rows["index"].unique()) == 200
+    assert torch.equal(
+        rows["state"], rows["next", "reward"][:, 0] * (rows["observation"][:, 1] >= 5)
+    )
 
 
 async def test_a_save_and_a_restore_just_after_a_nodes_loss_use_every_shard(nodes, tmp_path):
