@@ -107,8 +107,6 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls):
         replay = getattr(buffer, "asynchronous", buffer)
         if replay is not None and not isinstance(replay, ReplayBuffer):
             raise OptionError(f"buffer must be an hr.ReplayBuffer, not {buffer!r}.")
-        if num_collectors is not None:
-            checks.whole("num_collectors", num_collectors, limit=limits.COLLECTORS)
         sources.check_policy(policy, policy_factory)
         check_placing(name, runtime)
         if not isinstance(inference, Central):

@@ -246,11 +246,15 @@ class Client:
             await self.ask(self.coordinator.call(Coordinator.sync))
 
     async def on_rings(
-        self, function: Callable[[Ring, A], T], work: Mapping[int, A]
+        self,
+        function: Callable[[Ring, A], T],
+        work: Mapping[int, A],
+        given_up: Callable[[], bool] = bool,
     ) -> dict[int, T]:
         """Call `function(ring, work[shard])` for each shard, in a thread on its machine.
 
-        While a ring is busy, or its shard is away, it tries again and logs why it waits.
+        While a ring is busy, or its shard is away, it tries again and logs why it waits. Once
+        `given_up()`, it stops trying, and returns the results that it has.
         """
         done, deadline = dict[int, T](), Deadline("A call to the buffer")
 
@@ -271,7 +275,7 @@ class Client:
             reasons = await asyncio.gather(*map(on, self.nodes), return_exceptions=True)
             if error := next((r for r in reasons if isinstance(r, BaseException)), None):
                 raise error
-            if len(done) == len(work):
+            if len(done) == len(work) or given_up():
                 break
             reason = next((r for r in reasons if isinstance(r, str)), "a shard to be placed again.")
             await asyncio.sleep(min(0.002 * (1 + tries), 0.1, deadline.allow(reason)))

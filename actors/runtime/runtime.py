@@ -9,7 +9,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar
 
 from headrace.actors.runtime.failure import Failure
-from headrace.storage.errors import OptionError
+from headrace.storage.errors import CapacityError, OptionError
+from headrace.storage.shm.machine import free_memory
+from headrace.storage.shm.memory import size
 from headrace.storage.threads import in_thread
 
 Role = Literal["collector", "inference", "shard", "keeper", "relay"]
@@ -19,6 +21,8 @@ A = TypeVar("A", covariant=True)
 P = ParamSpec("P")
 T = TypeVar("T")
 M = TypeVar("M", bound=Callable[..., Awaitable[Any]])
+
+_PROCESS_BYTES = 50 << 20  # Less than any Ray worker takes.
 
 
 def repeatable(method: M) -> M:
@@ -92,6 +96,16 @@ class Runtime(ABC):
     def joins_cluster(self) -> bool:
         """Whether it uses a cluster of the user's, which may have other machines and their GPUs."""
         return False
+
+    def check_room(self, option: str, actors: int, remedy: str) -> None:
+        """Refuse an option that asks for more processes than this machine's memory can hold."""
+        if self.shares_process or self.joins_cluster:
+            return
+        if (needed := actors * _PROCESS_BYTES) > (free := free_memory()):
+            raise CapacityError(
+                f"{option}={actors} needs over {size(needed)} for its processes, and {size(free)} "
+                f"is available. {remedy}"
+            )
 
     @abstractmethod
     def acquire(self) -> None:

@@ -98,6 +98,8 @@ class BufferService(Service):
     async def _open(self) -> None:
         runtime = self.about.runtime or Ray()
         about = self.about = replace(self.about, runtime=runtime)
+        if not self._is_copy:
+            runtime.check_room("shards", about.config.spec.shards, "Use fewer.")
         imported = await import_tensordict(runtime)
         compiled = in_thread(allocation.prepare_kernels, about.config.spec, "write", "read")
         if self._coordinator is None:

@@ -11,12 +11,9 @@ from headrace.actors.options import Acting, Central, PolicyRecipe, Recording
 from headrace.actors.runtime.runtime import Runtime
 from headrace.control import sources
 from headrace.storage import checks, limits
-from headrace.storage.errors import CapacityError, OptionError
-from headrace.storage.shm.machine import free_memory, usable_cpus
-from headrace.storage.shm.memory import size
+from headrace.storage.errors import OptionError
+from headrace.storage.shm.machine import usable_cpus
 from headrace.storage.tensors import cuda
-
-_PROCESS_BYTES = 50 << 20  # Less than any Ray worker takes.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,12 +58,9 @@ class Plan:
             )
         if not self.runtime.joins_cluster:
             cuda.resolve(self.acting.device, "Acting.device")
-            needed = len(self.envs) * _PROCESS_BYTES * (not self.runtime.shares_process)
-            if needed > (free := free_memory()):
-                raise CapacityError(
-                    f"num_collectors={len(self.envs)} needs over {size(needed)} for its processes, "
-                    f"and {size(free)} is available. Use fewer, with more envs_per_collector."
-                )
+        self.runtime.check_room(
+            "num_collectors", len(self.envs), "Use fewer, with more envs_per_collector."
+        )
 
     @property
     def _overlap(self) -> bool:

@@ -150,8 +150,8 @@ class Run(Service):
         envs = max(collector.ready.envs for collector in crew.collectors)
         check_room(client, write=envs * self.plan.rollout_length)
         crew.supervisor.add(KeeperWorker(client, client.check))
-        restoration = await checkpoint.plan_restore(client, archive) if archive else None
         self._open_store()
+        restoration = await checkpoint.plan_restore(client, archive) if archive else None
         self.undo.push_async_callback(self._stop_feeding)
         self.undo.push_async_callback(crew.feed.close)
         self._feeding = True

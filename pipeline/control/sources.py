@@ -12,7 +12,7 @@ from gymnasium.envs import registration
 
 from headrace.actors.collect import adapters
 from headrace.actors.collect.source import EnvSource
-from headrace.storage import checks
+from headrace.storage import checks, limits
 from headrace.storage.errors import OptionError
 
 
@@ -23,9 +23,10 @@ def env_sources(env: Any, num_collectors: int | None, kwargs: Any = None) -> lis
     for name in kwargs:
         checks.instance("A key of env_kwargs", name, str, "a string")
     if num_collectors is not None:
-        num_collectors = checks.whole("num_collectors", num_collectors)
+        num_collectors = checks.whole("num_collectors", num_collectors, limit=limits.COLLECTORS)
     if not isinstance(env, list | tuple):
         return [_source(env, kwargs)] * (num_collectors or 2)
+    checks.whole("len(env)", len(env), 0, limit=limits.COLLECTORS)
     if not env or len(env) != (num_collectors or len(env)):
         raise OptionError(
             f"env lists {len(env)} envs, but it needs one for each collector, and "

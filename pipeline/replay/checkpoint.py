@@ -6,7 +6,7 @@ if they are about to evict a row that isn't saved yet.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,20 +17,19 @@ from headrace.actors.replay import state
 from headrace.actors.replay.client import Client
 from headrace.actors.replay.writing import Writer
 from headrace.actors.runtime.deadline import Deadline
+from headrace.replay.holds import Holds
 from headrace.storage import limits
 from headrace.storage.checkpoint import snapshot
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter, Entry
 from headrace.storage.checkpoint.restoration import Restoration
 from headrace.storage.errors import SchemaError
 from headrace.storage.ring.ring import Ring, Write, serials_of
-from headrace.storage.schema import Array, Field, check_fits
+from headrace.storage.schema import Field, check_fits
 from headrace.storage.shm.mutex import BusyError
 from headrace.storage.tensors.arrays import field_of, to_array, to_tensor
 from headrace.storage.threads import in_thread, shielded, start_thread
 
 T = TypeVar("T")
-
-_GRACE = 5.0  # Seconds that a cancelled save waits for other machines. Their holds lapse anyway.
 
 
 @contextlib.asynccontextmanager
@@ -73,37 +72,21 @@ async def save_buffer(client: Client, archive: ArchiveWriter) -> dict[str, Any]:
     await client.sync()
     if client.reader is None:
         return await _counters(client) | {"schema": [], "shards": []}
-    layout, held = client.reader.layout, dict[int, range | Array]()
+    layout, holds = client.reader.layout, Holds(client)
     shards: list[list[Entry]] = [[] for _ in range(layout.spec.shards)]
     try:
-        for shard in range(len(shards)):  # In turn, so that two saves can't deadlock.
-            await _on_ring(_hold(client, shard, held))
+        held = [await holds.take(shard) for shard in range(len(shards))]
         saved = await _counters(client)
-        for chunks in snapshot.plan_rounds(layout, list(held.values())):
+        for chunks in snapshot.plan_rounds(layout, held):
             for shard, rows in enumerate(chunks):
-                chunk = (await _on_ring(client.on_rings(snapshot.export, {shard: rows})))[shard]
+                chunk = await holds.export(shard, rows)
                 if len(chunk.links) and isinstance(all_rows := held[shard], np.ndarray):
                     snapshot.close_gaps(chunk, serials_of(rows), all_rows)
                 entry = await _on_file(partial(snapshot.add_chunk, archive, layout.schema, chunk))
                 shards[shard].append(entry)
     finally:
-        if client.reader:
-            await _on_ring(client.on_rings(Ring.hold, dict.fromkeys(held)))
-            client.notifier.notify()
+        await holds.release()
     return saved | {"schema": snapshot.describe(layout.schema), "shards": shards}
-
-
-async def _on_ring(step: Coroutine[Any, Any, T]) -> T:
-    """A cancelled caller waits for the step, which must not renew a hold after its release."""
-    return await shielded(step, grace=_GRACE)
-
-
-async def _hold(client: Client, shard: int, held: dict[int, range | Array]) -> None:
-    held.update(await client.on_rings(_begin_hold, {shard: None}))
-
-
-def _begin_hold(ring: Ring, _: None) -> range | Array:
-    return ring.begin_hold()
 
 
 async def _counters(client: Client) -> dict[str, Any]:

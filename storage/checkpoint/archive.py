@@ -41,7 +41,7 @@ class ArchiveWriter:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path)
-        if os.fspath(path).endswith(os.sep) or (self._path.exists() and not self._path.is_file()):
+        if os.fspath(path).endswith(os.sep) or (os.path.exists(path) and not os.path.isfile(path)):
             raise CheckpointError(
                 f"{str(path)!r} is a folder or a device. A checkpoint is one ordinary file."
             )
