@@ -19,12 +19,14 @@ _QUICK_DRAWS = 1 << 16  # Rows that are tried on a loop.
 _AT_A_TIME = 1 << 20
 _PROBES = 2048
 _POOR = 0.4  # An acceptance below which the window is asked to narrow the rings.
+_RARE = 1 / 16  # An acceptance below which a mass is found by weighing every row.
 
 
 class Chooser:
     def __init__(self, rings: Rings, sampler: Sampler, seeds: random.Random) -> None:
         self._rings, self._sampler, self._seeds = rings, sampler, seeds
         self._acceptance: dict[Window, float] = {}
+        self._wasted = 0  # Draws at a poor acceptance, since it last narrowed the rings.
 
     def choose(self, window: Window, count: int, wait: bool, *, locked: bool = False) -> Drawn:
         """Up to `count` starts. It finds none only if there is none, or writers hid them all."""
@@ -35,10 +37,10 @@ class Chooser:
         found, accepted, tried = list[Drawn](), 0, 0
         while accepted < count:
             asked = min(int((count - accepted) / acceptance * 1.2) + 8, _AT_A_TIME)
-            if acceptance < _POOR and not narrowed and window.narrows:
+            if acceptance < _POOR and not narrowed and self._should_narrow(window, asked):
                 if not wait:
                     raise BusyError
-                rings, narrowed = window.narrow(self._rings, build=True), True
+                rings, narrowed = self._narrow(window), True
                 acceptance, found, accepted, tried = 0.8, [], 0, 0
                 continue
             if tried + asked > _QUICK_DRAWS and not wait:
@@ -57,6 +59,19 @@ class Chooser:
             acceptance = self._acceptance[window] = max(accepted, 0.5) / tried
         return _first(found, count)
 
+    def _should_narrow(self, window: Window, draws: int) -> bool:
+        """Whether that beats making `draws` poor draws, which this counts as wasted.
+
+        Another window's index is replaced only once the waste has cost as much as building does.
+        So windows that take turns don't rebuild it for each batch.
+        """
+        self._wasted += draws
+        return window.narrows and self._wasted > window.displaced(self._rings)
+
+    def _narrow(self, window: Window) -> Rings:
+        rings, self._wasted = window.narrow(self._rings, build=True), 0
+        return rings
+
     def may_have_missed(self, window: Window) -> bool:
         """Whether finding no start is worth another look with the writers kept out.
 
@@ -69,15 +84,17 @@ class Chooser:
         """The mass of the rows that can start an item: estimated if they are many, else exact."""
         if not window.selective:
             return self._total(self._rings)
-        for build in (False, True):
-            rings = window.narrow(self._rings, build=build)
-            starts = self._draw(rings, _PROBES, wait=True).ids
-            share = float(window.can_start(rings, starts).mean()) if len(starts) else 0.0
-            if share >= _POOR or not (window.narrows and rings.trees):
-                break
-        if share < 1 / 16 and (weighed := self._weigh(window)) is not None:
+        share = self._share(window, rings := window.narrow(self._rings))
+        work = _PROBES if share >= _RARE else sum(ring.size for ring in rings.by_shard.values()) + 1
+        if share < _POOR and rings.trees and self._should_narrow(window, work):
+            share = self._share(window, rings := self._narrow(window))
+        if share < _RARE and (weighed := self._weigh(window)) is not None:
             return float(weighed[1].sum())
         return self._total(rings) * max(share, 0.5 / _PROBES)
+
+    def _share(self, window: Window, rings: Rings) -> float:
+        starts = self._draw(rings, _PROBES, wait=True).ids
+        return float(window.can_start(rings, starts).mean()) if len(starts) else 0.0
 
     def _total(self, rings: Rings) -> float:
         return sum(checked_mass(self._sampler, shard) for shard in rings.views())

@@ -45,6 +45,10 @@ class Window:
         """The rings as a sampler should see them, to draw few rows in vain."""
         return rings
 
+    def displaced(self, rings: Rings) -> int:
+        """The rows that are indexed for another window, which building for this one would undo."""
+        return 0
+
     def lacking(self, size: int) -> str:
         """What a learner waits for while none of `size` rows starts an item."""
         return "writers to insert rows that the sampler would draw."
@@ -82,6 +86,15 @@ class Consecutive(Window):
                 with ring.locked():
                     ring.starts.build(self.length, self.cross, ring.tail, ring.head)
         return rings.narrowed(self.length, self.cross) if rings.trees else rings
+
+    def displaced(self, rings: Rings) -> int:
+        return sum(
+            ring.size
+            for ring in rings.by_shard.values()
+            if ring.starts
+            and ring.starts.length
+            and not ring.starts.is_for(self.length, self.cross)
+        )
 
     def lacking(self, size: int) -> str:
         where, boundary = (
