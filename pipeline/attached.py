@@ -100,7 +100,7 @@ class AttachedPipeline(Handle[_Connection], ReplayCalls, SteeringCalls):
     async def weights(self) -> dict[str, torch.Tensor]:
         """`Pipeline.weights`."""
         arrays = await self._service.ask(lambda gateway: gateway.call(Gateway.weights))
-        return as_tensors(arrays, self._service.address.fields)
+        return await in_thread(as_tensors, arrays, self._service.address.fields)
 
     async def stats(self) -> PipelineStats:
         """`Pipeline.stats`, up to half a second old."""

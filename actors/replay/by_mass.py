@@ -31,4 +31,4 @@ class ByMass(Selection):
                 else:
                     shares.append(items)
                     count -= len(items)
-        return None if count else self._joined(shares)
+        return None if count else await self._batch(request, shares)

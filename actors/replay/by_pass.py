@@ -45,7 +45,7 @@ class ByPass(Selection):
         if request.window.selective and not await self._masses(request):
             return None
         passes, shares, unread = self._passes, list[Items](), NO_IDS
-        fruitful, spare = passes.number, 0
+        fruitful, spare, items = passes.number, 0, None
         try:
             while count and passes.number <= fruitful + 1:
                 absent = [s for node in self._client.nodes if node.absent for s in node.shards]
@@ -64,10 +64,11 @@ class ByPass(Selection):
                     count, fruitful = count - sum(map(len, found)), passes.number
                 if count:
                     await asyncio.sleep(0)
+            items = None if count else await self._batch(request, shares)
         finally:
-            if count:
+            if items is None:
                 passes.give_back(np.concatenate([*(share.ids for share in shares), unread]))
-        return None if count else self._joined(shares)
+        return items
 
     async def _startable(self, request: Request, ids: Array) -> Array:
         startable = np.ones(len(ids), bool)

@@ -15,7 +15,8 @@ _QUICK_ROWS = 1 << 16
 async def update(client: Client, ids: Array, priorities: Array, alpha: float) -> None:
     """Refuses bad priorities whole. Once begun, it goes on even if the call is cancelled."""
     if len(ids) > _QUICK_ROWS:
-        await shielded(_in_full(client, ids.copy(), await in_thread(masses_of, priorities, alpha)))
+        ids, masses = await in_thread(lambda: (ids.copy(), masses_of(priorities, alpha)))
+        await shielded(_in_full(client, ids, masses))
         return
     masses, slow = masses_of(priorities, alpha), list(client.remote)
     for shard, ring in client.rings.items():

@@ -9,10 +9,10 @@ import numpy as np
 from headrace.actors.replay.client import Client
 from headrace.actors.replay.nodes import AbsentError, Node
 from headrace.storage.sample.items import Items, join
-from headrace.storage.sample.reader import Reader
+from headrace.storage.sample.reader import QUICK_BYTES, Reader
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.windows import Window
-from headrace.storage.threads import together
+from headrace.storage.threads import in_thread, together
 
 T = TypeVar("T")
 
@@ -67,6 +67,13 @@ class Selection(ABC):
         else:
             masses = await together(*map(mass, nodes))
         return {node: mass for node, mass in zip(nodes, masses, strict=True) if mass}
+
+    async def _batch(self, request: Request, shares: list[Items]) -> Items:
+        """`_joined`, in a thread if that is a large copy."""
+        copies = len(shares) > 1 or self._client.remote
+        if copies and sum(map(len, shares)) * request.item_bytes > QUICK_BYTES:
+            return await in_thread(self._joined, shares)
+        return self._joined(shares)
 
     def _joined(self, shares: list[Items]) -> Items:
         """Shuffled if there are other machines. Else a seed gives one result by either way."""

@@ -17,6 +17,7 @@ from headrace.control import placement
 from headrace.control.shards import check_keeper
 from headrace.storage.errors import ClosedError
 from headrace.storage.schema import Schema, check_fits
+from headrace.storage.threads import in_thread
 from headrace.storage.write import bookkeeping
 
 if TYPE_CHECKING:
@@ -152,27 +153,43 @@ class LearnerFeed(Feed):
         for inlet, item in lent:
             self._loop.call_soon_threadsafe(inlet.release, item)
 
-    def take(self, *, lazy: bool) -> "TensorDictBase | None":
-        """The next rollout, or None if there is none yet."""
+    async def take(self, *, lazy: bool) -> "TensorDictBase | None":
+        """The next rollout, or None if there is none yet. A cancelled call has taken nothing."""
         from headrace.control import rollouts  # Late, for the reason in `import_tensordict`.
 
-        with self._lock:
-            ready = [index for index, inlet in sorted(self._inlets.items()) if inlet.items]
-            if not ready or (self._in_rounds and len(ready) < len(self._inlets)):
-                return None
-            chosen = ready if self._in_rounds else [min(ready, key=self.positions.__getitem__)]
-            items = [self._inlets[index].items[0] for index in chosen]
-            empty = any(0 in item.shape for item in items)  # No lazy stack has no members.
-            rollout: TensorDictBase = (
-                rollouts.lent(items) if lazy and not empty else rollouts.copied(items)
-            )
-            for index, item in zip(chosen, items, strict=True):
-                self.positions[index] = item.note.position
-                self._lent.append((self._inlets[index], self._inlets[index].items.popleft()))
-            self.taken += 1
+        while True:
+            with self._lock:
+                if not (chosen := self._next()):
+                    return None
+                taken, items = self.taken, [inlet.items[0] for inlet in chosen.values()]
+                empty = any(0 in item.shape for item in items)  # No lazy stack has no members.
+                form = rollouts.lent if lazy and not empty else rollouts.copied
+                if rollouts.quick(items, lazy):
+                    rollout: TensorDictBase = form(items)
+                    self._lend(chosen)
+                    break
+            rollout = await in_thread(form, items)
+            with self._lock:  # Another caller may have taken them, or a collector been replaced.
+                if taken == self.taken and chosen.items() <= self._inlets.items():
+                    self._lend(chosen)
+                    break
         if not lazy:
             self.give_back()
         return rollout
+
+    def _next(self) -> dict[int, Inlet]:
+        """The collectors whose first slots make the next rollout."""
+        ready = [index for index, inlet in sorted(self._inlets.items()) if inlet.items]
+        if not ready or (self._in_rounds and len(ready) < len(self._inlets)):
+            return {}
+        chosen = ready if self._in_rounds else [min(ready, key=self.positions.__getitem__)]
+        return {index: self._inlets[index] for index in chosen}
+
+    def _lend(self, chosen: dict[int, Inlet]) -> None:
+        for index, inlet in chosen.items():
+            self._lent.append((inlet, item := inlet.items.popleft()))
+            self.positions[index] = item.note.position
+        self.taken += 1
 
     async def close(self) -> None:
         with self._lock:

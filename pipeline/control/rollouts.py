@@ -9,6 +9,7 @@ from tensordict import LazyStackedTensorDict
 from headrace.actors.collect.rollout import HIDDEN
 from headrace.actors.transport.queue import Slot
 from headrace.storage.errors import SchemaError
+from headrace.storage.sample.reader import QUICK_BYTES
 from headrace.storage.schema import Arrays, Schema
 from headrace.storage.tensors import tensordicts
 from headrace.storage.tensors.agents import with_agent_axes
@@ -24,6 +25,12 @@ def _by_env(item: Slot) -> tuple[Arrays, Schema, tuple[int, ...]]:
 
 def _nested(arrays: Arrays, schema: Schema, shape: tuple[int, ...]) -> Any:
     return with_agent_axes(tensordicts.from_arrays(arrays, schema, shape), tuple(schema))
+
+
+def quick(items: list[Slot], lazy: bool) -> bool:
+    """Whether their rollout may be made on an event loop. Lending a slot again copies nothing."""
+    new = [item for item in items if not lazy or item.cache is None]
+    return sum([array.nbytes for item in new for array in item.arrays.values()]) <= QUICK_BYTES
 
 
 def copied(items: list[Slot]) -> Any:

@@ -82,7 +82,7 @@ async def next_rollout(
         mark = run.changed.mark()
         check_open()
         run.guard()
-        if (rollout := feed.take(lazy=lazy)) is not None:
+        if (rollout := await feed.take(lazy=lazy)) is not None:
             run.note_taken()
             if delivered():
                 feed.give_back()  # Nothing will overwrite it, and `join` needs it back.

@@ -125,10 +125,12 @@ def _same(one: Array, other: Array) -> bool:
 
 
 def as_tensors(arrays: Mapping[str, Array], fields: Fields) -> dict[str, torch.Tensor]:
-    return {name: to_tensor(array.copy(), fields[name]) for name, array in arrays.items()}
+    """They share the arrays' memory, except where that is read-only, as through Ray."""
+    return {n: to_tensor(np.require(a, requirements="W"), fields[n]) for n, a in arrays.items()}
 
 
 async def publish(home: WeightStore, weights: Any) -> int:
+    """It reads the weights before it awaits, or another task's optimizer step could tear them."""
     arrays = checked(weights, home.fields)
     if sum(field.nbytes for field in home.fields.values()) <= _INLINE_BYTES:  # All are copied.
         with contextlib.suppress(BusyError):

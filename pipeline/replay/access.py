@@ -22,14 +22,16 @@ from headrace.storage.sample.future import Future
 from headrace.storage.sample.items import Items
 from headrace.storage.sample.samplers import Prioritized
 from headrace.storage.schema import PRIORITY_WEIGHT, Arrays, as_keys
-from headrace.storage.threads import after_fork, in_thread
+from headrace.storage.shm.mutex import BusyError
+from headrace.storage.tensors.cuda import read_in_thread
+from headrace.storage.threads import after_fork
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
 
 Transform = Callable[[Any], Any]
 
-_QUICK_MEMBERS = 4096  # Of a lazy stack that is described on the caller's loop.
+_QUICK_BYTES = 4 << 20  # Of an index that is checked on the caller's loop.
 
 
 class Access:
@@ -50,10 +52,12 @@ class Access:
     async def write(self, data: Any, *, single: bool, count: bool, timeout: float | None) -> None:
         self.client.check()
         deadline = Deadline("A writer", checks.timeout(timeout))
-        if len(getattr(data, "tensordicts", ())) > _QUICK_MEMBERS:
-            rows = await in_thread(self._as_rows, data, single=single)
-        else:
-            rows = self._as_rows(data, single=single)
+        try:
+            rows = self._as_rows(data, single=single, wait=False)
+        except BusyError:
+            rows = None
+        if rows is None:
+            rows = await read_in_thread(partial(self._as_rows, data, single=single))
         if len(rows):
             prepared = await self.writer.prepare(rows, deadline)
             await self.writer.write(prepared, deadline, counted=count)
@@ -130,7 +134,10 @@ class Access:
         if not client.current:
             await client.refresh()
             client.check()
-        ids, given = priority_update(index, priority)
+        if getattr(index, "nbytes", 0) > _QUICK_BYTES:
+            ids, given = await read_in_thread(partial(priority_update, index, priority))
+        else:
+            ids, given = priority_update(index, priority)
         await priorities.update(client, ids, given, alpha)
 
     async def clear(self) -> None:

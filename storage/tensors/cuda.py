@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,9 @@ from torch.multiprocessing.reductions import reduce_tensor
 from headrace.storage.errors import CapacityError, DeviceError
 from headrace.storage.schema import Array, Arrays, Key, Schema, aligned
 from headrace.storage.shm.memory import Segment, size
+from headrace.storage.threads import in_thread
+
+T = TypeVar("T")
 
 _PORTABLE_AND_MAPPED = 0x01 | 0x02  # cudaHostRegisterPortable | cudaHostRegisterMapped
 _HOST_POINTERS_WORK = 91  # CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
@@ -47,6 +50,19 @@ def resolve(device: Any, option: str = "device") -> torch.device:
             f"{option}={str(parsed)!r} doesn't exist. Choose cuda:0 to cuda:{count - 1}."
         )
     return torch.device("cuda", index)
+
+
+async def read_in_thread(read: Callable[[], T]) -> T:
+    """`in_thread` for reading a caller's tensors, which its own stream may still be computing."""
+    if not torch.cuda.is_initialized():
+        return await in_thread(read)
+    stream = torch.cuda.current_stream()
+
+    def on_stream() -> T:
+        with torch.cuda.stream(stream):
+            return read()
+
+    return await in_thread(on_stream)
 
 
 def allocate(nbytes: int, device: str) -> torch.Tensor:

@@ -31,9 +31,13 @@ from headrace.storage.errors import SchemaError, key_name, missing_key
 from headrace.storage.ring.columns import Allocate
 from headrace.storage.ring.rows import Leaf, Rows
 from headrace.storage.schema import Arrays, Field, Key, Schema, check_keys
+from headrace.storage.shm.mutex import BusyError
 from headrace.storage.tensors.arrays import field_of, to_array, to_tensor
 
 _LEVEL = attrgetter("_tensordict")
+# The most that is done without `wait`: bytes of one key that are copied, and members of a lazy
+# stack or a list that are looked at.
+_QUICK_COPY, _QUICK_MEMBERS = 4 << 20, 4096
 
 
 def nest(
@@ -89,11 +93,11 @@ def from_arrays(arrays: Arrays, schema: Schema, shape: Sequence[int]) -> TensorD
     return nest({key: to_tensor(arrays[key], field) for key, field in schema.items()}, shape)
 
 
-def flatten(data: Any, prefix: Key = ()) -> dict[Key, torch.Tensor]:
+def flatten(data: Any, prefix: Key = (), wait: bool = True) -> dict[Key, torch.Tensor]:
     """The leaves of a TensorDict or a nested mapping, as tensors. Refuses anything else."""
     _check_depth(prefix)
     leaves = {}
-    for name, value in _items(data):
+    for name, value in _items(data, wait):
         key = prefix + (name if isinstance(name, tuple) else (name,))
         if type(name) is not str:
             _check_depth(key[:-1])
@@ -102,9 +106,9 @@ def flatten(data: Any, prefix: Key = ()) -> dict[Key, torch.Tensor]:
         if isinstance(value, torch.Tensor):
             leaves[key] = value
         elif _is_branch(value):
-            leaves.update(flatten(value, key))
+            leaves.update(flatten(value, key, wait))
         else:
-            leaves[key] = _as_tensor(key, value)
+            leaves[key] = _as_tensor(key, value, wait)
     return leaves
 
 
@@ -123,25 +127,43 @@ def _is_branch(value: Any) -> bool:
     return isinstance(value, Mapping | TensorDictBase) or is_tensorclass(value)
 
 
-def _items(data: Any) -> Any:
+def _items(data: Any, wait: bool) -> Any:
     if type(data) is TensorDict:
         return data._tensordict.items()
     if isinstance(data, LazyStackedTensorDict):  # Its own items() hides what one member lacks.
-        columns = _columns(data.tensordicts, ())
+        columns = _columns(data.tensordicts, (), wait)
         for key, pieces in columns.items():
             _check_alike(key, pieces)
+            _allow_copy(pieces[0].nbytes * len(pieces), wait)
         return [(key, torch.stack(list(pieces), data.stack_dim)) for key, pieces in columns.items()]
     return data.items()
 
 
-def _as_tensor(key: Key, value: Any) -> torch.Tensor:
+def _allow_copy(nbytes: int, wait: bool) -> None:
+    if nbytes > _QUICK_COPY and not wait:
+        raise BusyError
+
+
+def _list_bytes(value: Any) -> int:
+    """The work of converting a nested list, as bytes to copy, to judge by its first members."""
+    if isinstance(value, list | tuple) and value:
+        return len(value) * _list_bytes(value[0])
+    return max(getattr(value, "nbytes", 0), _QUICK_COPY // _QUICK_MEMBERS)
+
+
+def _as_tensor(key: Key, value: Any, wait: bool) -> torch.Tensor:
     try:
+        if type(value) is np.ndarray and value.flags.carray and value.dtype.isnative:
+            return torch.from_numpy(value)
         if hasattr(value, "__array__") and hasattr(value, "dtype"):  # As HDF5's datasets have.
+            _allow_copy(getattr(value, "nbytes", _QUICK_COPY + 1), wait)
             value = np.asarray(value)
             native = value.dtype.newbyteorder("=")
             return torch.from_numpy(np.require(value, native, ["C", "W", "E"]))
-        if isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray):
-            return torch.from_numpy(np.stack(value))
+        if isinstance(value, list | tuple):
+            _allow_copy(_list_bytes(value), wait)
+            if value and isinstance(value[0], np.ndarray):
+                return torch.from_numpy(np.stack(value))
         if isinstance(value, bool | int | float | list | tuple):
             return torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError):
@@ -164,8 +186,13 @@ def _check_rows(data: Any) -> None:
         raise SchemaError(f"Rows must be a TensorDict or a dict, not {type(data).__name__}.")
 
 
-def as_rows(data: Any, *, single: bool = False) -> Rows:
-    """Describe a user's data without copying it. `single` is for one row with no batch axis."""
+def as_rows(data: Any, *, single: bool = False, wait: bool = True) -> Rows:
+    """Describe a user's data, copying only what can't be read in place.
+
+    Args:
+        single: It is one row, with no batch axis.
+        wait: If false, raise BusyError in place of work that is too much for an event loop.
+    """
     _check_rows(data)
     shape = None if isinstance(data, dict) else getattr(data, "batch_size", None)
     if shape is not None and len(shape) not in ((0,) if single else (1, 2)):
@@ -174,8 +201,8 @@ def as_rows(data: Any, *, single: bool = False) -> Rows:
     if shape is not None and 0 in shape:
         return Rows({}, (1, 0))
     if isinstance(data, LazyStackedTensorDict):
-        return _lazy_rows(data)
-    leaves = flatten(data)
+        return _lazy_rows(data, wait)
+    leaves = flatten(data, (), wait)
     if not leaves:
         raise SchemaError("The rows have no key to store.")
     if shape is None:
@@ -185,10 +212,16 @@ def as_rows(data: Any, *, single: bool = False) -> Rows:
     rows = Rows({}, grid, timed=len(shape) == 2)
     for key, value in leaves.items():
         field = field_of(key, value, len(shape))
-        array = to_array(value)[(None,) * (2 - len(shape))]
         in_place = value.is_cpu and not (value.is_conj() or value.is_neg())
+        if value.nbytes > _QUICK_COPY and not (in_place and _dense_rows(value, len(shape))):
+            _allow_copy(value.nbytes, wait)
+        array = to_array(value)[(None,) * (2 - len(shape))]
         rows.leaves[key] = Leaf.dense(array, field, value.data_ptr() if in_place else 0)
     return rows
+
+
+def _dense_rows(value: torch.Tensor, batch_dims: int) -> bool:
+    return value.is_contiguous() or value[(0,) * batch_dims].is_contiguous()
 
 
 def _grid(shape: Sequence[int]) -> tuple[int, int]:
@@ -208,7 +241,7 @@ def _common_length(leaves: Mapping[Key, torch.Tensor]) -> tuple[int]:
     return (length[0],)
 
 
-def _lazy_rows(data: LazyStackedTensorDict) -> Rows:
+def _lazy_rows(data: LazyStackedTensorDict, wait: bool) -> Rows:
     """Point at each member's tensors. Members that are lazy stacks themselves are opened too."""
     grid = _grid(data.batch_size)
     axis, members = data.stack_dim + 2 - data.ndim, data.tensordicts
@@ -218,10 +251,10 @@ def _lazy_rows(data: LazyStackedTensorDict) -> Rows:
         nested = [member.tensordicts for member in members]
         members = [row for line in (zip(*nested, strict=True) if axis else nested) for row in line]
         pieces_shape, inner_dims = list(grid), 0
-    columns = _columns(members, ())
+    columns = _columns(members, (), wait)
     if not columns:
         raise SchemaError("The rows have no key to store.")
-    forms = _forms(columns, inner_dims)
+    forms = _forms(columns, inner_dims, wait)
     table, pieces = np.empty((len(columns), len(members)), np.int64), list(columns.values())
     struct.pack_into(f"{table.size}q", table.data, 0, *map(torch.Tensor.data_ptr, chain(*pieces)))
     outer, inner = 8 * pieces_shape[1] * (pieces_shape[0] > 1), 8 * (pieces_shape[1] > 1)
@@ -235,7 +268,9 @@ def _lazy_rows(data: LazyStackedTensorDict) -> Rows:
     return rows
 
 
-def _forms(columns: dict[Key, Sequence[torch.Tensor]], batch_dims: int) -> list[tuple[Field, int]]:
+def _forms(
+    columns: dict[Key, Sequence[torch.Tensor]], batch_dims: int, wait: bool
+) -> list[tuple[Field, int]]:
     """Each key's field, and the bytes between a piece's rows. Replaces pieces that need a copy."""
     memo = _memo(tuple(columns), batch_dims)
     if (known := memo[0]) and _all_match(known[0], columns):
@@ -249,6 +284,7 @@ def _forms(columns: dict[Key, Sequence[torch.Tensor]], batch_dims: int) -> list[
         if not alike:
             _check_alike(key, pieces)
         if not _readable(pieces[:1] if alike else pieces, batch_dims):
+            _allow_copy(pieces[0].nbytes * len(pieces), wait)
             pieces = [p.detach().cpu().resolve_conj().resolve_neg().contiguous() for p in pieces]
             columns[key], in_place = pieces, False
         forms.append((field, pieces[0].stride(0) * field.numpy.itemsize if batch_dims else 0))
@@ -278,11 +314,13 @@ def _readable(pieces: Sequence[torch.Tensor], batch_dims: int) -> bool:
     return not batch_dims or len({piece.stride(0) for piece in pieces}) == 1
 
 
-def _columns(members: Sequence[Any], prefix: Key) -> dict[Key, Sequence[torch.Tensor]]:
+def _columns(members: Sequence[Any], prefix: Key, wait: bool) -> dict[Key, Sequence[torch.Tensor]]:
     """Each key's tensor in every member. Refuses members whose keys differ."""
+    if len(members) > _QUICK_MEMBERS and not wait:
+        raise BusyError
     if (columns := _plain_columns(members, prefix)) is not None:
         return columns
-    flats = [flatten(member, prefix) for member in members]
+    flats = [flatten(member, prefix, wait) for member in members]
     for key in dict.fromkeys(chain(*flats)):
         for place, flat in enumerate(flats):
             if key not in flat:
