@@ -4,11 +4,10 @@ The service behind a handle never refers back to it. So a handle that its user h
 collected, and its service is then closed.
 """
 
-import functools
 import inspect
 import weakref
 from collections.abc import Collection
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from headrace.control.service import Service
 
@@ -28,20 +27,20 @@ class Lifeline:
 class FixedOptions:
     """Refuses to set an attribute named as an option, which would only seem to work."""
 
+    _options: ClassVar[Collection[str]] = ()
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        own = cls.__module__.partition(".")[0] == "headrace"  # A subclass may keep its arguments.
+        cls._options = set(inspect.signature(cls).parameters) if own else ()
+
     def __setattr__(self, name: str, value: Any) -> None:
-        kind: type = type(self)
-        if name in _options(kind):
+        if name in (kind := type(self))._options:
             raise AttributeError(
                 f"{name} is fixed when a {kind.__name__} is made. Pass it as "
                 f"{kind.__name__}(..., {name}={value!r:.40})."
             )
         super().__setattr__(name, value)
-
-
-@functools.cache
-def _options(kind: type) -> Collection[str]:
-    own = kind.__module__.partition(".")[0] == "headrace"  # A subclass may keep its arguments.
-    return set(inspect.signature(kind).parameters) if own else ()
 
 
 def inherited(base: T) -> T:
