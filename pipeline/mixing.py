@@ -24,6 +24,8 @@ from headrace.storage import checks, limits
 from headrace.storage.errors import FinishedError, OptionError, SchemaError
 from headrace.storage.ring.tree import masses_of
 from headrace.storage.sample.items import Items
+from headrace.storage.sample.reader import QUICK_BYTES
+from headrace.storage.tensors.cuda import read_in_thread
 from headrace.storage.threads import together
 
 if TYPE_CHECKING:
@@ -196,7 +198,11 @@ async def _fetch(
             if waiting := [share for share in group if share.items is None]:
                 await together(*map(wait, waiting))
         drawn = [(share, share.items) for share in shares if share.items]
-        batch = joined({s.source: s.access.weighted(s.order, items, s.beta) for s, items in drawn})
+        batches = {s.source: s.access.weighted(s.order, items, s.beta) for s, items in drawn}
+        if sum([s.order.count * s.order.request.item_bytes for s in shares]) > QUICK_BYTES:
+            batch = await read_in_thread(partial(joined, batches))
+        else:
+            batch = joined(batches)
     except BaseException:
         _give_back(shares)
         raise

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import headrace as hr
-from headrace.actors.replay import writing
+from headrace.actors.replay import selection, writing
 from headrace.actors.runtime import deadline
 from headrace.storage.ring.ring import Ring
 from headrace.storage.sample import reader
@@ -198,6 +198,28 @@ async def test_a_large_write_that_is_cancelled_is_whole_or_absent(sampler, monke
     assert found == [
         10 * write + n for write in sorted({n // 10 for n in found}) for n in range(10)
     ]
+
+
+async def test_a_large_batch_that_is_cancelled_while_it_is_joined_stays_in_its_pass(monkeypatch):
+    reached, go_on, join = threading.Event(), threading.Event(), selection.join
+
+    def slow_join(*arguments):
+        reached.set()
+        assert go_on.wait(60), "the join blocked the loop"
+        return join(*arguments)
+
+    async with buffer(10, sampler=hr.WithoutReplacement()) as replay:
+        await replay.extend(numbered(0, 10))
+        first = await replay.sample(6)
+        for module in (reader, selection):
+            monkeypatch.setattr(module, "QUICK_BYTES", 0)
+        monkeypatch.setattr(selection, "join", slow_join)
+        call = asyncio.ensure_future(replay.sample(8))
+        await until(reached.is_set)
+        await cancel(call)
+        go_on.set()
+        rest = await replay.sample(14)
+    assert sorted(first["n"].tolist() + rest["n"].tolist()) == sorted([*range(10)] * 2)
 
 
 async def test_a_large_write_leaves_the_loop_and_once_begun_runs_to_its_end(monkeypatch):

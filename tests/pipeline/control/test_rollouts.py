@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 
 import gymnasium as gym
 import pytest
@@ -13,6 +14,7 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 import headrace as hr
+from headrace.control import rollouts
 from tests.collecting import both_inferences, collect, parity, small, stamping, stamps
 from tests.envs import Counter, assert_consecutive, assert_transitions
 from tests.faults import until
@@ -64,6 +66,31 @@ async def test_cancelled_waits_lose_no_rollout():
             await asyncio.wait([waiting])
             rollout = await anext(stream) if waiting.cancelled() else waiting.result()
             times += rollout["observation"][0, :, 2].tolist()
+    assert times == list(range(160))
+
+
+async def test_large_rollouts_come_once_to_callers_that_compete_and_cancel(monkeypatch):
+    copied, times = rollouts.copied, []
+    copying, go_on = threading.Semaphore(0), threading.Event()
+
+    def slowly(items):
+        copying.release()
+        assert go_on.wait(60), "the copy blocked the loop"
+        return copied(items)
+
+    async def take_all():
+        async for rollout in pipe.rollouts():
+            times.extend(rollout["observation"][0, :, 2].tolist())
+
+    monkeypatch.setattr(rollouts, "QUICK_BYTES", 0)
+    monkeypatch.setattr(rollouts, "copied", slowly)
+    async with small(lambda: Counter(1000), num_collectors=1, total_steps=320) as pipe:
+        takers = [asyncio.ensure_future(take_all()) for _ in range(3)]
+        for _ in takers:
+            assert await asyncio.to_thread(copying.acquire, timeout=60)
+        takers.pop().cancel()
+        go_on.set()
+        await asyncio.gather(*takers)
     assert times == list(range(160))
 
 
