@@ -152,6 +152,8 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls):
         Raises:
             CheckpointError: The file is missing, damaged or too new. The buffer is unchanged.
             SchemaError: It has another schema. The buffer is unchanged.
+            CapacityError: The buffer is a `Fifo` that can't hold all its rows, and is unchanged.
+            OptionError: The buffer is a `Fifo` that a pipeline is filling, and is unchanged.
         """
         file = checks.path("path", path)
         client = (await self._service.ready()).client

@@ -193,8 +193,10 @@ class ReplayCalls(ABC):
     ) -> "Iteration[TensorDict]":
         """Once over the rows that the buffer holds at the first step, as they are stored.
 
-        Each episode's rows come in order, though episodes interleave. Rows that are evicted before
-        their turn are left out. No transform is applied, and the rate limit doesn't count them.
+        Each episode's rows come in order, though episodes interleave. An episode that outgrew its
+        shard, or that a restore had to cut, comes as interleaved pieces, each in order. Rows that
+        are evicted before their turn are left out. No transform is applied, and the rate limit
+        doesn't count them.
         """
         self._replay("rows")
         count = checks.whole("batch_size", batch_size, limit=limits.BATCH_ROWS)

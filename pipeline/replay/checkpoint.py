@@ -22,7 +22,7 @@ from headrace.storage import limits
 from headrace.storage.checkpoint import snapshot
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter, Entry
 from headrace.storage.checkpoint.restoration import Restoration
-from headrace.storage.errors import SchemaError
+from headrace.storage.errors import OptionError, SchemaError
 from headrace.storage.ring.ring import Ring, Write, serials_of
 from headrace.storage.schema import Field, check_fits
 from headrace.storage.shm.mutex import BusyError
@@ -105,7 +105,13 @@ async def _counters(client: Client) -> dict[str, Any]:
 async def plan_restore(client: Client, archive: Archive) -> Restoration:
     """Raise all that could keep the archive's rows out of the buffer. It changes no row."""
     plan = await in_thread(Restoration, archive, client.config.spec, client.config.store_keys)
-    await client.refresh()
+    await client.sync()
+    if client.config.spec.queue and client.fed:
+        raise OptionError(
+            "A checkpoint can't be restored into an hr.Fifo() that a pipeline is filling: the "
+            "collectors would take the room that its rows need. Close that pipeline first, or "
+            "start it with restore_from=."
+        )
     if plan.schema and (schema := (await client.with_schema(plan.schema)).schema) != plan.schema:
         try:
             check_fits(plan.schema, schema)

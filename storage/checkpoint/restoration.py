@@ -14,7 +14,7 @@ import numpy as np
 from headrace.storage.checkpoint import snapshot
 from headrace.storage.checkpoint.archive import Archive
 from headrace.storage.checkpoint.snapshot import Chunk
-from headrace.storage.errors import CheckpointError
+from headrace.storage.errors import CapacityError, CheckpointError
 from headrace.storage.ring import kernels
 from headrace.storage.ring.layout import Layout, Spec
 from headrace.storage.ring.ring import Write
@@ -24,10 +24,10 @@ from headrace.storage.write import bookkeeping
 from headrace.storage.write.router import split, spread
 
 _WRITE_BYTES = 8 << 20
-_COUNTERS = dict.fromkeys(("inserted", "sampled", "streams", "balance"), 2**62) | {
-    "next_key": 2**52,  # Serials travel as float64.
-    "largest_mass": math.inf,
+_COUNTERS = dict.fromkeys(("inserted", "sampled", "streams", "balance", "next_key"), 2**62) | {
+    "largest_mass": math.inf
 }
+_SERIALS = 2**52  # They travel as float64.
 
 _log = logging.getLogger("headrace")
 
@@ -60,6 +60,14 @@ class Restoration:
         for name, limit in _COUNTERS.items():
             if not -(2**62) < self.saved[name] < limit:
                 raise ValueError(f"{name} is out of range")
+        next_id, shards = int(self.saved["next_key"]), len(self.saved["shards"])
+        if next_id >> self._spec.shift >= _SERIALS:
+            if next_id >> (shards - 1).bit_length() >= _SERIALS:
+                raise ValueError("next_key is out of range")
+            raise CheckpointError(
+                f"The checkpoint {self._archive.name} has used more row indices than "
+                f"shards={self._spec.shards} can number. Restore it into shards={shards}."
+            )
         if not 0 <= (self.saved["alpha"] or 0) < math.inf:
             raise ValueError("alpha is out of range")
         for entries in zip(*self.saved["shards"], strict=True):
@@ -86,6 +94,11 @@ class Restoration:
         sizes = np.array([len(labels) for labels in self._chains], np.int64)
         room = [self._spec.shard_capacity(shard) for shard in range(self._spec.shards)]
         self.rows = min(int(sizes.sum()), self._spec.capacity)
+        if self._spec.queue and self.rows < sizes.sum():
+            raise CapacityError(
+                f"The checkpoint {self._archive.name} has {sizes.sum():,} rows, and hr.Fifo() "
+                f"drops no unread row. Raise capacity={self._spec.capacity} to hold them all."
+            )
         self._last = np.full(count + len(room), -1)
         if not self.rows or (len(sizes) == len(room) and (sizes <= room).all()):
             self._shards = [np.broadcast_to(shard, size) for shard, size in enumerate(sizes)]

@@ -3,14 +3,16 @@
 import contextlib
 import re
 import threading
+from functools import partial
 
 import pytest
 import torch
 
 import headrace as hr
+from headrace.actors.runtime import runtime
 from headrace.storage.ring.frames import Frames
 from tests.buffers import assert_same, buffer, each_sampler, frames, held, numbered, rollout
-from tests.envs import assert_consecutive
+from tests.envs import Counter, assert_consecutive
 
 
 def _failing(batch):
@@ -133,3 +135,23 @@ def test_a_transform_may_use_another_buffer_without_await():
     assert [batch["n"].tolist() for batch in batches] == [[0, 7, 7]]
     demonstrations.close()
     replay.close()
+
+
+@pytest.mark.parametrize("option", ["shards", "num_collectors"])
+async def test_more_processes_than_memory_can_hold_are_refused(option, monkeypatch):
+    monkeypatch.setattr(runtime, "free_memory", lambda: 100 << 20)
+    monkeypatch.setattr(hr.Ray, "joins_cluster", False)
+    make = partial(hr.ReplayBuffer, 10) if option == "shards" else partial(hr.Pipeline, Counter)
+    with pytest.raises(hr.CapacityError, match=f"{option}=3 needs over .* Use fewer"):
+        await make(**{option: 3}).start()
+
+
+async def test_the_indices_that_many_lost_shards_use_up_restore_where_they_fit(tmp_path):
+    async with buffer(64, shards=8) as replay, buffer(64) as single:
+        await replay.extend(numbered(0, 8))
+        replay._link.rings[0].clear(512 << 40)
+        await replay.save(tmp_path / "saved")
+        await replay.restore(tmp_path / "saved")
+        assert (await replay.sample(32))["index"].min() >= 2**52
+        with pytest.raises(hr.CheckpointError, match="Restore it into shards=8"):
+            await single.restore(tmp_path / "saved")

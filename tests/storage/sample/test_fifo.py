@@ -20,6 +20,7 @@ from tests.buffers import (
     numbered,
     rollout,
 )
+from tests.collecting import small
 
 MASK = ("collector", "mask")
 
@@ -154,6 +155,27 @@ async def test_a_checkpoint_holds_the_unread_rows_with_their_links(tmp_path, sha
         seen = torch.cat([read, await other.sample(4, timeout=0, **window)])["observation"]
         assert len(seen.flatten(0, 1).unique(dim=0)) == 24
         assert (seen.diff(dim=1) == torch.tensor([0, 0, 1])).all()
+
+
+async def test_a_restore_that_would_drop_unread_rows_is_refused(tmp_path):
+    async with queue(40) as replay, queue(29) as smaller:
+        await replay.extend(numbered(0, 30))
+        await replay.save(tmp_path / "saved")
+        await smaller.extend(numbered(50, 52))
+        with pytest.raises(hr.CapacityError, match=r"30 rows.*capacity=29"):
+            await smaller.restore(tmp_path / "saved")
+        assert (await smaller.sample(2))["n"].tolist() == [50, 51]
+
+
+async def test_a_restore_is_refused_while_collectors_could_take_its_room(tmp_path):
+    async with queue(100) as replay:
+        async with small(buffer=replay) as pipe:
+            await pipe.sample(1)
+            await pipe.save(tmp_path / "saved")
+            with pytest.raises(hr.OptionError, match="restore_from="):
+                await replay.restore(tmp_path / "saved")
+        async with small(buffer=replay, restore_from=tmp_path / "saved") as pipe:
+            assert len(await pipe.sample(50)) == 50
 
 
 async def test_a_queue_goes_with_compact_frames_and_n_steps():
