@@ -16,6 +16,7 @@ SUITES = (
     "growth",
     "compact",
     "checkpoint",
+    "datasets",
     "torchrl",
     "queue",
     "weights",

@@ -1,5 +1,6 @@
 """What every format gives: its steps in order, a chunk at a time."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -62,8 +63,11 @@ def check_length(name: str, saved: Saved, length: int, why: str) -> None:
 
 def jumps(following: Array, seen: Array) -> Array:
     """The rows where a next observation isn't the observation of the step after it."""
-    bits = np.dtype(f"u{seen.dtype.itemsize}")  # As bits, NaN equals itself.
-    unequal = (following.view(bits) != seen.view(bits)).reshape(len(seen), seen[:1].size)
-    if unequal.shape[1] > 64:
-        return np.flatnonzero(unequal.any(1))
-    return np.flatnonzero(unequal) // max(unequal.shape[1], 1)
+    if not seen.size:
+        return np.empty(0, np.int64)
+    # As the widest integers that fit a row: it is quicker, and NaN equals itself.
+    word = f"u{math.gcd(seen[0].nbytes, 8)}"
+    one, other = (np.ascontiguousarray(a).reshape(len(a), -1).view(word) for a in (following, seen))
+    if one.shape[1] > 64:
+        return np.flatnonzero((one != other).any(1))
+    return np.flatnonzero(one != other) // one.shape[1]

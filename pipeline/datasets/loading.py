@@ -35,11 +35,14 @@ from headrace.storage.errors import (
 from headrace.storage.ring.rows import Rows
 from headrace.storage.schema import (
     DONE,
+    ENDS,
     IS_INIT,
     POLICY_VERSION,
     TERMINATED,
+    TERMINATES,
     TRAJ_IDS,
     TRUNCATED,
+    Array,
     Arrays,
     Schema,
     check_fits,
@@ -47,7 +50,7 @@ from headrace.storage.schema import (
 )
 from headrace.storage.write import bookkeeping
 
-_KEPT_BYTES = 128 << 20
+_KEPT_BYTES = 64 << 20
 _EPISODE_BITS = 36
 
 _log = logging.getLogger("headrace")
@@ -135,13 +138,19 @@ async def _write(
     writer, first_id = Writer(client), -(await client.add(state.WRITERS, 1) << _EPISODE_BITS)
     async for chunk in worker.each(chunks):
         rows, deadline = _rows(chunk | {TRAJ_IDS: first_id - chunk[TRAJ_IDS]}), Deadline("load()")
-        await writer.write(await writer.prepare(rows, deadline), deadline, counted=False)
+        data = await writer.prepare(rows, deadline, flags=_flags(chunk))
+        await writer.write(data, deadline, counted=False)
         advance(len(rows))
 
 
 def _rows(chunk: Arrays) -> Rows:
     """As one env's steps, so that a window which may cross episodes finds the next."""
     return Rows.of(chunk, schema_of(chunk), timed=True)
+
+
+def _flags(chunk: Arrays) -> Array:
+    done, terminated = (chunk[key][:, 0].view(np.uint8) for key in (DONE, TERMINATED))
+    return done * ENDS | terminated * TERMINATES
 
 
 def _chunks(
@@ -154,10 +163,11 @@ def _chunks(
             if not len(done := chunk[TERMINATED] | chunk[TRUNCATED]):
                 continue
             is_init = np.concatenate([begins, done[:-1]])
-            episodes = episode + is_init.cumsum()
+            lengths = np.diff(np.flatnonzero(is_init), prepend=0, append=len(done))
+            episodes = np.repeat(episode + np.arange(len(lengths)), lengths)
             episode, begins = episodes[-1], done[-1:]
             chunk |= {DONE: done, IS_INIT: is_init, TRAJ_IDS: episodes}
-            chunk.setdefault(POLICY_VERSION, np.full(len(done), -1))
+            chunk.setdefault(POLICY_VERSION, np.broadcast_to(np.int64(-1), len(done)))
             if check:
                 _check_storable(chunk, client)
             yield chunk
@@ -165,7 +175,8 @@ def _chunks(
 
 def _check_storable(chunk: Arrays, client: Client) -> None:
     config, stored = client.config, client.directory.schema
-    data = bookkeeping.prepare(_rows(chunk), config.spec.alpha, config.store_keys, stored)
+    options = config.spec.alpha, config.store_keys, stored
+    data = bookkeeping.prepare(_rows(chunk), *options, flags=_flags(chunk))
     if stored:
         _check_keys(data.rows.schema, stored)
         check_fits(data.rows.schema, stored)

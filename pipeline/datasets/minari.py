@@ -40,6 +40,8 @@ class Minari(Dataset):
             metadata = json.loads((folder / METADATA).read_bytes())
         else:  # Before Minari 0.5.
             metadata = dict(file.attrs)
+        if "total_episodes" not in metadata:
+            raise DatasetError(f"its {METADATA} must lie beside it. Copy the whole folder.")
         self._folder, self._file, self._metadata = folder, file, metadata
         self._declared = _declared(metadata)
         self._episodes = int(metadata["total_episodes"])

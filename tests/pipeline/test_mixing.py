@@ -113,6 +113,27 @@ async def test_windows_futures_and_keys_apply_to_every_buffer(filled):
     assert torch.equal(ahead[:, 2], batch["future", "steps"].flatten())
 
 
+async def test_hindsight_relabels_the_rows_of_every_buffer(filled):
+    rows = rollout(1, 0, 20, length=5)
+    for key in (("observation",), ("next", "observation")):
+        rows[key] = {"achieved_goal": rows[key], "desired_goal": -torch.ones_like(rows[key])}
+    mixed = hr.mix({await filled(rows): 1, await filled(rows): 1})
+    hindsight = hr.Hindsight(lambda achieved, goal, _: (goal - achieved)[:, 2], share=1)
+    batch = await mixed.sample(64, future=hindsight)
+    assert (batch["observation", "desired_goal"] >= 0).all()
+    assert torch.equal(
+        batch["next", "reward"].flatten(), batch["future", "steps"].flatten().float()
+    )
+
+
+async def test_seeded_buffers_give_the_same_batches_again(filled):
+    async def drawn():
+        mixed = hr.mix({await filled(numbered(0, 50), seed=seed): 1 for seed in (1, 2)})
+        return (await mixed.sample(32))["n"].tolist()
+
+    assert await drawn() == await drawn()
+
+
 async def test_each_buffers_transform_runs_on_its_own_rows(filled):
     first = await filled({"x": torch.ones(4)})
     second = await filled({"y": torch.ones(4)}, transform=lambda rows: rows.set("x", -rows["y"]))

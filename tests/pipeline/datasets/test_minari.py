@@ -120,7 +120,9 @@ async def test_a_bad_episode_is_named_and_nothing_is_written(tmp_path):
                 file["episode_2/rewards"] = rewards
             with pytest.raises(hr.DatasetError, match=fault):
                 await replay.load(path)
-        (path / "data/main_data.hdf5").unlink()
+        alone = (path / "data/main_data.hdf5").rename(tmp_path / "alone")
+        with pytest.raises(hr.DatasetError, match=r"metadata\.json must lie beside"):
+            await replay.load(alone)
         with pytest.raises(hr.DatasetError, match=r"main_data\.hdf5 is missing"):
             await replay.load(path)
         assert (await replay.stats()).inserted == 0
@@ -139,6 +141,7 @@ async def test_minari_opens_an_export_as_it_does_its_own(kind, declared, tmp_pat
     assert (ours.observation_space == env.observation_space) >= declared
     assert type(ours.observation_space) is type(env.observation_space)
     for one, other in zip(ours, theirs, strict=True):
+        assert one.terminations.dtype == one.truncations.dtype == bool
         for name in ("observations", "actions", "rewards", "terminations", "truncations"):
             wanted = dict(leaves(getattr(other, name)))
             for key, array in leaves(getattr(one, name)):
