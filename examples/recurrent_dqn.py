@@ -1,10 +1,12 @@
 """A recurrent DQN that learns from sequences, after R2D2 (Kapturowski et al., 2019).
 
     python examples/recurrent_dqn.py
+    python examples/recurrent_dqn.py --refresh
 
 The env is CartPole with both velocities hidden, so the agent has to remember. The pipeline carries
 the GRU's state from step to step, zeroes it on reset, and stores it with each step. The learner
-starts each sequence from that stored state.
+starts each sequence from that stored state. Older weights made it, so with `--refresh` the learner
+writes back the states that it has just computed.
 """
 
 import argparse
@@ -42,26 +44,29 @@ class RecurrentQ(nn.Module):
         self.register_buffer("epsilon", torch.tensor(1.0))
 
     def values(self, observations, previous_actions, state):
-        """Action values `[batch, time, 2]`, and the state after the last step."""
+        """Action values `[batch, time, 2]`, and the state after each step."""
         inputs = torch.cat([observations, nn.functional.one_hot(previous_actions, 2)], dim=-1)
-        outputs, state = self.gru(self.encode(inputs), state.unsqueeze(0))
-        return self.head(outputs), state.squeeze(0)
+        states, _ = self.gru(self.encode(inputs), state.unsqueeze(0))
+        return self.head(states), states
 
     def forward(self, observation, previous_action, state):
         """One epsilon-greedy step, as the collectors take it."""
-        values, state = self.values(observation[:, None], previous_action[:, None], state)
+        values, states = self.values(observation[:, None], previous_action[:, None], state)
         best = values[:, 0].argmax(-1)
         explore = torch.rand(len(best)) < self.epsilon
-        return torch.where(explore, torch.randint_like(best, 2), best), state
+        return torch.where(explore, torch.randint_like(best, 2), best), states[:, 0]
 
 
 def td_error(batch, q, target):
-    """Errors against Peng's Q(lambda) returns, `[batch, time]`, and zero in the padding."""
+    """Errors against Peng's Q(lambda) returns, `[batch, time]`, and zero in the padding.
+
+    Also the state before each step, as today's weights have it.
+    """
     # One step more than the sequence, for the value of its last next observation.
     observations = torch.cat([batch["observation"][:, :1], batch["next", "observation"]], dim=1)
     previous = torch.cat([batch["previous_action"][:, :1], batch["action"]], dim=1)
     state, real = batch["state"][:, 0], batch["collector", "mask"].reshape(batch.shape)
-    values, _ = q.values(observations, previous, state)
+    values, states = q.values(observations, previous, state)
     with torch.no_grad():
         target_values, _ = target.values(observations, previous, state)
         future = target_values.gather(2, values.argmax(2, keepdim=True))[:, 1:, 0]
@@ -71,7 +76,8 @@ def td_error(batch, q, target):
         for time in reversed(range(LENGTH - 1)):
             trace = LAMBDA * discount[:, time] * real[:, time + 1]
             goal[:, time] += trace * (goal[:, time + 1] - future[:, time])
-    return (values[:, :-1].gather(2, batch["action"].unsqueeze(2)).squeeze(2) - goal) * real
+    value = values[:, :-1].gather(2, batch["action"].unsqueeze(2)).squeeze(2)
+    return (value - goal) * real, torch.cat([state[:, None], states[:, :-2].detach()], dim=1)
 
 
 async def train(args):
@@ -100,10 +106,14 @@ async def train(args):
         updates = 0
         # "pad" lets a sequence end with its episode, so short episodes are learned from too.
         async for batch in pipe.batches(BATCH_SIZE, sequence_length=LENGTH, boundary="pad"):
+            error, states = td_error(batch, q, target)
             optimizer.zero_grad()
-            td_error(batch, q, target).square().mean().backward()
+            error.square().mean().backward()
             nn.utils.clip_grad_norm_(q.parameters(), 10.0)
             optimizer.step()
+            if args.refresh:
+                real = batch["collector", "mask"]
+                await pipe.update(batch["index"], {"state": states}, boundary="pad", mask=real)
 
             with torch.no_grad():
                 for old, new in zip(target.parameters(), q.parameters(), strict=True):
@@ -124,6 +134,7 @@ def report(stats):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--refresh", action="store_true", help="keep the stored states up to date")
     parser.add_argument("--total-steps", type=int, default=110_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--inline", action="store_true", help="run the actors in this process")

@@ -1,0 +1,68 @@
+"""The examples of hindsight, datasets, `update` and queues run briefly."""
+
+import importlib
+import re
+
+import pytest
+import torch
+
+from headrace.calls import ReplayCalls
+
+
+@pytest.fixture
+def run(capsys):
+    """Run an example in this process. Each report is a label, steps, a score and a version."""
+
+    def run(example, flags):
+        importlib.import_module(f"examples.{example}").main(["--inline", *flags.split()])
+        form = r"(.*)steps (\d+)  \w+ (\S+)  version (\d+)"
+        reports = re.findall(form, capsys.readouterr().out)
+        return [(label, *map(float, numbers)) for label, *numbers in reports]
+
+    with torch.random.fork_rng():
+        yield run
+
+
+def test_hindsight_learns_to_flip_bits(run):
+    *_, (_, steps, success, _) = run("hindsight_bits", "--bits 6 --total-steps 7168")
+    assert steps == 7168
+    assert success > 0.5  # Random flips succeed in under a tenth of episodes.
+
+
+def test_sac_with_hindsight_takes_fetchs_own_reward_function(run):
+    *_, (_, steps, _, version) = run("hindsight_fetch", "--total-steps 1100")
+    assert steps == 1100
+    assert version >= 1
+
+
+def test_rlpd_learns_from_what_its_first_run_exported(run):
+    reports = run("rlpd", "--total-steps 225")
+    assert [report[:2] for report in reports] == [
+        ("online alone: ", 225),
+        ("with the dataset: ", 225),
+    ]
+    assert all(version >= 1 for *_, version in reports)
+
+
+def test_a_recurrent_learner_stores_the_states_that_it_computed(run, monkeypatch):
+    update, changed = ReplayCalls.update, []
+
+    async def watched(self, index, data, *, boundary, mask):
+        before = await self.get(index[:1], sequence_length=16, boundary=boundary)
+        await update(
+            self, index[:1], {"state": data["state"][:1]}, boundary=boundary, mask=mask[:1]
+        )
+        after = await self.get(index[:1], sequence_length=16, boundary=boundary)
+        assert torch.equal(after["state"][mask[:1]], data["state"][:1][mask[:1]])
+        if not changed:  # No weight has changed yet, so these are the collector's states.
+            assert torch.allclose(after["state"][mask[:1]], before["state"][mask[:1]], atol=1e-5)
+        changed.append(not torch.allclose(after["state"][mask[:1]], before["state"][mask[:1]]))
+
+    monkeypatch.setattr(ReplayCalls, "update", watched)
+    run("recurrent_dqn", "--refresh --total-steps 2048")
+    assert any(changed)
+
+
+def test_impala_learns_from_every_step_once(run):
+    *_, (_, steps, _, version) = run("impala", "--total-steps 2048")
+    assert steps == 2048 == version * 8 * 32
