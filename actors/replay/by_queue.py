@@ -6,6 +6,7 @@ A claim is settled however its call ends, so only a learner that dies loses rows
 import asyncio
 import contextlib
 from concurrent.futures import Future
+from time import monotonic
 from typing import Any
 
 from headrace.actors.replay.client import Client
@@ -23,6 +24,8 @@ from headrace.storage.sample.windows import Window
 from headrace.storage.shm.mutex import BusyError
 from headrace.storage.threads import background, settled, shielded
 
+_TO_TURN = 3.0  # Seconds. A collector whose envs have fixed shards never turns.
+
 
 def check_room(client: Client, *, write: int | None = None, batch: int | None = None) -> None:
     """Refuse sizes with which a queue's writers and learners could wait for each other."""
@@ -37,6 +40,7 @@ def check_room(client: Client, *, write: int | None = None, batch: int | None = 
 
 class ByQueue(Selection):
     prefetches = False  # Another learner could have had those rows sooner.
+    _jammed_since: float | None = None
 
     def check(self, window: Window, count: int) -> None:
         if window.length and window.selective and not window.cross:
@@ -44,13 +48,21 @@ class ByQueue(Selection):
                 "hr.Fifo() hands out every row once, so its sequences need boundary='pad' or "
                 "'cross'. The others would leave rows unread."
             )
-        check_room(self._client, batch=count * (window.length or 1))
+        check_room(self._client, batch=(rows := count * (window.length or 1)))
+        self._client.limiter.announce(rows)
 
     def ready(self, last: bool) -> bool:
         return last or super().ready(last) or self._jammed()
 
     def _jammed(self) -> bool:
-        return any(status.jammed for status in self._client.statuses())
+        """Whether writers wait for learners. Given a moment, one turns to shards with room."""
+        client, statuses = self._client, self._client.statuses()
+        if not any(status.jammed for status in statuses):
+            self._jammed_since = None
+            return False
+        self._jammed_since = self._jammed_since or monotonic()
+        room = client.config.spec.capacity - sum(s.head - s.tail for s in statuses)
+        return room < client.limiter.sizes[0] or monotonic() - self._jammed_since > _TO_TURN
 
     def at_once(self, reader: Reader, request: Request, count: int, device: Any) -> Items | None:
         if self._client.size() < count or self._client.busy_behind:
@@ -106,6 +118,7 @@ class ByQueue(Selection):
         return join(shares) if shares else None
 
     def delivered(self, items: Items) -> None:
+        self._jammed_since = None
         self._settle(items.token, read=True)
 
     def give_back(self, items: Items) -> None:

@@ -36,7 +36,7 @@ class Feed:
     ) -> None:
         self._spec, self._shard = client.config.spec, shard
         self._number, self._position, self._by_env = writer, position, bool(env_shards)
-        self._writer = Writer(client, env_shards)
+        self._writer = Writer(client, env_shards, collector=True)
 
     async def drain(self, inlet: Inlet) -> None:
         """Store rollouts until their collector ends.

@@ -99,6 +99,10 @@ class RateLimiter:
             return True
         return self.balance >= -self._ratio * self.sizes[0]
 
+    def announce(self, rows: int) -> None:
+        """Tell writers the size of a batch that isn't drawn yet."""
+        self._own[_BATCH] = rows
+
     def reserve(self, rows: int) -> None:
         """Count rows as sampled before they are drawn, so that other learners see them."""
         kernels.add(self._address + 8 * _SAMPLED, rows)

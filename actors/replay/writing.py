@@ -26,6 +26,8 @@ from headrace.storage.shm.mutex import BusyError
 from headrace.storage.threads import in_thread, shielded, together
 from headrace.storage.write import bookkeeping
 from headrace.storage.write.bookkeeping import Prepared
+from headrace.storage.write.episodes import EpisodePlacer
+from headrace.storage.write.queue import QueuePlacer
 from headrace.storage.write.router import Route, Router
 
 _QUICK_ROWS = 1 << 17
@@ -38,9 +40,11 @@ _log = logging.getLogger("headrace")
 class Writer:
     """One writer. Its writes take effect one at a time. `env_shards` is as for a `Router`."""
 
-    def __init__(self, client: Client, env_shards: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, client: Client, env_shards: Sequence[int] | None = None, *, collector: bool = False
+    ) -> None:
         self._client = client
-        self._router = Router(client.config.spec.shard_capacity(0), env_shards)
+        self._router = Router(_placer(client, collector), env_shards)
         self._turn = threading.Lock()
         self._number = secrets.randbits(62) | 1 << 62
         self._positions = itertools.count(1)
@@ -192,6 +196,13 @@ class Writer:
                 rows, select, write.flags, chains, write.last[used], write.masses, write.id or id
             )
         return packed
+
+
+def _placer(client: Client, collector: bool) -> EpisodePlacer:
+    if not (spec := client.config.spec).queue:
+        return EpisodePlacer(spec.shard_capacity(0))
+    # A collector can wait while there is a batch to take. Who calls `extend` may be the learner.
+    return QueuePlacer(spec, lambda: not collector or client.size() < client.limiter.sizes[1])
 
 
 def _own(write: Write) -> Write:

@@ -102,7 +102,8 @@ class Consecutive(Window):
         )
         return (
             f"writers to insert {self.length} consecutive steps {where}, which "
-            f"boundary={boundary!r} needs; the {size:,} rows hold none. If episodes are shorter, "
-            "lower sequence_length or pass boundary='pad' or 'cross'. Rows from extend() are "
-            "consecutive only as [envs, time] or with ('collector', 'traj_ids')."
+            f"boundary={boundary!r} needs; of the {size:,} rows, none that the sampler would draw "
+            "starts so many. If episodes are shorter, lower sequence_length or pass "
+            "boundary='pad' or 'cross'. Rows from extend() are consecutive only as [envs, time] "
+            "or with ('collector', 'traj_ids')."
         )

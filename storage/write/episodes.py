@@ -116,8 +116,7 @@ class EpisodePlacer:
             chain_of[episode] = chain
             loads[end.shard] += episodes.sizes[episode]
         shards, last = np.array(ends).T.copy()
-        chains = Chains(np.array(chain_of)[episodes.labels], shards, last, begun)
-        return self._spill(chains, loads) if max(loads) - min(loads) > self._capacity else chains
+        return self.spill(Chains(np.array(chain_of)[episodes.labels], shards, last, begun), loads)
 
     def _predecessor(self, episodes: Episodes, episode: int) -> tuple[int | None, _End | None]:
         """The same env's episode before this one: in this write, or else its stored end."""
@@ -131,8 +130,10 @@ class EpisodePlacer:
         same_envs = episodes.named and len(self._envs) * steps == len(episodes.labels)
         return None, self._envs[first // steps] if same_envs else None
 
-    def _spill(self, chains: Chains, loads: list[int]) -> Chains:
+    def spill(self, chains: Chains, loads: list[int]) -> Chains:
         """Move on the newest rows of each shard that would lead by more than it holds."""
+        if max(loads) - min(loads) <= self._capacity:
+            return chains
         labels, shards, last, begun = chains
         for ahead in np.argsort(loads)[::-1].tolist():
             if (excess := loads[ahead] - min(loads) - self._capacity) <= 0:

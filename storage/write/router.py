@@ -29,12 +29,12 @@ class Router:
     """One writer's router. Routing changes nothing that it remembers; `Route.record` does.
 
     Args:
-        capacity: One shard's.
+        placer: What gives episodes their shards.
         env_shards: A shard for each of a collector's envs. Without it, episodes are placed whole.
     """
 
-    def __init__(self, capacity: int, env_shards: Sequence[int] | None = None) -> None:
-        self._placer = EpisodePlacer(capacity)
+    def __init__(self, placer: EpisodePlacer, env_shards: Sequence[int] | None = None) -> None:
+        self._placer = placer
         self._env_shards = env_shards
         self._rows_of: tuple[int, dict[int, Array]] = 0, {}  # For a rollout of that many rows.
         self._expected = self._last = NO_IDS  # By track: its next step, and its latest serial.
