@@ -52,12 +52,16 @@ def made(page, request, monkeypatch):
         request.getfixturevalue("ray_runtime")
     services, default = [], None if on_ray else hr.Inline()
 
-    def construct(self, original, *args, runtime=None, **options):
-        original(self, *args, runtime=runtime or default, **options)
-        services.append(self)
+    def noting(original):
+        @functools.wraps(original)
+        def construct(self, *args, runtime=None, **options):
+            original(self, *args, runtime=runtime or default, **options)
+            services.append(self)
+
+        return construct
 
     for kind in (hr.Pipeline, hr.ReplayBuffer):
-        monkeypatch.setattr(kind, "__init__", functools.partialmethod(construct, kind.__init__))
+        monkeypatch.setattr(kind, "__init__", noting(kind.__init__))
     return services
 
 
