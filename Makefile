@@ -47,6 +47,7 @@ links:
 	cp -rs "$(CURDIR)/actors" "$(CURDIR)/storage" build/links/headrace/
 
 soak: install
+	MODEL_GAMES=100 $(BIN)/pytest tests/pipeline/test_pipeline_model.py
 	$(BIN)/python -m tests.soak $(if $(KILLS),--kills $(KILLS))
 
 -include perf/targets.mk

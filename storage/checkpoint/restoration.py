@@ -58,7 +58,7 @@ class Restoration:
 
     def _check(self) -> None:
         for name, limit in _COUNTERS.items():
-            if not -(2**62) < self.saved[name] < limit:
+            if not (0 if name == "largest_mass" else -limit) <= self.saved[name] < limit:
                 raise ValueError(f"{name} is out of range")
         next_id, shards = int(self.saved["next_key"]), len(self.saved["shards"])
         if next_id >> self._spec.shift >= _SERIALS:
