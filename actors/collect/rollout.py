@@ -54,7 +54,10 @@ class Header(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """Finished episodes, one entry of each field for each. `players` is -1 where there are none."""
+    """Finished episodes, one entry of each field for each.
+
+    `players` is -1 where there are none. `infos` is None if all are empty, which spares much work.
+    """
 
     returns: Array
     lengths: Array
@@ -62,7 +65,7 @@ class Finished(NamedTuple):
     envs: Array
     first_versions: Array
     players: Array
-    infos: list[dict[str, Any]]
+    infos: list[dict[str, Any]] | None
 
 
 class EpisodeTracker:
@@ -115,14 +118,15 @@ class EpisodeTracker:
         self._ids, self._versions = ids[latest], first_versions[latest]
         self._returns, self._lengths = returns[latest], lengths[latest]
         ends = np.flatnonzero(done & kept)
+        ended = flat[ends]
         return Finished(
-            returns[flat[ends]],
-            lengths[flat[ends]].astype(np.int64),
+            returns[ended],
+            lengths[ended].astype(np.int64),
             versions[ends],
             ends % self._envs + self._first_env,
-            first_versions[flat[ends]],
+            first_versions[ended],
             tape[TRACK].ravel()[ends] % self._players if self._players else np.full(len(ends), -1),
-            infos[: len(ends)],
+            infos[: len(ends)] if any(infos) else None,
         )
 
     def _follow(self, pieces: Array, kept: Array, tape: Arrays) -> Array:

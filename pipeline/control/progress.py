@@ -4,7 +4,6 @@ import logging
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import starmap
 from time import monotonic
 from typing import Any
 
@@ -16,33 +15,39 @@ from headrace.storage.schema import Array
 
 _KEPT = 200_000  # Episodes that wait for an `episodes()` iterator.
 _RECENT = 5.0  # Seconds over which the bottleneck is judged.
-_EPISODE = np.dtype(list(zip(Finished._fields, ("f8", *["i8"] * 5, "O"), strict=True)))
+_EPISODE = np.dtype([(name, "f8" if name == "returns" else "i8") for name in Finished._fields[:-1]])
 
 _log = logging.getLogger("headrace")
 
 
 class _Episodes:
-    """The newest episodes, numbered `[first, end)`, in one array whose entries never change.
+    """The newest episodes, numbered `[first, end)`, in arrays whose entries never change.
 
     They are copied: a report's own arrays hold on to Ray's buffers, kilobytes for each rollout.
+    Infos lie apart, as objects among the numbers would make every copy many times slower.
     """
 
     def __init__(self) -> None:
         self.first = self.end = 0
-        self._entries = np.empty(0, _EPISODE)
+        self._entries, self._infos = np.empty(0, _EPISODE), np.empty(0, object)
 
     def add(self, chunk: Finished) -> None:
         count = len(chunk.returns)
         if self.end + count > self.first + len(self._entries):
-            kept = self.since(self.end - _KEPT)
-            self._entries = np.empty(2 * len(kept) + count, _EPISODE)
-            self._entries[: len(kept)], self.first = kept, self.end - len(kept)
-        for name, column in chunk._asdict().items():
-            self._entries[name][self.end - self.first :][:count] = column
+            kept, infos = self.since(self.end - _KEPT)
+            size, self.first = 2 * len(kept) + count, self.end - len(kept)
+            self._entries, self._infos = np.empty(size, _EPISODE), np.empty(size, object)
+            self._entries[: len(kept)], self._infos[: len(kept)] = kept, infos
+        new = slice(self.end - self.first, self.end - self.first + count)
+        for name, column in zip(chunk._fields[:-1], chunk, strict=False):
+            self._entries[name][new] = column
+        if chunk.infos is not None:
+            self._infos[new] = np.fromiter(chunk.infos, object, count)
         self.end += count
 
-    def since(self, number: int) -> Array:
-        return self._entries[max(0, number - self.first) : self.end - self.first]
+    def since(self, number: int) -> tuple[Array, Array]:
+        chosen = slice(max(0, number - self.first), self.end - self.first)
+        return self._entries[chosen], self._infos[chosen]
 
 
 class Progress:
@@ -90,12 +95,10 @@ class Progress:
         with self._lock:
             if (missed := self._kept.first - cursor) > 0:
                 _log.warning("episodes() missed %d episodes: only %d are kept.", missed, _KEPT)
-            end, entries = self._kept.end, self._kept.since(cursor)
-        return end, starmap(_episode, entries.tolist())
+            end, (entries, infos) = self._kept.end, self._kept.since(cursor)
+        return end, map(_episode, entries.tolist(), infos)
 
 
-def _episode(
-    total: float, length: int, version: int, env: int, first: int, player: int, info: dict[str, Any]
-) -> Episode:
-    """Empty infos are all one dict until here."""
+def _episode(numbers: tuple[Any, ...], info: dict[str, Any] | None) -> Episode:
+    total, length, version, env, first, player = numbers
     return Episode(total, length, version, env, info or {}, first, None if player < 0 else player)

@@ -26,7 +26,7 @@ def test_episodes_do_not_depend_on_where_tapes_are_cut(lengths, steps):
         tally.complete({key: array[first : first + steps] for key, array in tape.items()}, [])
         for first in range(0, len(times), steps)
     ]
-    returns, sizes, _, envs, *_ = map(np.concatenate, zip(*finished, strict=True))
+    returns, sizes, _, envs = map(np.concatenate, zip(*(f[:4] for f in finished), strict=True))
     assert len(sizes) == (len(times) // lengths).sum()
     assert (sizes == lengths[envs - 10]).all()
     assert (returns == sizes / 2).all()
