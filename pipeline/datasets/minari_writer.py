@@ -22,7 +22,7 @@ from headrace.storage.schema import Array
 if TYPE_CHECKING:
     from headrace.datasets.spaces import Spaces
 
-_CHUNK_BYTES = 64 << 10  # Of an array that may grow.
+_CHUNK_BYTES = 1 << 20  # Of an array that may grow.
 _SPARE = 1 << 20  # For HDF5's own records.
 
 
@@ -47,7 +47,8 @@ class MinariWriter:
             )
             self._descriptor = stack.enter_context((data / MAIN_FILE).open("r+b")).fileno()
             os.posix_fallocate(self._descriptor, 0, _SPARE)  # Opening it frees this again.
-            self._file = stack.enter_context(self._h5py.File(data / MAIN_FILE, "w"))
+            file = self._h5py.File(data / MAIN_FILE, "w", rdcc_nbytes=0)  # A cache would only copy.
+            self._file = stack.enter_context(file)
             self._reserve({})
 
     def add(self, arrays: Mapping[str, Array], *, goes_on: bool) -> None:
@@ -75,7 +76,7 @@ class MinariWriter:
         if not growing:
             return self._group.create_dataset(name, data=array)
         row = array.shape[1:]
-        chunks = (max(1, _CHUNK_BYTES // array[:1].nbytes), *row)
+        chunks = (max(1, min(len(array), _CHUNK_BYTES // array[:1].nbytes)), *row)
         return self._group.create_dataset(name, data=array, chunks=chunks, maxshape=(None, *row))
 
     def extend(self, arrays: Mapping[str, Array]) -> None:

@@ -253,7 +253,7 @@ async def test_an_export_that_the_disk_refuses_leaves_nothing(tmp_path):
         await replay.extend(steps(0, 100_000, length=1000))
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2_600_000, limits[1]))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (8_000_000, limits[1]))
         try:
             with pytest.raises(hr.DiskError, match="File too large"):
                 await replay.export(tmp_path / "out")
