@@ -10,6 +10,7 @@ from headrace.storage.sample.items import Items
 from headrace.storage.sample.request import Request
 from headrace.storage.schema import INDEX, Arrays, Schema
 from headrace.storage.tensors import cuda
+from headrace.storage.tensors.agents import with_agent_axes
 from headrace.storage.tensors.arrays import to_tensor
 
 if TYPE_CHECKING:
@@ -45,13 +46,14 @@ class Batcher:
         for key, values in by_item.items():
             leaves[key] = values.repeat(length).reshape(shape) if length else values
         if device is not HOST:
-            return self._nest(self._on_gpu(leaves, fields, device), shape, device)
+            batch = self._nest(self._on_gpu(leaves, fields, device), shape, device)
+            return with_agent_axes(batch, tuple(leaves))
         for key, leaf in leaves.items():
             if type(leaf) is np.ndarray:
                 leaves[key] = (
                     to_tensor(leaf, fields[key]) if key in fields else torch.from_numpy(leaf)
                 )
-        return self._nest(leaves, shape)
+        return with_agent_axes(self._nest(leaves, shape), tuple(leaves))
 
     def _on_gpu(
         self, leaves: dict[Any, Any], fields: Schema, device: torch.device

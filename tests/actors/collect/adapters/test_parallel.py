@@ -62,7 +62,6 @@ async def test_a_group_has_its_agent_axis_wherever_it_is_met(inference):
             check(await anext(pipe.rollouts(lazy=lazy)))
 
 
-@pytest.mark.xfail(strict=True, reason="Batcher.build doesn't call with_agent_axes")
 async def test_a_sampled_group_has_its_agent_axis():
     async with small(Joint, buffer=hr.ReplayBuffer(999)) as pipe:
         assert (await pipe.sample(5))["next", "agent"].batch_size == (5, 2)
