@@ -48,10 +48,10 @@ class GatewayWorker(Worker):
         here = self._runtime.here()
         self._actor = await self._runtime.spawn("relay", Gateway, node=here, name=self._name)
 
-    async def post(self) -> None:
+    async def post(self, limit: float | None = _SILENT) -> None:
         assert self._actor is not None
         call = self._actor.call(Gateway.post, notice := self._notice(), notice.store)
-        await answered(call, "the pipeline's gateway", "answer", _SILENT)
+        await answered(call, "the pipeline's gateway", "answer", limit)
 
     async def heartbeat(self) -> None:
         assert self._actor is not None

@@ -101,7 +101,7 @@ class Run(Service):
         self.keep(self._supervise())
         self.undo.callback(self._end)
         if self._gateway:
-            await self._gateway.post()
+            await self._gateway.post(limit=None)  # On a busy machine, its imports take long.
             supervisor = Supervisor()  # Of its own, as it outlasts the collecting.
             supervisor.add(self._gateway)
             self.keep(supervisor.watch())
