@@ -1,6 +1,6 @@
 """Kill and stop actors and learners at random, and check that no row is false, lost or repeated.
 
-    python -m tests.soak [--kills 1000] [--address HOST:PORT] [--direct-sampling]
+    python -m tests.soak [--kills 1000] [--address HOST:PORT] [--direct-sampling] [--only queue]
 
 It exits with 1 if a row is wrong, repeated or lost, if anything hangs, or if memory or descriptors
 grow. docs/internals/soak.md describes the method.
@@ -22,13 +22,14 @@ import torch
 
 import headrace as hr
 from tests.soak import learner, usage
-from tests.soak.audit import CAPACITY, Audit
-from tests.soak.env import LEARNER_NAMES, PIDS, Signed
+from tests.soak.audit import Audit, QueueAudit
+from tests.soak.env import LEARNER_NAMES, PIDS, STAMPS, Signed
 from tests.soak.signals import STEP_TIMEOUT, Signals, Victim
 
 COLLECTORS, ENVS, LEARNERS = 4, 8, 2
 HANG = 120.0  # Seconds without progress that count as a hang.
 SETTLED = 500  # Kills. In a shorter run the heap is still coming to its size, so it may grow.
+AUDITS = {"replay": (Audit, 0.8), "queue": (QueueAudit, 0.2)}  # With their shares of the kills.
 
 # Learners are forked from a server that has done their imports, and has never connected to Ray.
 _processes = multiprocessing.get_context("forkserver")
@@ -36,9 +37,8 @@ _processes.set_forkserver_preload(["ray", "headrace.sync", "tests.soak.learner"]
 
 
 class Soak:
-    def __init__(self, pipe, options, folder):
-        self.pipe, self.options = pipe, options
-        self.audit = Audit(pipe.buffer, folder / "audit")
+    def __init__(self, pipe, options, audit, kills):
+        self.pipe, self.options, self.audit, self.kills = pipe, options, audit, kills
         self.signals = Signals(self.working, lambda: self.steps, options.seed)
         self.checked = self.steps = 0
         self.actors = {}  # This node's, each with the step count at which it was first seen.
@@ -57,34 +57,48 @@ class Soak:
             and (actor.role != "collector" or actor.process.pid in self.signatures)
         ]
 
+    def drawn(self, observations):
+        self.audit.drawn(observations)
+        self.checked += len(observations)
+        self.signatures |= set((observations[:, 0] % PIDS).tolist())
+        self.signatures &= {actor.process.pid for actor in self.actors}
+
+    async def learn(self):
+        self.drawn((await self.audit.turn(self.pipe))["observation"].numpy())
+
     async def keep_learning(self):
         while True:
             self.progress["the driver's learner"] = time.monotonic()
-            rows = await learner.learn(self.pipe)
-            self.checked += learner.CHECKED
-            self.signatures |= set((rows["observation"][:, 0] % PIDS).tolist())
-            self.signatures &= {actor.process.pid for actor in self.actors}
+            await self.learn()
             await asyncio.sleep(learner.REST)
 
     async def keep_attached(self, place):
+        """Start a learner, and hear it out, until the kills are over and it is killed too."""
         acknowledged = self.audit.acknowledged
-        while True:
+        while self.signals.kills.total() < self.kills:
             name = LEARNER_NAMES + len(acknowledged)
             acknowledged[name] = 0
             self.progress[f"learner {place}"] = time.monotonic()
             reports, theirs = _processes.Pipe(duplex=False)
-            arguments = self.options.name, self.options.address, name, theirs
+            arguments = self.options.name, self.options.address, self.audit.turn, name, theirs
             process = _processes.Process(target=learner.attach, args=arguments)
             with theirs:
                 await asyncio.to_thread(process.start)
             try:
-                with contextlib.suppress(EOFError, psutil.NoSuchProcess):
+                step = None
+                with contextlib.suppress(EOFError, OSError, psutil.NoSuchProcess):
                     victim = Victim("learner", psutil.Process(process.pid))
                     while True:
-                        acknowledged[name] = await asyncio.to_thread(reports.recv)
-                        self.checked += learner.CHECKED
-                        self.learners[place] = victim
-                        self.progress[f"learner {place}"] = time.monotonic()
+                        step, report = await asyncio.to_thread(reports.recv)
+                        if step == "drawn":
+                            self.drawn(report)
+                        elif step == "written":
+                            acknowledged[name], self.learners[place] = report, victim
+                            self.progress[f"learner {place}"] = time.monotonic()
+                            if self.signals.kills.total() >= self.kills:
+                                process.kill()
+                if step == "drawing":
+                    self.audit.killed_while_drawing()
                 await asyncio.to_thread(process.join)
                 assert process.exitcode == -signal.SIGKILL, f"Learner {place} failed."
             finally:
@@ -138,14 +152,15 @@ class Soak:
             work = [
                 self.keep_watching(),
                 self.keep_learning(),
-                *map(self.keep_attached, range(LEARNERS)),
                 self.audit.keep_reading(),
                 self.signals.keep_stopping(),
                 self.keep_expecting_progress(),
                 self.keep_measuring(),
             ]
             tasks = [group.create_task(job) for job in work]
-            await self.signals.kill(self.options.kills)
+            attached = [group.create_task(self.keep_attached(place)) for place in range(LEARNERS)]
+            await self.signals.kill(self.kills)
+            await asyncio.wait(attached)
             for task in tasks:
                 task.cancel()
 
@@ -157,13 +172,11 @@ class Soak:
                 await self.audit.read()
                 before = self.audit.found.copy()
                 for _ in range(30):
-                    await learner.learn(self.pipe)
+                    await self.learn()
                 await self.audit.read()
                 growing = [name for name in self.audit.found - before if name < LEARNER_NAMES]
             await self.pipe.pause()
-            with contextlib.suppress(hr.StallError):  # Let in what the rate limit holds back.
-                while True:
-                    await self.pipe.sample(1024, timeout=3)
+            await self.audit.empty(self.pipe)
             await self.pipe.pause()
             await self.audit.read()
         stats, kills = await self.pipe.stats(), self.signals.kills
@@ -180,19 +193,20 @@ class Soak:
         print(f"stored rows found, each once: {self.audit.found.total():,}")
         print(f"longest standstill of collection: {self.longest_standstill:.1f} s")
         grown = usage.grown(self.usages)
-        if self.options.kills < SETTLED:
+        if self.kills < SETTLED:
             print(f"growth is not judged below {SETTLED} kills")
         else:
             assert not grown, f"These grew: {grown}"
         print("passed")
 
 
-async def soak(options):
+async def soak(options, kind, kills):
     pipeline = hr.Pipeline(
         Signed,
         policy=learner.Witness(),
         inference="central",
-        buffer=hr.ReplayBuffer(CAPACITY, shards=2, sampler=hr.Prioritized(), samples_per_insert=8),
+        buffer=kind.new_buffer(),
+        recording=hr.Recording(info_keys=list(STAMPS)),
         num_collectors=COLLECTORS,
         envs_per_collector=ENVS,
         rollout_length=32,
@@ -203,7 +217,7 @@ async def soak(options):
     )
     with tempfile.TemporaryDirectory() as folder:
         async with pipeline as pipe:
-            run = Soak(pipe, options, Path(folder))
+            run = Soak(pipe, options, kind(pipe.buffer, Path(folder) / "audit"), kills)
             await run.disturb()
             await run.settle()
     run.conclude()
@@ -214,6 +228,7 @@ def main():
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--address", help="a cluster to join; only this node's actors are killed")
     parser.add_argument("--direct-sampling", action="store_true", help="as in hr.Ray")
+    parser.add_argument("--only", choices=AUDITS, help="give one kind of buffer all the kills")
     parser.add_argument("--seed", type=int, default=0, help="for the order of kills")
     parser.add_argument("--verbose", action="store_true", help="log each restart")
     parser.set_defaults(name=f"soak-{secrets.token_hex(4)}")
@@ -221,7 +236,11 @@ def main():
     torch.set_num_threads(1)
     logging.basicConfig(format="%(asctime)s %(message).200s", datefmt="%X")
     logging.getLogger("headrace").setLevel(logging.WARNING if options.verbose else logging.ERROR)
-    asyncio.run(soak(options))
+    for name, (kind, share) in AUDITS.items():
+        if options.only in (None, name):
+            kills = options.kills if options.only else round(share * options.kills)
+            print(f"{name}: {kills} kills")
+            asyncio.run(soak(options, kind, kills))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import numpy as np
 EPISODE = 20
 PIDS = 1 << 22  # Linux's highest limit.
 LEARNER_NAMES = 1 << 60  # A learner writes as an env with a name that no real one can have.
+STAMPS = {"wide": np.zeros(16, np.int64), "narrow": np.zeros(1, np.int64)}  # For `update`.
 
 
 class Signed(gym.Env):
@@ -29,4 +30,4 @@ class Signed(gym.Env):
 
     def step(self, action):
         self.time += 1
-        return self.observe(), self.time, self.time == EPISODE, False, {}
+        return self.observe(), self.time, self.time == EPISODE, False, STAMPS
