@@ -116,7 +116,7 @@ class Layout:
         stacks = _stacks(spec, schema) if spec.compact else {}
         self._lay_columns({k: f for k, f in schema.items() if _twin(k) not in stacks})
         self.redo = self._lay_redo()
-        self.claims = self._meta(64 + self.rows * 8) if spec.queue else 0
+        self.claims = self._meta(1024 + self.rows * 8) if spec.queue else 0
         self.column_bytes = self.data_bytes
         self.pools = [self._lay_pool(key, stack) for key, stack in stacks.items()]
 

@@ -22,7 +22,7 @@ import numpy as np
 
 from headrace.storage.errors import CapacityError, DiskError, OptionError
 from headrace.storage.ring import kernels
-from headrace.storage.ring.claims import Claims
+from headrace.storage.ring.claims import LEASE, Claims
 from headrace.storage.ring.columns import Columns
 from headrace.storage.ring.frames import Frames, Matches
 from headrace.storage.ring.layout import Layout
@@ -153,7 +153,7 @@ class Ring:
         nbytes += sum(frames.grown_bytes for frames in self.frames)
         head, tree = self.head, self.tree
         masses = (tree.total, tree.least, tree.largest) if tree else (float(self.size), 0.0, 0.0)
-        jammed = bool(self.claims and self.claims.jammed(self.capacity - head + self.tail))
+        jammed = bool(self.claims and self.claims.in_the_way(self.capacity - head + self.tail))
         return Status(self.size, self.tail, head, head - self.origin, nbytes, *masses, jammed)
 
     def slots(self, first: int, end: int) -> Array:
@@ -232,6 +232,11 @@ class Ring:
                 rows = self.capacity
         if rows > self.capacity - self.head + self.tail:
             claims.want(rows)
+            if claims.claimed(self.tail) >= 0:
+                raise BusyError(
+                    f"a learner to finish taking the oldest rows of shard {self.shard} of the "
+                    f"queue. If it is stopped or gone, they count as read after {LEASE} s."
+                )
             raise BusyError(
                 f"learners to take rows: shard {self.shard} of the queue holds {self.size:,} "
                 "unread ones, and has no room for more."

@@ -17,13 +17,13 @@ class Items:
         ids: The id of each item's first row.
         masses: Those rows' masses, for a draw by priority.
         leaves: numpy arrays, or tensors where they go straight into a batch.
-        token: Of the claim on them, if they are a queue's.
+        claim: If they are a queue's, its token and the ids of all their rows.
     """
 
     ids: Array
     masses: Array | None
     leaves: dict[Key, Any]
-    token: int = -1
+    claim: tuple[int, Array] | None = None
 
     def __len__(self) -> int:
         return len(self.ids)

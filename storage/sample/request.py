@@ -68,7 +68,7 @@ class Request:
         window.check(stored)
         keys = keys and [key for key in keys if key in stored or key not in added(layout, window)]
         wanted = narrow(stored, keys, "keys=")
-        if window.padded:
+        if MASK in added(layout, window):
             check_unstored(MASK, wanted)
         fitted = tuple(lookahead.fit(stored, wanted) for lookahead in lookaheads)
         given = {key: field for lookahead in fitted for key, field in lookahead.gives.items()}

@@ -34,6 +34,11 @@ def usable_cpus() -> int:
     return cpus
 
 
+def is_running(pid: int) -> bool:
+    """Whether a process of this user's has not ended. One that awaits its parent has."""
+    return os.path.exists(f"/proc/{pid}/exe")
+
+
 def total_memory() -> int:
     """The bytes that the machine has, or the lowest limit of a cgroup."""
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])

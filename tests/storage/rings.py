@@ -21,6 +21,7 @@ from headrace.storage.ring.layout import Layout, Spec
 from headrace.storage.ring.ring import Write
 from headrace.storage.ring.rows import Rows
 from headrace.storage.ring.writers import WriteId
+from headrace.storage.sample import fifo
 from headrace.storage.sample.reader import Reader
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.samplers import Prioritized, Uniform
@@ -88,6 +89,43 @@ def update_on(layout, handle):
     return lambda: ring.set_masses(np.arange(0, 80, 9), np.full(9, 3.0))
 
 
+def restate(ring, serials, by):
+    """Rewrite every key of the rows that `counting` wrote, as if it had begun `by` steps on."""
+    steps = np.array(serials) + by
+    arrays = {SEEN: steps, NEXT: steps + 1, WIDE: steps[:, None].repeat(100, 1)}
+    ring.rewrite(np.array(serials), Rows.of(arrays, SCHEMA), wait=True)
+
+
+def rewrite_on(layout, handle):
+    ring = allocation.open_ring(layout, 0, handle)
+    return lambda: restate(ring, [1, 2, 5], 100)
+
+
+def lock_on(layout, handle):
+    ring = allocation.open_ring(layout, 0, handle)
+    return lambda: ring.lock(wait=True)
+
+
+def take(ring, count, token, window=Window(), own=True):  # noqa: B008
+    """The steps that a queue hands out under this token. The claim stays open."""
+    request, claim = Request.of(ring.layout, window), fifo.Claim(token, count, flush=True, own=own)
+    items = fifo.take(reader_of(ring), request, claim, None, True)
+    if items is None:
+        return []
+    seen, real = items.leaves[SEEN].ravel(), items.leaves[fifo.CLAIMED].ravel() >= 0
+    return seen[real].tolist()
+
+
+def take_on(layout, handle, read, own):
+    ring = allocation.open_ring(layout, 0, handle)
+
+    def work():
+        take(ring, 1, 7, Padded(3), own)
+        fifo.settle(ring, (7, read))
+
+    return work
+
+
 def save_to(path):
     def save():
         archive = ArchiveWriter(path)
@@ -110,7 +148,7 @@ def _run_until(line, files, work):
 
 def _serve():
     """Fork a victim for each job. This process has one thread, which the tests' has not."""
-    allocation.prepare_kernels(Spec(1, alpha=1.0, compact=True), "write")
+    allocation.prepare_kernels(Spec(1, alpha=1.0, compact=True, queue=True), "write", "read")
     while job := pickle.load(sys.stdin.buffer):
         line, files, name, arguments = job
         if not (pid := os.fork()):

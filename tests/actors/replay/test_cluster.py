@@ -2,12 +2,13 @@
 
 import asyncio
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
 import headrace as hr
-from tests.buffers import assert_distributed
+from tests.buffers import assert_distributed, assert_same, rollout
 from tests.cluster import add_second_node, two_nodes
 from tests.envs import assert_consecutive, assert_transitions
 from tests.faults import (
@@ -120,6 +121,62 @@ async def test_direct_samples_are_whole_and_the_callers_also_after_a_kill(nodes,
         assert place.restarts == 1
     assert not _connections_to(place.port.number)
     assert "Can't reach" not in caplog.text
+
+
+def test_rows_are_read_rewritten_and_relabelled_across_nodes_without_await(nodes):
+    class EvenRecent(hr.Sampler):
+        """A user's own, which travels by value. It takes the even steps of what `Recent` would."""
+
+        def masses(self, shard, rows):
+            return recent.masses(shard, rows) & (shard.read("n", rows) % 2 == 0)
+
+        def mass(self, shard):
+            return self.masses(shard, np.array(shard.rows)).sum()
+
+        def draw(self, shard, count, random):
+            rows = np.array(shard.rows)
+            return random.choice(rows[self.masses(shard, rows)], count)
+
+    recent, written = hr.Recent(24), rollout(2, 0, 20, length=6)
+    written["n"], written["state"] = torch.arange(40).view(2, 20), torch.zeros(2, 20).bfloat16()
+    for part in (written, written["next"]):
+        goal = part.pop("observation").float()
+        part["observation"] = {"achieved_goal": goal, "desired_goal": goal * 0 - 1}
+    with (
+        hr.sync.ReplayBuffer(40, shards=2, sampler=EvenRecent(), seed=0, name="open") as owner,
+        hr.sync.connect("open") as buffer,
+    ):
+        owner.extend(written)
+        assert (buffer.stats().shard_sizes, buffer.asynchronous._link.remote) == ((20, 20), [1])
+        rows = torch.cat(list(buffer.rows(7)))
+        index = rows["index"][rows["n"].argsort()]
+        assert_same(buffer.get(index), written.reshape(40), but=["index", "policy_version"])
+        newest = [n for n in range(0, 40, 2) if n % 20 >= 8]
+        assert_distributed(buffer.sample(2000)["n"].tolist(), dict.fromkeys(newest, 1))
+
+        form = {"sequence_length": 7, "boundary": "episode"}
+        batch = buffer.sample(64, **form)
+        mask = batch["collector", "mask"]
+        assert set(batch["n"][:, 0].tolist()) == {12, 32}
+        assert (mask.sum(1) == 6).all()
+        assert_same(buffer.get(batch["index"], **form), batch)
+        with pytest.raises(hr.OptionError, match="fewer than the data's 7 steps"):
+            buffer.update(batch["index"], {"state": batch["state"] + 1})
+        buffer.update(batch["index"], {"state": batch["state"] + 1}, boundary="pad", mask=mask)
+        buffer.update(index[[0, 20, 20]], {"state": torch.tensor([2, 0, 2]).bfloat16()})
+        assert owner.get(index)["state"].tolist() == ([2] + [0] * 11 + [1] * 6 + [0] * 2) * 2
+
+        batch = buffer.sample(500, future=hr.Future(["n"]), keys=["n"])
+        assert torch.equal(batch["future", "n"], batch["n"] + batch["future", "steps"][:, 0])
+        assert torch.equal(batch["future", "n"] % 20 // 6, batch["n"] % 20 // 6)
+        assert batch["future", "steps"].unique().tolist() == list(range(6))
+        batch = buffer.sample(500, future=hr.Hindsight(lambda a, goal, _: (a - goal).sum(-1), 1))
+        assert torch.equal(batch["next", "reward"], -batch["future", "steps"].float())
+
+        buffer.extend(written[:, :2])
+        with pytest.raises(hr.EvictedError, match="4 of the rows"):
+            buffer.get(index)
+        assert len(buffer.get(index, missing="skip")) == 36
 
 
 async def test_queues_weights_windows_and_the_rate_limit_cross_nodes(nodes, tmp_path):

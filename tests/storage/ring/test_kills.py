@@ -1,4 +1,4 @@
-"""A process is killed with SIGKILL at each line of a write, a priority update and a save."""
+"""A process is killed with SIGKILL at each line of a write, an update, a claim and a save."""
 
 import contextlib
 import itertools
@@ -8,8 +8,11 @@ import pytest
 
 from headrace.storage import allocation
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter
+from headrace.storage.sample import fifo
 from tests.storage import rings
 from tests.storage.rings import counting, new_ring, steps_in
+
+ROW_2 = np.array([0]), np.array([2])
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +78,76 @@ def test_a_killed_priority_update_blocks_nobody_and_leaves_sums_that_add_up(kill
         ring.set_masses(np.array([1]), np.array([0.5]), wait=False)
         assert ring.tree.least == 0.5
     assert torn
+
+
+def held_steps(ring):
+    """Each row's step, in order. Its keys must agree."""
+    items = rings.draw(ring, 50 * ring.capacity)
+    seen = items.leaves[rings.SEEN]
+    assert (items.leaves[rings.NEXT] == seen + 1).all()
+    assert (items.leaves[rings.WIDE] == seen[:, None]).all()
+    return seen[np.unique(items.ids, return_index=True)[1]].tolist()
+
+
+@pytest.mark.parametrize("next_comes", ["a reader", "a writer", "an update", "another death"])
+def test_a_killed_update_is_whole_or_absent(killed, next_comes):
+    outcomes, files = set(), {"ring.py", "rewriter.py", "columns.py"}
+    old, new = list(range(8)), [0, 101, 102, 3, 4, 105, 6, 7]
+    for line in itertools.count(1):
+        ring = new_ring(8)
+        ring.write(counting(0, 8), wait=True)
+        if not killed(line, files, rings.rewrite_on, *shared(ring)):
+            break
+        expected = [old, new]
+        if ring._words[7] & 1:  # The version. A kill inside the copy would leave any bytes.
+            ring.columns.rewrite({rings.WIDE: counting(9, 10).rows.leaves[rings.WIDE]}, *ROW_2)
+            expected = [new]
+        if next_comes == "a writer":
+            ring.write(counting(8, 10), wait=True)
+            expected = [[*steps[2:], 8, 9] for steps in expected]
+        elif next_comes == "an update":
+            rings.restate(ring, [0, 1], 200)
+            expected = [[200, 201, *steps[2:]] for steps in expected]
+        elif next_comes == "another death" and expected == [new] and True not in outcomes:
+            for again in itertools.count(1):  # At each line of the repair.
+                if not killed(again, files, rings.lock_on, *shared(ring)):
+                    break
+        found = held_steps(ring)
+        assert found in expected, line
+        outcomes.add(105 in found)
+    assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize("read", [True, False])
+def test_a_learner_killed_in_a_queue_loses_at_most_its_rows_and_blocks_nobody(killed, read):
+    outcomes, files = set(), {"ring.py", "claims.py", "fifo.py", "frames.py"}
+    for line in itertools.count(1):
+        ring = new_ring(8, queue=True, compact=True)
+        ring.write(counting(0, 8), wait=True)
+        if not killed(line, files, rings.take_on, *shared(ring), read, True):
+            break
+        outcomes.add(tuple(rings.take(ring, 8, token=8)))
+        fifo.settle(ring, (8, True))
+        assert ring.size == 0, line
+        ring.write(counting(8, 16), wait=True)
+        assert rings.take(ring, 8, token=9) == list(range(8, 16)), line
+    assert outcomes == {tuple(range(8)), tuple(range(3, 8))}
+
+
+def test_a_shard_killed_while_it_serves_a_queue_loses_no_row(killed):
+    """The learner asks again under the same token, and settles only the rows that reach it."""
+    outcomes = set()
+    for line in itertools.count(1):
+        ring = new_ring(8, queue=True)
+        ring.write(counting(0, 8), wait=True)
+        job = rings.take_on, *shared(ring), False, False
+        if not killed(line, {"ring.py", "claims.py", "fifo.py"}, *job):
+            break
+        outcomes.add(tuple(first := rings.take(ring, 2, token=7, own=False)))
+        fifo.settle(ring, (7, np.array(first)))
+        assert ring.size == 6, line
+        assert sorted(first + rings.take(ring, 8, token=8)) == list(range(8)), line
+    assert outcomes == {(0, 1), (3, 4)}
 
 
 def test_a_kill_during_a_second_save_leaves_one_of_the_two(killed, tmp_path):

@@ -1,11 +1,13 @@
 """The buffer as a queue."""
 
 import asyncio
+import itertools
 
 import pytest
 import torch
 
 import headrace as hr
+from headrace.actors.replay import by_queue
 from headrace.storage.ring import claims
 from headrace.storage.sample import fifo
 from headrace.storage.sample.request import Request
@@ -19,6 +21,7 @@ from tests.buffers import (
     frames,
     numbered,
     rollout,
+    steps,
 )
 from tests.collecting import small
 
@@ -103,18 +106,58 @@ async def test_a_learner_that_meets_a_locked_shard_loses_nothing():
         assert sorted(rows["n"].tolist()) == list(range(8))
 
 
-async def test_the_claim_of_a_dead_learner_lapses_and_frees_its_rows(monkeypatch):
+async def test_the_claim_of_a_lost_remote_learner_lapses_and_frees_its_rows(monkeypatch):
     async with queue(8) as replay:
         await replay.extend(numbered(0, 4))
         await replay.extend(numbered(4, 8))
         reader = replay._link.reader
         request = Request.of(reader.layout, Window())
-        assert len(fifo.take(reader, request, fifo.Claim(1, 2, False), None, True)) == 2
+        assert len(fifo.take(reader, request, fifo.Claim(1, 2, own=False), None, True)) == 2
         assert (await replay.sample(4))["n"].tolist() == [2, 3, 4, 5]
+        with pytest.raises(hr.StallError, match="a learner to finish taking the oldest rows"):
+            await replay.extend(numbered(8, 12), timeout=0)
         later = claims._now() + 10**4
         monkeypatch.setattr(claims, "_now", lambda: later)
         await replay.extend(numbered(8, 12), timeout=60)
         assert (await replay.sample(4))["n"].tolist() == [6, 7, 8, 9]
+
+
+async def test_a_learner_that_stands_still_loses_nothing_or_is_told(monkeypatch, caplog):
+    def transform(batch):
+        if later := stalls and stalls.pop():
+            monkeypatch.setattr(claims, "_now", lambda: later)
+            with (ring := replay._link.rings[0]).locked():
+                ring.settle()  # As a writer does.
+            raise ZeroDivisionError
+        return batch
+
+    stalls = [claims._now() + 200]
+    async with queue(8, transform=transform) as replay:
+        await replay.extend(numbered(0, 4))
+        with pytest.raises(ZeroDivisionError):
+            await replay.sample(4)
+        assert (await replay.sample(4, timeout=0))["n"].tolist() == [0, 1, 2, 3]
+        assert "may be lost" not in caplog.text
+        await replay.extend(numbered(4, 8))
+        stalls.append(claims._now() + 10**4)
+        monkeypatch.setattr(by_queue, "monotonic", itertools.count(0, 10**3).__next__)
+        with pytest.raises(ZeroDivisionError):
+            await replay.sample(4)
+        assert "may be lost" in caplog.text
+
+
+async def test_an_abandoned_episode_holds_up_no_writer_while_other_sequences_keep_coming():
+    window = {"sequence_length": 4, "boundary": "pad", "timeout": 60}
+    async with queue(24) as replay:
+        await replay.extend(steps(0, 2, env=1))
+        for first in range(0, 20, 4):
+            await replay.extend(steps(first, first + 4))
+        await replay.sample(1, **window)
+        with pytest.raises(hr.StallError):
+            await replay.extend(steps(20, 24), timeout=0)
+        replay._link.rings[0].claims._words[claims._WANTED_UNTIL] += 10**4  # It goes on waiting.
+        assert (await replay.sample(1, **window))[MASK].tolist() == [[True, True, False, False]]
+        await replay.extend(steps(20, 24), timeout=0)
 
 
 @pytest.mark.parametrize("boundary", ["pad", "cross"])
@@ -129,8 +172,8 @@ async def test_a_pipelines_every_step_is_in_one_sequence(boundary, shards):
         form = {"sequence_length": 5, "boundary": boundary, "timeout": 60}
         batch = torch.cat([batch async for batch in pipeline.batches(4, **form)])
     real = batch[batch[MASK]]
-    steps = torch.stack([real["collector", "traj_ids"], real["observation"][:, 2].long()], 1)
-    assert len(steps.unique(dim=0)) == len(steps) == 600
+    names = torch.stack([real["collector", "traj_ids"], real["observation"][:, 2].long()], 1)
+    assert len(names.unique(dim=0)) == len(names) == 600
     follows = batch[MASK][:, 1:] & ~batch["next", "done"][:, :-1, 0]
     assert (batch["observation"][:, 1:] == batch["next", "observation"][:, :-1])[follows].all()
     assert (follows != batch[MASK][:, 1:]).any() == (boundary == "cross")
