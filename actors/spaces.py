@@ -120,7 +120,7 @@ def on_host(value: Any) -> Any:
 
 def put(array: Array, place: Any, value: Any, key: Key) -> None:
     """Copy what an env gave for `key` to `place`, which is an index or a slice."""
-    array[place] = exact(value, np.shape(array[place]), array.dtype, key, "The env")
+    array[place] = exact(value, array[place].shape, array.dtype, key, "The env")
 
 
 def exact(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], key: Key, who: str) -> Array:

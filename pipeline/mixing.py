@@ -4,6 +4,7 @@ Invariant: rows count as sampled only once every buffer has given its share and 
 Until then, a failure gives all of them back.
 """
 
+import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ from headrace.storage.threads import together
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
+
+_log = logging.getLogger("headrace")
 
 
 def mix(shares: Mapping[Any, float]) -> "Mix":
@@ -69,6 +72,7 @@ class Mix:
             raise OptionError("mix() got one buffer twice. Name it, or its pipeline, only once.")
         # As decimals, so that 0.1 is a tenth and equal remainders tie.
         self._shares = tuple(Fraction(str(checks.number("A share", s))) for s in shares.values())
+        self._unsampled: set[int] = set()
         if not any(self._shares):
             raise OptionError("mix() needs at least one buffer with a share above 0.")
 
@@ -163,6 +167,9 @@ class Mix:
                 access, guard = ready[place]
                 exponent = access.beta(None if specs[place].alpha is None else beta)
                 shares.append(_Share(place, access, guard, access.order(count, **form), exponent))
+            elif self._shares[place] and place not in self._unsampled:
+                self._unsampled.add(place)
+                _log.warning("mix(): source %d's share of %d rows rounds to none.", place, total)
         return shares
 
 

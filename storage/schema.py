@@ -91,6 +91,14 @@ def as_keys(name: str, keys: object) -> tuple[Key, ...]:
     return tuple(as_key(name, key) for key in keys)
 
 
+def as_wanted(name: str, keys: object) -> tuple[Key, ...]:
+    """`as_keys` for reading, where a nested key without its list would pass as several."""
+    names = isinstance(keys, tuple) and all(isinstance(key, str) for key in keys) and keys
+    if names and len(names) > 1 and names[0] in ("next", "collector"):
+        raise OptionError(f"{name} takes a list. For the one nested key, pass [{keys}].")
+    return as_keys(name, keys)
+
+
 def under(key: Key, prefix: Key) -> bool:
     """Whether `key` is `prefix` or nested in it."""
     return key[: len(prefix)] == prefix

@@ -33,13 +33,18 @@ _log = logging.getLogger("headrace")
 
 def check_room(client: Client, *, write: int | None = None, batch: int | None = None) -> None:
     """Refuse sizes with which a queue's writers and learners could wait for each other."""
+    if not client.config.spec.queue:
+        return
     latest, capacity = client.limiter.sizes, client.config.spec.capacity
-    write, batch = write or latest[0], batch or latest[1] or 1
-    if client.config.spec.queue and write + batch > capacity:
+    sizes = write or latest[0], batch or latest[1]
+    if sizes[0] + max(sizes[1], 1) > capacity:
         raise OptionError(
-            f"hr.Fifo() needs a capacity of at least one write plus one batch: {write:,} and "
-            f"{batch:,} rows, but capacity={capacity}. Raise it, or make one of them smaller."
+            "hr.Fifo() needs a capacity of at least one write plus one batch. A write, such as a "
+            f"collector's rollout, has {sizes[0]:,} rows here"
+            + f" and a batch {sizes[1]:,}" * bool(sizes[1])
+            + f", but capacity={capacity}. Raise it, or make one of them smaller."
         )
+    client.limiter.announce(write, batch)
 
 
 class ByQueue(Selection):
@@ -60,8 +65,7 @@ class ByQueue(Selection):
                 "hr.Fifo() hands out every row once, so its sequences need boundary='pad' or "
                 "'cross'. The others would leave rows unread."
             )
-        check_room(self._client, batch=(rows := count * (window.length or 1)))
-        self._client.limiter.announce(rows)
+        check_room(self._client, batch=count * (window.length or 1))
 
     def ready(self, last: bool) -> bool:
         return last or super().ready(last) or self._jammed()

@@ -99,9 +99,12 @@ class RateLimiter:
             return True
         return self.balance >= -self._ratio * self.sizes[0]
 
-    def announce(self, rows: int) -> None:
-        """Tell writers the size of a batch that isn't drawn yet."""
-        self._own[_BATCH] = rows
+    def announce(self, write: int | None, batch: int | None) -> None:
+        """Tell the other side the size of a write or a batch that is yet to come."""
+        self._own[_WRITE], self._own[_BATCH] = (
+            write or self._own[_WRITE],
+            batch or self._own[_BATCH],
+        )
 
     def reserve(self, rows: int) -> None:
         """Count rows as sampled before they are drawn, so that other learners see them."""

@@ -92,7 +92,10 @@ class MinariWriter:
         self._steps += steps
 
     def commit(self) -> None:
-        name = re.sub(r"[^-\w]", "_", self._path.name)
+        root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
+        # In Minari's own folder, it lists only datasets whose ids say where they are.
+        within = root.resolve() if root.resolve() in self._path.parents else self._path.parent
+        name = re.sub(r"[^-\w/]", "_", str(self._path.relative_to(within)))
         with self._writing():
             self._file.flush()
             size = self._file.id.get_filesize()

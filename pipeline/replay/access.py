@@ -21,7 +21,7 @@ from headrace.storage.ring.ring import Ring
 from headrace.storage.sample.future import Future
 from headrace.storage.sample.items import Items
 from headrace.storage.sample.samplers import Prioritized
-from headrace.storage.schema import PRIORITY_WEIGHT, Arrays, as_keys
+from headrace.storage.schema import PRIORITY_WEIGHT, Arrays, as_wanted
 from headrace.storage.shm.mutex import BusyError
 from headrace.storage.tensors.cuda import read_in_thread
 from headrace.storage.threads import after_fork
@@ -74,7 +74,10 @@ class Access:
         future: Future | None = None,
     ) -> Order:
         """Check the options of a call that reads `count` items."""
-        device, keys = self.batcher.device(device), None if keys is None else as_keys("keys", keys)
+        device, keys = (
+            self.batcher.device(device),
+            None if keys is None else as_wanted("keys", keys),
+        )
         options = count, device, keys, sequence_length, boundary, n_step, gamma, future
         try:
             return self._orders(*options)

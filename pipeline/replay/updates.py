@@ -47,6 +47,8 @@ def _checked(
     layout: Layout, index: Any, leaves: dict[Key, torch.Tensor], boundary: str, mask: Any
 ) -> Update | None:
     ids = as_ids(index)
+    if isinstance(index, torch.Tensor) and index.ndim == 2 and index.shape[1] > 1:
+        _check_unsliced(index, ids)
     if MASK in leaves and MASK not in layout.schema:
         given = leaves.pop(MASK)
         mask = given if mask is None else mask
@@ -77,6 +79,17 @@ def _checked(
         return update
     known = np.flatnonzero((starts >= 0) & (shards < layout.spec.shards))
     return update.select(known) if len(known) else None
+
+
+def _check_unsliced(index: torch.Tensor, ids: Array) -> None:
+    """A sequence's index names only its first row, so a later part would pass for its start."""
+    length, step = index.stride()
+    sliced = step and length > step and (step > 1 or index.storage_offset() % length)
+    if sliced and (ids == ids[:, :1]).all():
+        raise OptionError(
+            "This index is a later part of sequences, but names their first rows. Pass the whole "
+            "sequences, and leave steps such as a burn-in out with mask=."
+        )
 
 
 def _values(layout: Layout, key: Key, value: torch.Tensor) -> Array:

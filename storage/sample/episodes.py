@@ -50,7 +50,9 @@ class WholeEpisode(Padded):
     def lacking(self, size: int) -> str:
         return (
             "writers to finish an episode, which boundary='episode' needs; the "
-            f"{size:,} rows hold none from its first step to its last."
+            f"{size:,} rows hold none from its first step to its last. If first steps are "
+            "evicted before their episodes end, raise capacity. Rows from extend() form episodes "
+            "only as [envs, time] or with ('collector', 'traj_ids')."
         )
 
 

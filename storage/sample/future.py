@@ -13,7 +13,7 @@ from headrace.storage.ring import kernels
 from headrace.storage.ring.columns import Gather
 from headrace.storage.sample.request import Lookahead, check_unstored
 from headrace.storage.sample.rings import Rings
-from headrace.storage.schema import Array, Field, Key, Schema, as_keys, narrow
+from headrace.storage.schema import Array, Field, Key, Schema, as_keys, as_wanted, narrow
 
 FUTURE: Key = ("future",)
 FUTURE_STEPS: Key = ("future", "steps")
@@ -34,7 +34,7 @@ class Future:
     discount: float | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "keys", as_keys("Future's keys", self.keys))
+        object.__setattr__(self, "keys", as_wanted("Future's keys", self.keys))
         if any(key[0] == "steps" for key in self.keys):
             raise OptionError("Future can't take the key 'steps': the distance has that name.")
         if self.discount is not None:

@@ -61,7 +61,11 @@ class Hindsight(Future):
             for name in key[len(_INFO) : -1]:
                 level = level.setdefault(name, {})
             level[key[-1]] = values
-        rewards = np.asarray(self.compute_reward(achieved, goals.copy(), info))
+        try:
+            rewards = np.asarray(self.compute_reward(achieved, goals.copy(), info))
+        except Exception as error:
+            error.add_note("Hindsight calls compute_reward(achieved, desired, info) with arrays.")
+            raise
         for key, values in ((_DESIRED[0], goals), (_DESIRED[1], goals), (REWARD, rewards)):
             if key in leaves:
                 leaf = leaves[key] = on_host(leaves[key])

@@ -18,6 +18,7 @@ from headrace.actors.spaces import Shape, exact
 from headrace.storage.schema import ACTION, OBSERVATION, REWARD, Array, Arrays
 
 _ALL = slice(None)
+_FLOAT = np.dtype(np.float32)
 
 
 def is_batched(env: Any) -> bool:
@@ -77,20 +78,24 @@ class VectorEnvs(Envs):
         seen, rewards, terminated, truncated, info = self._env.step(
             self.action.for_env(actions, _ALL)
         )
-        self._put_reward(_ALL, rewards)
-        self._terminated[:], self._truncated[:] = np.ravel(terminated), np.ravel(truncated)
+        if self._reward_shape == (1,) and getattr(rewards, "shape", None) == (self.count,):
+            self.results[REWARD][:, 0] = exact(rewards, rewards.shape, _FLOAT, REWARD, "The env")
+        else:
+            self._put_reward(_ALL, rewards)
+        if getattr(terminated, "ndim", 0) != 1 or getattr(truncated, "ndim", 0) != 1:
+            terminated, truncated = np.ravel(terminated), np.ravel(truncated)
+        self._terminated[:], self._truncated[:] = terminated, truncated
         ended = self._terminated | self._truncated
-        places = ended.nonzero()[0]
         self._info, self._reset_info = info, None
-        if self._mode is None and len(places) and _final_observations(info) is not None:
+        if self._mode is None and ended.any() and _final_observations(info) is not None:
             self._mode = "same_step"
         if self._mode == "same_step":
-            self._after_same_step(seen, ended, places)
+            self._after_same_step(seen, ended, ended.nonzero()[0])
             return
         self.observation.put(self.results, _ALL, seen, ("next",))
         self._carry()
         if self._mode == "disabled":
-            self._reset_ended(ended, places)
+            self._reset_ended(ended, ended.nonzero()[0])
         else:
             self._skip_resets(ended)
 
@@ -99,10 +104,11 @@ class VectorEnvs(Envs):
         self._is_init[:] = self.skipped[:] = self._ended
         if self._check:
             self._check_next_step(self._check, ended)
-        self._ended = ended & ~self.skipped
+        self._ended = ended > self.skipped
         self.final_infos += numbers_of_batch(self._info, self._ended.nonzero()[0], self.count)
-        self._stored_info.put_batch(self._info, unless=self.skipped)
-        self._read_info.put_batch(self._info, unless=self._ended)
+        if self._stored_info.keys or self._read_info.keys:
+            self._stored_info.put_batch(self._info, unless=self.skipped)
+            self._read_info.put_batch(self._info, unless=self._ended)
 
     def _check_next_step(self, check: autoreset.Check, ended: Array) -> None:
         if self._mode is None:

@@ -172,6 +172,16 @@ async def test_update_goes_along_each_window(boundary):
         assert torch.equal(rows["state"], (rows["observation"] + 1) * sampled[:, None])
 
 
+async def test_sequences_that_were_sliced_in_time_are_refused():
+    async with buffer(20) as replay:
+        await replay.extend(steps(0, 10))
+        batch = await replay.sample(3, sequence_length=6)
+        await replay.update(batch[1:, :4]["index"], batch[1:, :4].select("action"))
+        for part in (batch[:, 2:], batch[:, ::2]):
+            with pytest.raises(hr.OptionError, match="burn-in"):
+                await replay.update(part["index"], part.select("action"))
+
+
 async def test_one_value_for_each_sequence_goes_to_its_first_row():
     async with buffer(20) as replay:
         await replay.extend(steps(0, 10).set("state", torch.zeros(10)))

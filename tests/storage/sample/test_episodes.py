@@ -165,6 +165,7 @@ async def test_hindsight_needs_none_of_its_keys_in_the_batch():
         ({"future": hr.Hindsight(lambda a, b, info: 0.0)}, "a reward for each"),
         ({"future": hr.Future(["nothing"])}, "'nothing'"),
         ({"future": ["observation"]}, "future must"),
+        ({"keys": ("next", "observation")}, "For the one nested key"),
         ({"boundary": "episode"}, "sequence_length"),
     ],
 )

@@ -23,6 +23,14 @@ async def test_a_write_that_the_queue_has_room_for_never_waits(length):
     assert torch.equal(ahead[:, 2], rows["steps_to_next_obs"].flatten())
 
 
+async def test_a_batch_that_cannot_fit_is_the_learners_error_even_before_the_first_write():
+    options = {"envs_per_collector": 2, "rollout_length": 32, "runtime": hr.Inline()}
+    async with hr.Pipeline(envs.Counter, buffer=buffer(256, sampler=hr.Fifo()), **options) as run:
+        with pytest.raises(hr.OptionError, match="has 64 rows here and a batch 256"):
+            await run.sample(256)
+        assert len(await run.sample(8)) == 8
+
+
 async def test_one_env_fills_whole_batches_that_no_one_shard_could_hold():
     options = {"envs_per_collector": 1, "rollout_length": 64, "total_steps": 64 * 22}
     replay = buffer(400, shards=4, sampler=hr.Fifo())
