@@ -1,8 +1,9 @@
 """Random sequences of calls, against a model that keeps each shard's rows in a plain list."""
 
 import asyncio
+import itertools
 import tempfile
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import pytest
@@ -20,10 +21,12 @@ from hypothesis.stateful import (
 from tensordict import lazy_stack
 
 import headrace as hr
-from tests.buffers import SAMPLERS, buffer, held, steps
+from tests.buffers import SAMPLERS, all_rows, buffer, held, steps
 from tests.buffers import each_ring as each_ring
 
-LENGTH = 5
+LENGTH, RECENT = 5, 3
+SEEN, GOAL = ("observation", "achieved_goal"), ("observation", "desired_goal")
+MASK = ("collector", "mask")
 
 
 @dataclass
@@ -31,15 +34,27 @@ class Row:
     count: int
     priority: float
     follows: bool  # Whether the env's row before it leads to it.
+    state: int = 0
 
 
 def counts(observations):
     return (observations[..., 1] * LENGTH + observations[..., 2]).tolist()
 
 
-class Model(RuleBasedStateMachine):
-    """One env a shard, which the first write after a clear makes sure of."""
+def names_of(observations):
+    return list(zip(observations[:, 0].tolist(), counts(observations), strict=True))
 
+
+def written(envs, first, end):
+    """Steps whose observation is the goal that they achieved, with a state to rewrite."""
+    data = torch.stack([steps(first, end, env=env, length=LENGTH) for env in range(envs)])
+    for part in (data, data["next"]):
+        seen = part.pop("observation")
+        part[SEEN], part[GOAL] = seen, -torch.ones_like(seen)
+    return data.set("state", torch.zeros(data.shape, dtype=torch.int64))
+
+
+class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.runner, self.folder, self.replay = (
@@ -49,31 +64,36 @@ class Model(RuleBasedStateMachine):
         )
         self.run, self.path = self.runner.run, Path(self.folder.name) / "saved"
 
-    @initialize(
-        room=st.integers(1, 12),
-        shards=st.integers(1, 3),
-        sampler=st.sampled_from([hr.Prioritized(1.0, 1.0), *SAMPLERS[::2]]),
-        compact=st.booleans(),
-    )
-    def start(self, room, shards, sampler, compact):
-        self.room, self.prioritized = room, isinstance(sampler, hr.Prioritized)
-        self.replay = buffer(room * shards, shards=shards, sampler=sampler, compact=compact)
-        self.run(self.replay.start())
-        self.lists, self.saved = [[] for _ in range(shards)], None
-        self.clock = self.inserted = 0
-        self.largest, self.linked, self.meanings, self.era = 0.0, False, {}, 0
-
     def teardown(self):
         if self.replay:
             self.run(self.replay.close())
         self.runner.close()
         self.folder.cleanup()
 
+
+class Model(Machine):
+    """One env a shard, which the first write after a clear makes sure of."""
+
+    @initialize(
+        room=st.integers(1, 12),
+        shards=st.integers(1, 3),
+        sampler=st.sampled_from([hr.Prioritized(1.0, 1.0), *SAMPLERS[::2], hr.Recent]),
+        compact=st.booleans(),
+    )
+    def start(self, room, shards, sampler, compact):
+        self.room, self.prioritized = room, isinstance(sampler, hr.Prioritized)
+        self.newest = RECENT if sampler is hr.Recent else room  # The rows that can be drawn.
+        sampler = hr.Recent(RECENT * shards) if sampler is hr.Recent else sampler
+        self.replay = buffer(room * shards, shards=shards, sampler=sampler, compact=compact)
+        self.run(self.replay.start())
+        self.lists, self.saved = [[] for _ in range(shards)], None
+        self.clock = self.inserted = 0
+        self.largest, self.linked, self.meanings, self.era = 0.0, False, {}, 0
+
     @rule(size=st.integers(1, 14), lazy=st.booleans(), priority=st.sampled_from([None, 1.0, 2.0]))
     def extend(self, size, lazy, priority):
         span = self.clock, self.clock + size
-        envs = range(len(self.lists))
-        data = torch.stack([steps(*span, env=env, length=LENGTH) for env in envs])
+        data = written(len(self.lists), *span)
         if priority and self.prioritized:
             data["priority"] = torch.full(data.shape, priority)
         self.run(self.replay.extend(lazy_stack(list(data.unbind(1)), 1) if lazy else data))
@@ -103,7 +123,7 @@ class Model(RuleBasedStateMachine):
     @rule()
     def save(self):
         self.run(self.replay.save(self.path))
-        lists = [[(row.count, row.priority, row.follows) for row in rows] for rows in self.lists]
+        lists = [[astuple(row) for row in rows] for rows in self.lists]
         self.saved = lists, self.largest, self.inserted
 
     @precondition(lambda self: self.saved)
@@ -114,16 +134,76 @@ class Model(RuleBasedStateMachine):
         self.lists = [[Row(*row) for row in rows] for rows in lists]
         self.linked, self.era = False, self.era + 1
 
+    def reach(self, env, count, length, cross=False):
+        """The rows that a window from this one reaches. There are none if it is evicted."""
+        rows = list(itertools.dropwhile(lambda row: row.count != count, self.lists[env]))
+        for place, later in enumerate(rows[1:length], 1):
+            if not later.follows or (later.count % LENGTH == 0 and not cross):
+                return rows[:place]
+        return rows[:length]
+
     def windows(self, length, cross):
-        """For each row, the rows that a window from it reaches."""
+        """For each row that can be drawn, the steps that a window from it reaches."""
         for env, rows in enumerate(self.lists):
-            for place, row in enumerate(rows):
-                window = [row.count]
-                for later in rows[place + 1 : place + length]:
-                    if not later.follows or (later.count % LENGTH == 0 and not cross):
-                        break
-                    window.append(later.count)
-                yield env, window
+            for first in rows[-self.newest :]:
+                yield env, [row.count for row in self.reach(env, first.count, length, cross)]
+
+    def reach_from(self, index, length, cross):
+        era, env, count = self.meanings[index]
+        return self.reach(env, count, length, cross) if era == self.era else []
+
+    @precondition(lambda self: self.meanings)
+    @rule(data=st.data(), length=st.integers(1, 4), cross=st.booleans())
+    def get_and_rewrite_any_indices_ever_seen(self, data, length, cross):
+        index = data.draw(st.lists(st.sampled_from(sorted(self.meanings)[::-1]), min_size=1))
+        form = {"sequence_length": length, "boundary": "cross" if cross else "pad"}
+        if cross and length > self.room:
+            return
+        reached = [self.reach_from(one, length, cross) for one in index]
+        if not all(reached):
+            with pytest.raises(hr.EvictedError):
+                self.run(self.replay.get(index))
+        batch = self.run(self.replay.get(index, missing="skip", **form))
+        real = batch.get(MASK, torch.ones(batch.shape, dtype=torch.bool))
+        expected = [rows for rows in reached if len(rows) >= (length if cross else 1)]
+        found = [counts(seen[mask]) for seen, mask in zip(batch[SEEN], real, strict=True)]
+        assert found == [[row.count for row in rows] for rows in expected]
+
+        states = torch.arange(len(index) * length).view(-1, length) + 100 * self.clock
+        index = torch.tensor(index)[:, None].expand_as(states)
+        options = {"boundary": form["boundary"], "mask": states % 3 > 0}
+        self.run(self.replay.update(index, {"state": states}, **options))
+        for rows, values in zip(reached, states.tolist(), strict=True):
+            for row, value in zip(rows, values, strict=False):
+                row.state = value if value % 3 else row.state
+
+    @precondition(lambda self: self.lists[0])
+    @rule(length=st.integers(1, 6))
+    def sample_episodes(self, length):
+        form = {"sequence_length": length, "boundary": "episode"}
+        whole = [(e, w[:length]) for e, w in self.windows(LENGTH, False) if len(w) == LENGTH]
+        if not whole:
+            with pytest.raises(hr.StallError):
+                self.run(self.replay.sample(1, timeout=0, **form))
+            return
+        batch = self.run(held(self.replay, **form))
+        found = [seen[mask] for seen, mask in zip(batch[SEEN], batch[MASK], strict=True)]
+        assert sorted((*set(seen[:, 0].tolist()), counts(seen)) for seen in found) == sorted(whole)
+
+    @precondition(lambda self: self.lists[0])
+    @rule(hindsight=st.booleans())
+    def sample_futures(self, hindsight):
+        relabel = hr.Hindsight(lambda achieved, goal, _: (achieved - goal).sum(-1), share=1)
+        future = relabel if hindsight else hr.Future([("next", *SEEN)])
+        batch = self.run(self.replay.sample(150 * sum(map(len, self.lists)), future=future))
+        later = batch["future", "next", SEEN]
+        if hindsight:
+            assert torch.equal(batch[GOAL], later)
+            assert torch.equal(batch["next", GOAL], later)
+            assert torch.equal(batch["next", "reward"], -batch["future", "steps"].float())
+        found = set(zip(names_of(batch[SEEN]), names_of(later), strict=True))
+        windows = self.windows(LENGTH, cross=False)
+        assert found == {((env, w[0]), (env, count + 1)) for env, w in windows for count in w}
 
     @precondition(lambda self: self.lists[0])
     @rule(length=st.integers(1, 6), boundary=st.sampled_from(["strict", "pad", "cross"]))
@@ -136,8 +216,8 @@ class Model(RuleBasedStateMachine):
                 self.run(self.replay.sample(1, timeout=0, **form))
             return
         batch = self.run(held(self.replay, **form))
-        real = batch.get(("collector", "mask"), torch.ones(batch.shape, dtype=torch.bool))
-        found = [seen[mask] for seen, mask in zip(batch["observation"], real, strict=True)]
+        real = batch.get(MASK, torch.ones(batch.shape, dtype=torch.bool))
+        found = [seen[mask] for seen, mask in zip(batch[SEEN], real, strict=True)]
         assert sorted((*set(seen[:, 0].tolist()), counts(seen)) for seen in found) == expected
 
     @precondition(lambda self: self.lists[0])
@@ -145,9 +225,9 @@ class Model(RuleBasedStateMachine):
     def sample_n_step(self, n_step):
         batch = self.run(held(self.replay, n_step=n_step, gamma=0.5))
         found = zip(
-            batch["observation"][:, 0].tolist(),
-            counts(batch["observation"]),
-            counts(batch["next", "observation"]),
+            batch[SEEN][:, 0].tolist(),
+            counts(batch[SEEN]),
+            counts(batch["next", SEEN]),
             batch["next", "reward"][:, 0].tolist(),
             batch["discount"][:, 0].tolist(),
             strict=True,
@@ -166,17 +246,109 @@ class Model(RuleBasedStateMachine):
         assert stats.inserted == self.inserted
         if not stats.size:
             return
+        stored = self.run(all_rows(self.replay, batch_size=7))
+        for env, rows in enumerate(self.lists):
+            own = stored[stored[SEEN][:, 0] == env]
+            assert counts(own[SEEN]) == [row.count for row in rows]
+            assert own["state"].tolist() == [row.state for row in rows]
         batch = self.run(held(self.replay))
-        names = list(
-            zip(batch["observation"][:, 0].tolist(), counts(batch["observation"]), strict=True)
-        )
-        model = {(env, r.count): r.priority for env, rows in enumerate(self.lists) for r in rows}
+        names = names_of(batch[SEEN])
+        lists = enumerate(rows[-self.newest :] for rows in self.lists)
+        model = {(env, row.count): row.priority for env, rows in lists for row in rows}
         assert sorted(names) == sorted(model)
         for index, name in zip(batch["index"].tolist(), names, strict=True):
             assert self.meanings.setdefault(index, (self.era, *name)) == (self.era, *name)
         if self.prioritized:
             weights = [min(model.values()) / model[name] for name in names]
             assert batch["priority_weight"].tolist() == pytest.approx(weights)
+
+
+class Queue(Machine):
+    """One shard, into which all envs write. `unread` has the env and step of its rows."""
+
+    @initialize(room=st.integers(16, 30), envs=st.integers(1, 3), compact=st.booleans())
+    def start(self, room, envs, compact):
+        def transform(batch):
+            if self.fails:
+                raise ZeroDivisionError
+            return batch
+
+        self.room, self.envs, self.fails = room, envs, False
+        self.replay = buffer(room, sampler=hr.Fifo(), compact=compact, transform=transform)
+        self.run(self.replay.start())
+        self.unread, self.saved, self.clock = [], None, 0
+
+    @rule(size=st.integers(1, 3))
+    def extend(self, size):
+        data = written(self.envs, self.clock, self.clock + size)
+        try:
+            self.run(self.replay.extend(data, timeout=0))
+        except hr.StallError:  # Read rows stay until all before them are read.
+            assert self.span() + data.numel() > self.room
+            return
+        stored = names_of(self.run(all_rows(self.replay))[SEEN])[len(self.unread) :]
+        assert sorted(stored) == names_of(data[SEEN].flatten(0, 1))
+        self.unread, self.clock = self.unread + stored, self.clock + size
+
+    def span(self):
+        """The rows from the oldest unread one to the newest."""
+        oldest = self.run(all_rows(self.replay))["index"][0]
+        return self.replay._link.rings[0].head - int(oldest)
+
+    @rule(
+        count=st.integers(1, 3),
+        length=st.sampled_from([None, 2]),
+        cross=st.booleans(),
+        fails=st.booleans(),
+    )
+    def take(self, count, length, cross, fails):
+        form = (
+            {"sequence_length": length, "boundary": "cross" if cross else "pad"} if length else {}
+        )
+        self.fails = fails
+        try:
+            batch = self.run(self.replay.sample(count, timeout=0, **form))
+        except ZeroDivisionError:
+            return
+        except hr.StallError:
+            assert len(self.unread) < count * (length or 1) + (self.envs * 3 if length else 0)
+            return
+        if length:
+            for seen, mask in zip(batch[SEEN], batch[MASK], strict=True):
+                (env, first), *others = run = names_of(seen[mask])
+                assert others in ([], [(env, first + 1)])
+                assert cross or not others or (first + 1) % LENGTH
+                for name in run:
+                    self.unread.remove(name)
+        else:
+            assert names_of(batch[SEEN]) == self.unread[: len(batch)]
+            del self.unread[: len(batch)]
+
+    @rule()
+    def clear(self):
+        self.run(self.replay.clear())
+        self.unread = []
+
+    @rule()
+    def save(self):
+        self.run(self.replay.save(self.path))
+        self.saved = self.unread.copy()
+
+    @precondition(lambda self: self.saved is not None)
+    @rule()
+    def restore(self):
+        self.run(self.replay.restore(self.path))
+        self.unread = self.saved.copy()
+
+    @invariant()
+    def holds_the_unread_rows(self):
+        assert self.run(self.replay.stats()).size == len(self.unread)
+        if self.unread:
+            assert names_of(self.run(all_rows(self.replay))[SEEN]) == self.unread
+
+
+def test_a_queue_does_what_a_plain_list_does():
+    run_state_machine_as_test(Queue, settings=settings(max_examples=15, stateful_step_count=25))
 
 
 def test_the_buffer_does_what_plain_lists_do():

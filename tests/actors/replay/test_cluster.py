@@ -1,6 +1,9 @@
 """Two Ray nodes, between which no data goes through shared memory."""
 
 import asyncio
+import contextlib
+import os
+import signal
 
 import numpy as np
 import psutil
@@ -8,7 +11,8 @@ import pytest
 import torch
 
 import headrace as hr
-from tests.buffers import assert_distributed, assert_same, rollout
+from headrace.storage.sample.future import LaterRow
+from tests.buffers import all_rows, assert_distributed, assert_same, numbered, rollout
 from tests.cluster import add_second_node, two_nodes
 from tests.envs import assert_consecutive, assert_transitions
 from tests.faults import (
@@ -18,6 +22,7 @@ from tests.faults import (
     assert_nothing_lost_or_repeated,
     counter,
     every_row,
+    program,
     until,
 )
 
@@ -177,6 +182,79 @@ def test_rows_are_read_rewritten_and_relabelled_across_nodes_without_await(nodes
         with pytest.raises(hr.EvictedError, match="4 of the rows"):
             buffer.get(index)
         assert len(buffer.get(index, missing="skip")) == 36
+
+
+_DYING_LEARNER = """
+    import os, signal, sys
+    import headrace as hr
+    from headrace.actors.replay.by_queue import ByQueue
+
+    ByQueue.delivered = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    hr.sync.connect("queue", sys.argv[1]).sample(8)
+"""
+
+
+async def test_a_queue_across_nodes_loses_only_what_a_killed_learner_drew(nodes, tmp_path):
+    here, fuse = os.getpid(), tmp_path / "fuse"
+
+    class Fatal(LaterRow):
+        """Kills a shard actor once, after it has claimed rows and before it can answer."""
+
+        def derive(self, *arguments):
+            with contextlib.suppress(FileNotFoundError):
+                if os.getpid() != here:
+                    fuse.unlink()
+                    os.kill(os.getpid(), signal.SIGKILL)
+            return super().derive(*arguments)
+
+    class Deadly(hr.Future):
+        def lookahead(self):
+            return Fatal(self.keys, 1.0)
+
+    async def write(first, end):
+        for start in range(first, end, 8):
+            await buffer.extend(numbered(start, start + 8))
+
+    async def take(count, **options):
+        taken.extend((await buffer.sample(count, **options))["n"].tolist())
+
+    taken = []
+    async with hr.ReplayBuffer(32, shards=2, sampler=hr.Fifo(), name="queue") as buffer:
+        writing = asyncio.create_task(write(0, 200))
+        for turn in range(10**6):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout((0, 0.001, 0.004, 0.016, None)[turn % 5]):
+                    await take(4)
+            if len(taken) >= 176:
+                break
+        await writing
+        assert buffer._link.remote == [1]
+        fuse.touch()
+        await take(8, future=Deadly(["n"]))
+        assert not fuse.exists()
+
+        await buffer.save(tmp_path / "saved")
+        await take(4)
+        del taken[-4:]
+        await buffer.restore(tmp_path / "saved")
+        assert sorted(taken + (await all_rows(buffer))["n"].tolist()) == list(range(200))
+        with program(_DYING_LEARNER, nodes.address) as learner:
+            assert await asyncio.to_thread(learner.wait) == -signal.SIGKILL, learner.stderr.read()
+        await take(200 - 8 - len(taken), timeout=60)
+        with pytest.raises(hr.StallError):
+            await take(1, timeout=0)
+    assert len(set(taken)) == len(taken) == 192
+
+
+async def test_every_step_leaves_a_queue_once_though_a_shard_is_killed(nodes):
+    buffer, batches = hr.ReplayBuffer(256, shards=2, sampler=hr.Fifo()), []
+    async with hr.Pipeline(counter, buffer=buffer, total_steps=2048, **SMALL) as pipe:
+        async for batch in pipe.batches(4, sequence_length=6, boundary="cross"):
+            batches.append(batch[batch["collector", "mask"]])
+            if len(batches) == 20:
+                psutil.Process((await actor(pipe, "shard", 1)).pid).kill()
+    assert sum(map(len, batches)) == 2048
+    assert_nothing_lost_or_repeated(torch.cat(batches))
 
 
 async def test_queues_weights_windows_and_the_rate_limit_cross_nodes(nodes, tmp_path):
