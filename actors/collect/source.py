@@ -54,7 +54,7 @@ class EnvSource:
             return self
         try:
             copies: dict[int, Any] = {}
-            env, *rest = copy.deepcopy(self._with_changes(), copies)
+            env, kwargs, changes = copy.deepcopy(self._with_changes(), copies)
         except Exception as error:
             raise OptionError(
                 f"The env can't be copied for the collectors ({type(error).__name__}: {error}). "
@@ -68,7 +68,7 @@ class EnvSource:
                 for name, value in attributes.items()
                 if isinstance(value, FunctionType)
             }
-        return _restored(env, *rest)
+        return _restored(env, kwargs, changes)
 
 
 def _rebound(function: FunctionType, copies: Mapping[int, Any]) -> FunctionType:
