@@ -165,7 +165,7 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
                 [Target("cost", "plain-read", 3, 1.5)],
             )
         yield row(
-            f"export-{kind}",
+            f"export-{kind}-minari",
             f"Export {real:,} {kind} rows",
             {
                 "plain-write": partial(_plain_write, plan, kind, size),

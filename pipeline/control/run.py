@@ -32,6 +32,7 @@ from headrace.replay import checkpoint
 from headrace.replay.access import stats_of
 from headrace.stats import ActorInfo, PipelineStats
 from headrace.storage.checkpoint.archive import Archive
+from headrace.storage.checkpoint.restoration import saved_buffer
 from headrace.storage.errors import ClosedError, HeadraceError, SchemaError
 from headrace.storage.shm.memory import Segment
 from headrace.storage.shm.notifier import Notifier
@@ -150,6 +151,8 @@ class Run(Service):
         envs = max(collector.ready.envs for collector in crew.collectors)
         check_room(client, write=envs * self.plan.rollout_length)
         crew.supervisor.add(KeeperWorker(client, client.check))
+        if archive:
+            saved_buffer(archive)  # That it has none says more than that its weights don't fit.
         self._open_store()
         restoration = await checkpoint.plan_restore(client, archive) if archive else None
         self.undo.push_async_callback(self._stop_feeding)

@@ -32,6 +32,13 @@ _SERIALS = 2**52  # They travel as float64.
 _log = logging.getLogger("headrace")
 
 
+def saved_buffer(archive: Archive) -> dict[str, Any]:
+    if not archive.manifest.get("buffer"):
+        raise CheckpointError(f"The checkpoint {archive.name} holds no buffer.")
+    saved: dict[str, Any] = archive.manifest["buffer"]
+    return saved
+
+
 class Restoration:
     """The buffer in an archive, read for a buffer with these options. Making one blocks.
 
@@ -42,9 +49,7 @@ class Restoration:
     """
 
     def __init__(self, archive: Archive, spec: Spec, store_keys: Collection[Key] | None) -> None:
-        if not archive.manifest.get("buffer"):
-            raise CheckpointError(f"The checkpoint {archive.name} holds no buffer.")
-        self.saved: dict[str, Any] = archive.manifest["buffer"]
+        self.saved = saved_buffer(archive)
         self._archive, self._spec = archive, spec
         kernels.prepare("restore")
         with archive.parsing():
