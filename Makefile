@@ -21,7 +21,7 @@ test: install
 	$(BIN)/pytest $(TWO_WORKERS) -m 'not slow'
 
 test-slow: install
-	$(BIN)/pytest $(TWO_WORKERS) -m slow
+	$(BIN)/pytest $(TWO_WORKERS) -m slow $(SLOW)
 
 test-matrix:
 	$(PYTHON) tests/matrix.py

@@ -158,7 +158,9 @@ async def test_a_save_and_a_restore_just_after_a_nodes_loss_use_every_shard(node
         await buffer.save(tmp_path / "later")
         first = await meanings(buffer)
         await buffer.restore(tmp_path / "survivors")
-        assert sorted((await meanings(buffer)).values()) == list(range(0, 1000, 2))
+        # An actor outlives its node's raylet by a moment, in which a quick save gets its rows too.
+        saved = sorted((await meanings(buffer)).values())
+        assert saved in (list(range(0, 1000, 2)), list(range(1000)))
 
     add_second_node(nodes)
     async with hr.ReplayBuffer(2000, shards=2, seed=0) as buffer:
