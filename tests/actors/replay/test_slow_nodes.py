@@ -44,8 +44,12 @@ def _remote_shard_stopped(buffer):
     return _stopped(buffer._link.directory.places[1].actor.pid)
 
 
-async def _lose_the_second_node(nodes):
+async def _lose_the_second_node(nodes, buffer):
+    """A machine takes its shard with it. By itself, an actor outlives its raylet by a moment."""
+    shard = psutil.Process(buffer._link.directory.places[1].actor.pid)
     await asyncio.to_thread(nodes.remove_node, *nodes.worker_nodes, allow_graceful=False)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        shard.kill()
 
 
 async def _placed_again(buffer):
@@ -151,16 +155,14 @@ async def test_a_save_and_a_restore_just_after_a_nodes_loss_use_every_shard(node
 
     async with hr.ReplayBuffer(2000, shards=2, seed=0) as buffer:
         await buffer.extend(_rows(0, 1000))
-        await _lose_the_second_node(nodes)
+        await _lose_the_second_node(nodes, buffer)
         await buffer.save(tmp_path / "survivors")
         await _placed_again(buffer)
         await buffer.extend(_rows(1000, 1400))
         await buffer.save(tmp_path / "later")
         first = await meanings(buffer)
         await buffer.restore(tmp_path / "survivors")
-        # An actor outlives its node's raylet by a moment, in which a quick save gets its rows too.
-        saved = sorted((await meanings(buffer)).values())
-        assert saved in (list(range(0, 1000, 2)), list(range(1000)))
+        assert sorted((await meanings(buffer)).values()) == list(range(0, 1000, 2))
 
     add_second_node(nodes)
     async with hr.ReplayBuffer(2000, shards=2, seed=0) as buffer:
@@ -168,7 +170,7 @@ async def test_a_save_and_a_restore_just_after_a_nodes_loss_use_every_shard(node
         assert buffer._link.remote == [1]
         second = await meanings(buffer)
         assert sorted(second.values()) == sorted(first.values())
-        await _lose_the_second_node(nodes)
+        await _lose_the_second_node(nodes, buffer)
         await buffer.restore(tmp_path / "later")
         await _placed_again(buffer)
         await buffer.extend(_rows(5000, 5600))
