@@ -1,6 +1,6 @@
 """Checking the arguments of the calls that read rows."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from headrace.storage.schema import Array, Key
 from headrace.storage.tensors.arrays import to_array
 
 Boundary = Literal["strict", "pad", "cross", "episode"]
+BOUNDARIES = get_args(Boundary)
 
 
 def order_of(
@@ -54,7 +55,7 @@ def order_of(
 
 
 def _window(spec: Spec, length: int | None, boundary: str) -> Window:
-    checks.one_of("boundary", boundary, ("strict", "pad", "cross", "episode"))
+    checks.one_of("boundary", boundary, BOUNDARIES)
     if length is None:
         if boundary != "strict":
             raise OptionError(f"boundary={boundary!r} applies to sequences: pass sequence_length.")
@@ -77,10 +78,15 @@ def as_ids(index: Any) -> Array:
     return ids.astype(np.int64, order="C")  # A copy, as the kernels take only what is writable.
 
 
+def of_sequences(ids: Array) -> bool:
+    """Whether it is a sequence batch's `index`, which repeats each first row's id along time."""
+    return bool(ids.ndim == 2 and ids.shape[1] and (ids == ids[:, :1]).all())
+
+
 def row_ids(index: Any) -> Array:
     """A batch's `index` as ids. That of sequences, `[B, L]`, gives their first rows'."""
     ids = as_ids(index)
-    return ids[:, 0].copy() if ids.ndim == 2 and ids.shape[1] and (ids == ids[:, :1]).all() else ids
+    return ids[:, 0].copy() if of_sequences(ids) else ids
 
 
 def priority_update(index: Any, priority: Any) -> tuple[Array, Array]:

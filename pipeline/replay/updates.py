@@ -1,11 +1,12 @@
 """Checking the arguments of `update`."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from headrace.replay.orders import as_array, as_ids
+from headrace.replay.orders import BOUNDARIES, as_array, as_ids, of_sequences
 from headrace.storage import checks
 from headrace.storage.errors import OptionError, SchemaError, key_name, missing_key
 from headrace.storage.ring.layout import Layout
@@ -25,7 +26,7 @@ from headrace.storage.schema import (
     check_fits,
 )
 from headrace.storage.tensors.arrays import field_of, to_array
-from headrace.storage.threads import in_thread
+from headrace.storage.tensors.cuda import read_in_thread
 
 _EPISODE_KEYS = (DONE, TERMINATED, TRUNCATED, IS_INIT, TRAJ_IDS)
 
@@ -36,10 +37,10 @@ async def update_of(
     """None if there is no row to change."""
     from headrace.storage.tensors.tensordicts import leaves_of  # See `import_tensordict`.
 
-    checks.one_of("boundary", boundary, ("strict", "pad", "cross", "episode"))
+    checks.one_of("boundary", boundary, BOUNDARIES)
     leaves = leaves_of(data)
     if sum(leaf.numel() * leaf.element_size() for leaf in leaves.values()) > QUICK_BYTES:
-        return await in_thread(_checked, layout, index, leaves, boundary, mask)
+        return await read_in_thread(partial(_checked, layout, index, leaves, boundary, mask))
     return _checked(layout, index, leaves, boundary, mask)
 
 
@@ -85,7 +86,7 @@ def _check_unsliced(index: torch.Tensor, ids: Array) -> None:
     """A sequence's index names only its first row, so a later part would pass for its start."""
     length, step = index.stride()
     sliced = step and length > step and (step > 1 or index.storage_offset() % length)
-    if sliced and (ids == ids[:, :1]).all():
+    if sliced and of_sequences(ids):
         raise OptionError(
             "This index is a later part of sequences, but names their first rows. Pass the whole "
             "sequences, and leave steps such as a burn-in out with mask=."
@@ -127,7 +128,7 @@ def _starts(ids: Array, shapes: dict[Key, tuple[int, ...]]) -> tuple[Array, int]
                 f"{key_name(key)} has values for {list(other)} rows, but {key_name(first)} for "
                 f"{list(shape)}."
             )
-    if ids.ndim == 2 and ids.shape[1] and (ids == ids[:, :1]).all():  # A sequence batch's.
+    if of_sequences(ids):
         if len(shape) in (1, 2) and shape[0] == len(ids):
             return ids[:, 0].copy(), shape[1] if shape[1:] else 1
     elif shape == ids.shape:
