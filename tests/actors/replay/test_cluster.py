@@ -13,7 +13,6 @@ import torch
 import headrace as hr
 from headrace.storage.sample.future import LaterRow
 from tests.buffers import all_rows, assert_distributed, assert_same, numbered, rollout
-from tests.cluster import add_second_node, two_nodes
 from tests.envs import assert_consecutive, assert_transitions
 from tests.faults import (
     EPISODE,
@@ -30,19 +29,6 @@ SMALL = {"envs_per_collector": 4, "rollout_length": 8}
 THERE = {"resources": {"second": 1}}
 
 pytestmark = pytest.mark.timeout(400)
-
-
-@pytest.fixture(scope="module")
-def shared_cluster():
-    with two_nodes() as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def nodes(shared_cluster):
-    if not shared_cluster.worker_nodes:  # An earlier test has removed it.
-        add_second_node(shared_cluster)
-    return shared_cluster
 
 
 def _nodes_of(snapshot, role):

@@ -10,23 +10,10 @@ import torch
 import headrace as hr
 from headrace.actors.replay import nodes as replay_nodes
 from tests.buffers import rollout
-from tests.cluster import add_second_node, two_nodes
+from tests.cluster import add_second_node
 from tests.faults import Constant, counter, every_row, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
-
-
-@pytest.fixture(scope="module")
-def shared_cluster():
-    with two_nodes() as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def nodes(shared_cluster):
-    if not shared_cluster.worker_nodes:  # An earlier test has removed it.
-        add_second_node(shared_cluster)
-    return shared_cluster
 
 
 @contextlib.contextmanager
