@@ -17,6 +17,7 @@ import numpy as np
 
 from headrace.actors.collect import adapters, steering
 from headrace.actors.collect.adapters.base import Envs, Settings
+from headrace.actors.collect.building import turn_to_build
 from headrace.actors.collect.filler import Filled, Filler
 from headrace.actors.collect.mistakes import Warnings
 from headrace.actors.collect.outside import OutsideLoop
@@ -142,7 +143,7 @@ class Collector(Producer):
         if not job.shares_process:
             random.seed(self._context.seed)
             np.random.seed(self._context.seed)
-        with self._outside:
+        with turn_to_build(), self._outside:
             self._envs = self._build_envs(seeds, attributes)
         first, self._count = self._envs[0], sum(envs.count for envs in self._envs)
         self._interface = first.interface()
