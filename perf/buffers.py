@@ -58,6 +58,13 @@ def headrace_sample(work: Workload, stack: ExitStack, **options: Any) -> Measure
     return per_await(sample)
 
 
+def headrace_batches(work: Workload, stack: ExitStack) -> Measure:
+    batches = fill_headrace(stack, work.data).batches(work.batch)
+    stack.callback(batches.close)
+    check_draws(lambda: wait(batches.__anext__()), work.data, work.batch)
+    return per_await(batches.__anext__)
+
+
 def start_torchrl(
     stack: ExitStack, where: str, capacity: int, *, nbytes: int = 0, ndim: int = 1, **options: Any
 ) -> Any:

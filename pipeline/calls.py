@@ -15,7 +15,7 @@ from headrace.datasets import exporting, loading
 from headrace.replay import reading
 from headrace.replay.iteration import Iteration
 from headrace.replay.orders import Boundary, row_ids
-from headrace.replay.prefetch import Prefetcher
+from headrace.replay.supply import Supply, supply
 from headrace.replay.updates import update_of
 from headrace.storage import checks, limits
 from headrace.storage.errors import FinishedError, SchemaError
@@ -23,8 +23,6 @@ from headrace.storage.sample.future import Future
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
-
-    from headrace.storage.sample.items import Items
 
 Keys = Sequence[str | tuple[str, ...]]
 Device = str | torch.device | None
@@ -104,46 +102,44 @@ class ReplayCalls(ABC):
         return (await access.sample(order, access.beta(beta), checks.timeout(timeout), guard))[0]
 
     def batches(
-        self, /, batch_size: int, *, prefetch: int = 2, **options: Unpack[SampleOptions]
+        self, /, batch_size: int, *, prefetch: int | None = None, **options: Unpack[SampleOptions]
     ) -> "Iteration[TensorDict]":
         """`sample(batch_size, **options)` again and again, until no further batch can come.
 
-        Up to `prefetch` batches are sampled ahead on another thread, so they don't yet reflect the
-        latest priorities. That pays for large batches, transforms, GPUs and remote shards.
+        By default it draws ahead in whichever way is fastest, for about 50 ms of your loop at a
+        time. With `prefetch`, that many batches are sampled ahead on another thread. A batch that
+        is drawn ahead doesn't reflect the rows and priorities that came after it.
         """
         checks.keywords(f"{type(self).__name__}.batches()", options, SampleOptions.__annotations__)
         self._replay("batches")
-        depth = checks.whole("prefetch", prefetch, 0, limit=limits.PREFETCH)
+        if prefetch is not None:
+            prefetch = checks.whole("prefetch", prefetch, 0, limit=limits.PREFETCH)
         form: dict[str, Any] = dict(options)
         timeout, beta = checks.timeout(form.pop("timeout", None)), form.pop("beta", None)
-        ahead: list[Prefetcher[tuple[TensorDict, Items]]] = []
+        made: list[Supply] = []
 
         async def step(check_open: Callable[[], None]) -> "TensorDict":
             buffer, pipeline_guard = self._replay("batches")
             access = buffer.at_hand() or await buffer.ready()
             access.client.check()
-            order, exponent = access.order(batch_size, **form), access.beta(beta)
+            check_open()
+            if not made:
 
-            def guard() -> bool:
-                check_open()
-                return pipeline_guard()
+                def guard() -> bool:
+                    check_open()
+                    return pipeline_guard()
 
+                order = access.order(batch_size, **form)
+                made.append(supply(access, order, access.beta(beta), guard, prefetch))
             try:
-                if not (depth and access.sampling.selection.prefetches):
-                    return (await access.sample(order, exponent, timeout, guard))[0]
-                check_open()
-                if not ahead:
-                    prefetcher = Prefetcher(
-                        lambda deadline: access.sample(order, exponent, deadline, guard),
-                        lambda fetched: access.sampling.give_back(order, fetched[1]),
-                        depth,
-                    )
-                    ahead.append(prefetcher)
-                return (await ahead[0].take(timeout))[0]
+                return await made[0].next(timeout)
             except FinishedError:
                 raise StopAsyncIteration from None
 
-        return Iteration(step, lambda: ahead[0].close() if ahead else None)
+        def at_hand() -> "TensorDict | None":
+            return made[0].take() if made and self._replay("batches")[0].running else None
+
+        return Iteration(step, lambda: made[0].close() if made else None, at_hand=at_hand)
 
     async def update_priority(self, index: Any, priority: Any) -> None:
         """Set the priorities of sampled rows. Both are `[B]` or `[B, 1]`.

@@ -87,11 +87,15 @@ class Mix:
         return (await _fetch(await self._plan("sample", batch_size, options), deadline))[0]
 
     def batches(
-        self, /, batch_size: int, *, prefetch: int = 2, **options: Unpack[SampleOptions]
+        self, /, batch_size: int, *, prefetch: int | None = None, **options: Unpack[SampleOptions]
     ) -> "Iteration[TensorDict]":
-        """`sample` again and again, until some buffer can give no further share."""
+        """`sample` again and again, until some buffer can give no further share.
+
+        By default it prefetches only if some shard is on another machine.
+        """
         checks.keywords("Mix.batches()", options, SampleOptions.__annotations__)
-        depth = checks.whole("prefetch", prefetch, 0, limit=limits.PREFETCH)
+        if prefetch is not None:
+            prefetch = checks.whole("prefetch", prefetch, 0, limit=limits.PREFETCH)
         timeout = checks.timeout(options.get("timeout"))
         ahead: list[Prefetcher[tuple[TensorDict, list[_Share]]]] = []
 
@@ -102,6 +106,8 @@ class Mix:
                 return await _fetch(await plan(), deadline, check_open)
 
             shares = await plan()
+            remote = bool(ahead) or any(share.access.client.remote for share in shares)
+            depth = 2 * remote if prefetch is None else prefetch
             try:
                 if not (depth and all(s.access.sampling.selection.prefetches for s in shares)):
                     return (await _fetch(shares, Deadline("A learner", timeout), check_open))[0]

@@ -79,6 +79,8 @@ class _Steps(Generic[T]):
         return self
 
     def __next__(self) -> T:
+        if (value := self._steps._next_at_hand()) is not None:
+            return value
         try:
             return _wait(self._steps.__anext__())
         except StopAsyncIteration:

@@ -1,6 +1,7 @@
 """Sampling from a whole buffer: waiting until it can be done, within the rate limit."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -76,6 +77,10 @@ def check_memory(request: Request, count: int) -> None:
         )
 
 
+def _finished(reason: str) -> FinishedError:
+    return FinishedError(f"Collection has finished, so there is no use waiting for {reason}")
+
+
 class Sampling:
     """One caller's sampling. After it has items, it calls `commit` or `give_back`."""
 
@@ -118,9 +123,7 @@ class Sampling:
                 except BusyError as busy:
                     reason, last = str(busy), False
                 if last:
-                    raise FinishedError(
-                        f"Collection has finished, so there is no use waiting for {reason}"
-                    )
+                    raise _finished(reason)
                 if short_of_rows and self._limiter.waive():
                     waived = True
                 allowed = deadline.allow(reason)
@@ -167,6 +170,45 @@ class Sampling:
         if not self._limiter.may_sample():
             return self._limiter.why_learners_wait(), False
         return self.selection.lacking(order.fit(client.reader.layout), order.count), True
+
+    def ahead_at_once(self, order: Order, batches: int) -> list[Items]:
+        """Up to so many more batches, right after one from this machine. None is counted yet."""
+        drawn, reader, select = list[Items](), self._client.reader, self.selection.at_once
+        with contextlib.suppress(BusyError):
+            while reader and len(drawn) < batches:
+                if (items := select(reader, order.request, order.count, order.device)) is None:
+                    break
+                drawn.append(items)
+        return drawn
+
+    async def ahead(self, order: Order, batches: int) -> list[Items]:
+        """The same from all machines, with one call to each. It doesn't wait for rows."""
+        client, selection, items = self._client, self.selection, None
+        # A selection is shuffled, which would mix two passes that it spans.
+        count = order.count * (batches if isinstance(selection, ByMass) else 1)
+        if client.current and selection.ready(last=False):
+            check_memory(order.request, count)
+            with contextlib.suppress(BusyError):
+                items = await selection.select(order.request, count, order.device, False)
+        return items.split(order.count) if items else []
+
+    def admit(self, order: Order) -> bool:
+        """Count a batch that was drawn ahead, if the rate limit allows one. Then call `commit`."""
+        if admitted := self._limiter.may_sample():
+            self._limiter.reserve(order.rows(order.count))
+        return admitted
+
+    async def wait_for_credit(self, deadline: Deadline, guard: Guard) -> None:
+        """Return once the rate limit allows a batch."""
+        client = self._client
+        while True:
+            mark, last = client.notifier.mark(), guard() or client.finished
+            client.check()
+            if self._limiter.may_sample():
+                return
+            if last:
+                raise _finished(self._limiter.why_learners_wait())
+            await client.notifier.wait(mark, deadline.allow(self._limiter.why_learners_wait()))
 
     def commit(self, order: Order, items: Items) -> None:
         """The items have become a batch."""

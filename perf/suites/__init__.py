@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from perf.benchmark import Plan, Row
 
 SUITES = (
+    "learner",
+    "launch",
     "sample",
     "replay",
     "write",
@@ -24,7 +26,6 @@ SUITES = (
     "idle",
     "endurance",
     "remote",
-    "launch",
     "cuda",
 )
 OPT_IN = ("endurance",)

@@ -45,6 +45,10 @@ class Access:
         self._beta = client.sampler.beta if isinstance(client.sampler, Prioritized) else None
         after_fork(self._forked)
 
+    @property
+    def transforms(self) -> bool:
+        return self._transform is not None
+
     def _forked(self) -> None:
         self.client.forked()
         self.sampling, self.writer = Sampling(self.client), Writer(self.client)

@@ -13,6 +13,7 @@ class Iteration(Generic[T]):
     """An async iterator that, unlike a generator, goes on after a step is cancelled.
 
     `step` is given a function to call while it waits, which ends it if the iterator was closed.
+    `at_hand` gives the next value without an event loop, if it can.
     `owner` is kept alive for as long as the iterator is.
     """
 
@@ -21,8 +22,9 @@ class Iteration(Generic[T]):
         step: Callable[[Callable[[], None]], Awaitable[T]],
         close: Callable[[], None] = lambda: None,
         owner: object = None,
+        at_hand: Callable[[], T | None] = lambda: None,
     ) -> None:
-        self._step, self._close, self._owner = step, close, owner
+        self._step, self._close, self._owner, self._at_hand = step, close, owner, at_hand
         self._pid = 0
         ended = self._ended = [False]
 
@@ -45,6 +47,10 @@ class Iteration(Generic[T]):
         except StopAsyncIteration:
             self.close()
             raise
+
+    def _next_at_hand(self) -> T | None:
+        """For `hr.sync`, which would otherwise turn to another thread."""
+        return None if self._ended[0] or self._pid != os.getpid() else self._at_hand()
 
     def close(self) -> None:
         if not self._ended[0]:

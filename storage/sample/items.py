@@ -35,10 +35,17 @@ class Items:
     def on_gpu(self) -> bool:
         return any(getattr(leaf, "is_cuda", False) for leaf in self.leaves.values())
 
-    def select(self, places: Array) -> "Items":
+    def select(self, places: Array | slice) -> "Items":
         masses = None if self.masses is None else self.masses[places]
         leaves = (self if self.on_gpu else self.on_host()).leaves
         return Items(self.ids[places], masses, {k: _settled(v[places]) for k, v in leaves.items()})
+
+    def split(self, count: int) -> list["Items"]:
+        """Batches of `count`. On a GPU they are copies, as views of one tensor aren't separate."""
+        if len(self) == count:
+            return [self]
+        spans = [slice(first, first + count) for first in range(0, len(self), count)]
+        return [self.select(np.r_[span] if self.on_gpu else span) for span in spans]
 
     def on_host(self) -> "Items":
         return Items(self.ids, self.masses, {k: on_host(v) for k, v in self.leaves.items()})

@@ -11,6 +11,8 @@ import pytest
 import torch
 
 import headrace as hr
+from headrace.actors.replay.nodes import RemoteNode
+from headrace.replay import pace
 from headrace.storage.sample.future import LaterRow
 from tests.buffers import all_rows, assert_distributed, assert_same, numbered, rollout
 from tests.envs import assert_consecutive, assert_transitions
@@ -311,3 +313,20 @@ async def test_a_lost_node_costs_only_its_own_rows(nodes, caplog):
     assert after.buffer.inserted >= after.buffer.size + before.buffer.shard_sizes[1]
     assert "Shard 1 lost its machine" in caplog.text
     assert "Restarting collector 1" in caplog.text
+
+
+async def test_batches_from_another_node_come_several_to_a_call_and_each_is_fair(
+    nodes, monkeypatch
+):
+    draws, fetch = [], RemoteNode.fetch
+    monkeypatch.setattr(RemoteNode, "fetch", lambda *call: draws.append(1) or fetch(*call))
+    monkeypatch.setattr(pace, "_AHEAD", 1e6)
+    async with hr.ReplayBuffer(64, shards=2, seed=0) as buffer:
+        await buffer.extend({"x": torch.arange(64)})
+        batches = buffer.batches(50)
+        drawn = torch.stack([(await anext(batches))["x"] for _ in range(200)])
+        assert (await buffer.stats()).sampled == drawn.numel()
+        await batches.aclose()
+    assert len(draws) < 25
+    assert_distributed(drawn.ravel().tolist(), dict.fromkeys(range(64), 1))
+    assert all(len(batch.unique()) > 24 for batch in drawn)

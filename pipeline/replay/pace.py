@@ -1,0 +1,51 @@
+"""Timing a learner's loop, to decide how far to draw ahead of it, and on which thread."""
+
+from statistics import median
+from time import perf_counter
+
+_AHEAD = 0.05  # Seconds of the learner's own work that one lot should last.
+_HAND_OVER = 200e-6  # Seconds that a thread adds to a batch, at the least.
+_TRIAL, _KEPT = 7, 300  # Batches for which a way is tried, and for which the faster one is kept.
+_MARGIN = 0.97  # The thread must be clearly faster, as its batches are older.
+
+
+class Pace:
+    """Ask it one of its two questions whenever a lot begins.
+
+    Attributes:
+        waited: Seconds that the learner has waited for batches since then. The caller adds to it.
+    """
+
+    def __init__(self) -> None:
+        self.waited, self._began = 0.0, perf_counter()
+        self._size = 1
+        self._laps: list[tuple[float, float]] = []
+        self._threaded, self._rival, self._length = False, 0.0, _TRIAL
+
+    def _lap(self) -> tuple[float, float]:
+        """The seconds that the learner has worked and waited since the last lot began."""
+        began, self._began = self._began, perf_counter()
+        waited, self.waited = self.waited, 0.0
+        return max(self._began - began - waited, 1e-9), waited
+
+    def lot_size(self, most: int) -> int:
+        """How many batches to draw together. It grows by doubling, and shrinks at once."""
+        lasting = int(self._size * _AHEAD / self._lap()[0])
+        self._size = max(1, min(lasting, 2 * self._size, most))
+        return self._size
+
+    def thread_pays(self) -> bool:
+        """Whether to draw the next batch on a thread.
+
+        That depends on spare cores and on who holds the GIL, so now and then both ways are tried.
+        """
+        self._laps.append(self._lap())
+        if len(self._laps) >= self._length:
+            laps, self._laps = self._laps[-_TRIAL:], []
+            period = median(map(sum, laps)) / (_MARGIN if self._threaded else 1)
+            if self._rival:  # This was the trial.
+                self._threaded ^= period > self._rival
+                self._rival, self._length = 0.0, _KEPT
+            elif self._threaded or median(map(min, laps)) > _HAND_OVER:
+                self._threaded, self._rival, self._length = not self._threaded, period, _TRIAL
+        return self._threaded
