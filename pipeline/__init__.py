@@ -32,7 +32,9 @@ if TYPE_CHECKING:
     from headrace.actors.runtime.ray_runtime import Ray
     from headrace.attached import AttachedPipeline, connect
     from headrace.buffer import ReplayBuffer
+    from headrace.checkpoint import Checkpoint, read_checkpoint
     from headrace.mixing import Mix, mix
+    from headrace.normalization import ReturnScale, RunningNorm
     from headrace.pipeline import Pipeline
     from headrace.stats import ActorInfo, BufferStats, Episode, PipelineStats, Times
     from headrace.storage.sample.fifo import Fifo
@@ -51,6 +53,7 @@ __all__ = [
     "BufferStats",
     "CapacityError",
     "Central",
+    "Checkpoint",
     "CheckpointError",
     "ClosedError",
     "Context",
@@ -75,6 +78,8 @@ __all__ = [
     "Recent",
     "Recording",
     "ReplayBuffer",
+    "ReturnScale",
+    "RunningNorm",
     "Sampler",
     "SchemaError",
     "ShardView",
@@ -85,6 +90,7 @@ __all__ = [
     "WorkerError",
     "connect",
     "mix",
+    "read_checkpoint",
     "sync",
 ]
 
@@ -94,7 +100,9 @@ _MODULES = {
     "actors.runtime.ray_runtime": ("Ray",),
     "attached": ("AttachedPipeline", "connect"),
     "buffer": ("ReplayBuffer",),
+    "checkpoint": ("Checkpoint", "read_checkpoint"),
     "mixing": ("Mix", "mix"),
+    "normalization": ("ReturnScale", "RunningNorm"),
     "pipeline": ("Pipeline",),
     "stats": ("ActorInfo", "BufferStats", "Episode", "PipelineStats", "Times"),
     "storage.sample.fifo": ("Fifo",),

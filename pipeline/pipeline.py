@@ -27,6 +27,7 @@ from headrace.replay.iteration import Iteration
 from headrace.replay.options import check_placing
 from headrace.stats import Episode, PipelineStats
 from headrace.storage import checks, limits
+from headrace.storage.checkpoint.extra import Packed
 from headrace.storage.errors import OptionError
 from headrace.storage.threads import background, in_thread, shielded
 
@@ -153,7 +154,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls):
         return self._buffer
 
     @property
-    def restored_extra(self) -> dict[str, torch.Tensor]:
+    def restored_extra(self) -> dict[Any, Any]:
         """The `extra` of the checkpoint that it was started from."""
         return self._service.saved.extra
 
@@ -246,20 +247,16 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls):
         return self._service.last_stats or await background().run(self._started("stats").stats())
 
     async def save(
-        self, path: str | os.PathLike[str], *, extra: Mapping[str, torch.Tensor] | None = None
+        self, path: str | os.PathLike[str], *, extra: Mapping[Any, Any] | None = None
     ) -> None:
         """Write the buffer, counters, weights and rate limit to one file, while collecting goes on.
 
-        It also works after a failure. `extra` is for the learner's own tensors, which come back as
-        `restored_extra`.
+        It also works after a failure. `extra` is for the learner's own state, which comes back as
+        `restored_extra`: dicts, lists and tuples of tensors, arrays, numbers and text, such as an
+        optimizer's state dict.
         """
         run, file = self._started("save"), checks.path("path", path)
-        checks.instance("extra", extra, (Mapping, type(None)), "a dict of tensors")
-        for key, value in (extra or {}).items():
-            checks.instance("A key of extra", key, str, "a string")
-            checks.instance(f"extra[{key!r}]", value, torch.Tensor, "a tensor")
-        copies = {key: value.detach().clone() for key, value in (extra or {}).items()}
-        await background().run(run.save(file, copies))
+        await background().run(run.save(file, Packed(extra)))
 
 
 def _runtime_for(runtime: Runtime | None, buffer: ReplayBuffer | None) -> Runtime:

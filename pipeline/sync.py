@@ -4,13 +4,12 @@ Collecting and prefetching go on while the caller computes. The arguments are th
 """
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-import torch
-
-from headrace import attached, buffer, mixing, pipeline
+from headrace import attached, buffer, checkpoint, mixing, pipeline
 from headrace.calls import ReplayCalls
 from headrace.control.handle import FixedOptions, Handle
 from headrace.control.steering import SteeringCalls
@@ -167,7 +166,7 @@ class Pipeline(_Buffered[pipeline.Pipeline]):
     save = _blocking(pipeline.Pipeline.save)
 
     @property
-    def restored_extra(self) -> dict[str, torch.Tensor]:
+    def restored_extra(self) -> dict[Any, Any]:
         return self.asynchronous.restored_extra
 
 
@@ -193,6 +192,11 @@ class Mix:
 def mix(shares: Mapping[Any, float]) -> Mix:
     """`hr.mix`, whose calls need no `await`."""
     return Mix(shares)
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> checkpoint.Checkpoint:
+    """`hr.read_checkpoint` without `await`."""
+    return _wait(checkpoint.read_checkpoint(path))
 
 
 def connect(name: str, address: str | None = None) -> ReplayBuffer | AttachedPipeline:

@@ -3,11 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Mapping
 from dataclasses import replace
 from time import monotonic
-
-import torch
 
 from headrace.actors.collect.steering import Answer, Request
 from headrace.actors.policy import weight_store
@@ -32,6 +29,7 @@ from headrace.replay import checkpoint
 from headrace.replay.access import stats_of
 from headrace.stats import ActorInfo, PipelineStats
 from headrace.storage.checkpoint.archive import Archive
+from headrace.storage.checkpoint.extra import Packed
 from headrace.storage.checkpoint.restoration import saved_buffer
 from headrace.storage.errors import ClosedError, HeadraceError, SchemaError
 from headrace.storage.shm.memory import Segment
@@ -274,7 +272,7 @@ class Run(Service):
         shared = self.buffer.share() if self.buffer else None
         return Notice(self.snapshot(), self.store.address, shared)
 
-    async def save(self, path: str, extra: Mapping[str, torch.Tensor]) -> None:
+    async def save(self, path: str, extra: Packed) -> None:
         async with checkpoint.writing(path) as (archive, manifest):
             stats = await self.stats()
             version, arrays = await in_thread(self.store.copy)
@@ -287,6 +285,5 @@ class Run(Service):
                 version,
                 self.learner.writers if self.learner else 0,
                 weights.as_tensors(arrays, self.store.fields),
-                dict(extra),
             )
-            manifest["pipeline"] = await saved.add_to(archive)
+            manifest["pipeline"] = await saved.add_to(archive, extra)

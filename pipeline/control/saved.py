@@ -9,6 +9,7 @@ import torch
 from headrace.replay import checkpoint
 from headrace.storage import limits
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter
+from headrace.storage.checkpoint.extra import Extra, Packed, read_extra
 from headrace.storage.errors import CheckpointError
 
 
@@ -22,7 +23,7 @@ class Saved:
     version: int = 0
     writers: int = 0
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
-    extra: dict[str, torch.Tensor] = field(default_factory=dict)
+    extra: Extra = field(default_factory=dict)
 
     @classmethod
     def read(cls, archive: Archive) -> Self:
@@ -44,11 +45,12 @@ class Saved:
                 version,
                 min(writers, limits.WRITERS),
                 checkpoint.read_tensors(archive, saved["weights"]),
-                checkpoint.read_tensors(archive, saved["extra"]),
+                read_extra(archive, saved["extra"]),
             )
 
-    async def add_to(self, archive: ArchiveWriter) -> dict[str, Any]:
+    async def add_to(self, archive: ArchiveWriter, extra: Packed) -> dict[str, Any]:
         """Add the tensors to the archive. Returns the pipeline's part of the manifest."""
+        archive.end_rows()
         return {
             "steps": self.steps,
             "episodes": self.episodes,
@@ -56,5 +58,5 @@ class Saved:
             "version": self.version,
             "streams": self.writers,
             "weights": await checkpoint.add_tensors(archive, self.weights),
-            "extra": await checkpoint.add_tensors(archive, self.extra),
+            "extra": await checkpoint.add_extra(archive, extra),
         }

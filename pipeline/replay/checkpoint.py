@@ -21,6 +21,7 @@ from headrace.replay.holds import Holds
 from headrace.storage import limits
 from headrace.storage.checkpoint import snapshot
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter, Entry
+from headrace.storage.checkpoint.extra import Packed
 from headrace.storage.checkpoint.restoration import Restoration
 from headrace.storage.errors import OptionError, SchemaError
 from headrace.storage.ring.ring import Ring, Write, serials_of
@@ -61,6 +62,10 @@ async def add_tensors(
         return {n: archive.add(to_array(t), field_of((n,), t, 0).dtype) for n, t in tensors.items()}
 
     return await _on_file(add)
+
+
+async def add_extra(archive: ArchiveWriter, extra: Packed) -> Any:
+    return await _on_file(lambda: extra.add_to(archive))
 
 
 def read_tensors(archive: Archive, entries: Mapping[str, Entry]) -> dict[str, torch.Tensor]:

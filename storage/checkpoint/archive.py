@@ -27,10 +27,11 @@ from headrace.storage.errors import (
 from headrace.storage.schema import DTYPES, Array, Field, aligned
 from headrace.storage.shm.memory import claim_file
 
-VERSION = 1
+VERSION = 2
 _MAGIC = b"HEADRACE"
 _HEADER = struct.Struct("<8sQ")  # Magic, version.
 _TRAILER = struct.Struct("<QQ8s")  # The manifest's offset, XXH3-64 of all before this, magic.
+_SEAL = struct.Struct("<QQ")  # Where the rows end, XXH3-64 of later arrays and the manifest.
 _STEP = 8 << 20
 
 Entry = dict[str, Any]
@@ -54,6 +55,7 @@ class ArchiveWriter:
         self._file = os.fdopen(descriptor, "wb", buffering=0)
         self._hash = xxhash.xxh3_64()
         self._offset = 0
+        self._after_rows: tuple[int, xxhash.xxh3_64] | None = None
         try:
             self._write(_HEADER.pack(_MAGIC, VERSION))
         except DiskError:
@@ -67,9 +69,17 @@ class ArchiveWriter:
         self._write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return entry
 
+    def end_rows(self) -> tuple[int, xxhash.xxh3_64]:
+        """What follows gets a checksum of its own, so that it can be read without the rows."""
+        self._after_rows = self._after_rows or (self._offset, xxhash.xxh3_64())
+        return self._after_rows
+
     def commit(self, manifest: dict[str, Any]) -> None:
+        text, (start, seal) = json.dumps(manifest).encode(), self.end_rows()
+        seal.update(text)
+        self._write(_SEAL.pack(start, seal.intdigest()))
         offset = self._offset
-        self._write(json.dumps(manifest).encode())
+        self._write(text)
         self._write(_TRAILER.pack(offset, self._hash.intdigest(), _MAGIC))
         try:
             with contextlib.suppress(FileNotFoundError):
@@ -92,6 +102,8 @@ class ArchiveWriter:
 
     def _write(self, data: bytes | memoryview) -> None:
         self._hash.update(data)
+        if self._after_rows:
+            self._after_rows[1].update(data)
         self._offset += len(data)
         rest = memoryview(data)
         try:
@@ -105,9 +117,12 @@ class ArchiveWriter:
 
 
 class Archive:
-    """An archive whose checksum has been verified. Opening one reads all of it, and blocks."""
+    """An archive whose checksum has been verified. Opening one reads all of it, and blocks.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    Without `rows`, they are neither read nor verified, unless the format is 1.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, rows: bool = True) -> None:
         self.name = repr(os.fspath(path))
         try:
             self._file = open(path, "rb")  # noqa: SIM115 (closed by close())
@@ -116,12 +131,12 @@ class Archive:
         except OSError as error:
             raise CheckpointError(f"Could not read the checkpoint {self.name}: {error}.") from error
         try:
-            self.manifest: dict[str, Any] = self._verify()
+            self.manifest: dict[str, Any] = self._verify(rows)
         except BaseException:
             self.close()
             raise
 
-    def _verify(self) -> Any:
+    def _verify(self, rows: bool) -> Any:
         end = self._nbytes = os.fstat(self._file.fileno()).st_size - _TRAILER.size
         header = self._file.read(_HEADER.size)
         if not _MAGIC.startswith(header[:8]):
@@ -135,15 +150,24 @@ class Archive:
         if end < _HEADER.size or not trailer.endswith(_MAGIC):
             raise CheckpointError(f"The checkpoint {self.name} is cut short: its end is missing.")
         offset, checksum, _ = _TRAILER.unpack(trailer)
-        found = xxhash.xxh3_64()
-        for start in range(0, end, _STEP):
-            found.update(os.pread(self._file.fileno(), min(_STEP, end - start), start))
-        if found.intdigest() == checksum and offset < end:
+        spans = [(0, end)]
+        if not rows and version > 1 and _SEAL.size <= offset < end:
+            seal = offset - _SEAL.size
+            start, checksum = _SEAL.unpack(os.pread(self._file.fileno(), _SEAL.size, seal))
+            spans = [(start, seal), (offset, end)]
+        if offset < end and self._checksum(spans) == checksum:
             with contextlib.suppress(ValueError, RecursionError):
                 manifest = json.loads(os.pread(self._file.fileno(), end - offset, offset))
                 if isinstance(manifest, dict):
                     return manifest
         raise CheckpointError(f"The checkpoint {self.name} is corrupt: its checksum doesn't match.")
+
+    def _checksum(self, spans: list[tuple[int, int]]) -> int:
+        found = xxhash.xxh3_64()
+        for first, end in spans:
+            for start in range(first, end, _STEP):
+                found.update(os.pread(self._file.fileno(), min(_STEP, end - start), start))
+        return found.intdigest()
 
     def check(self, entry: Entry) -> None:
         """Refuse an entry that names no array of this file."""

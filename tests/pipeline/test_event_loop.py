@@ -437,6 +437,12 @@ _beside_a_slow_env("close", READERS[1:])
 _beside_a_slow_env("start", hr.AttachedPipeline)
 
 
+@case("read_checkpoint", hr)
+async def _(scene, kind, variant):
+    await (await scene.heavy(hr.Pipeline)).save(scene.path)
+    return hr.read_checkpoint(scene.path)
+
+
 @case("connect", hr)
 async def _(scene, kind, variant):
     return scene.connected(await _held_up(scene), hr.AttachedPipeline)

@@ -45,6 +45,7 @@ CALLS = {
     ],
     "PREFETCH": ["filled.batches(1, prefetch={past})", "filled.batches(1, prefetch=10**9)"],
     "SAMPLES_PER_INSERT": ["buffer(10, samples_per_insert={past})"],
+    "EXTRA_VALUES": ["pipeline().save('unwritten', extra={{'a': [[0] * 10**4] * 10**5}})"],
     "KEY_DEPTH": [
         "filled.extend(nested({past}))",
         "filled.extend(nested(600))",
