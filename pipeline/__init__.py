@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from headrace.mixing import Mix, mix
     from headrace.normalization import ReturnScale, RunningNorm
     from headrace.pipeline import Pipeline
-    from headrace.stats import ActorInfo, BufferStats, Episode, PipelineStats, Times
+    from headrace.stats import ActorInfo, BufferStats, Episode, PendingActor, PipelineStats, Times
     from headrace.storage.sample.fifo import Fifo
     from headrace.storage.sample.future import Future
     from headrace.storage.sample.hindsight import Hindsight
@@ -71,6 +71,7 @@ __all__ = [
     "MissingKeyError",
     "Mix",
     "OptionError",
+    "PendingActor",
     "Pipeline",
     "PipelineStats",
     "Prioritized",
@@ -104,7 +105,7 @@ _MODULES = {
     "mixing": ("Mix", "mix"),
     "normalization": ("ReturnScale", "RunningNorm"),
     "pipeline": ("Pipeline",),
-    "stats": ("ActorInfo", "BufferStats", "Episode", "PipelineStats", "Times"),
+    "stats": ("ActorInfo", "BufferStats", "Episode", "PendingActor", "PipelineStats", "Times"),
     "storage.sample.fifo": ("Fifo",),
     "storage.sample.future": ("Future",),
     "storage.sample.hindsight": ("Hindsight",),

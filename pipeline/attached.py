@@ -28,7 +28,7 @@ from headrace.control.weights import as_tensors, checked, publish
 from headrace.replay.options import check_placing
 from headrace.stats import PipelineStats
 from headrace.storage.errors import ClosedError, OptionError
-from headrace.storage.threads import in_thread
+from headrace.storage.threads import in_thread, shielded
 
 T = TypeVar("T")
 
@@ -86,6 +86,9 @@ class AttachedPipeline(Handle[_Connection], ReplayCalls, SteeringCalls):
     async def _steer(self, request: Callable[[Runtime], Request]) -> list[Answer]:
         made = request(self._service.runtime)
         return list(await self._service.ask(lambda gateway: gateway.call(Gateway.ask_driver, made)))
+
+    async def _scale(self, count: int) -> None:
+        await shielded(self._service.ask(lambda gateway: gateway.call(Gateway.ask_driver, count)))
 
     async def update_policy(self, weights: Any) -> int:
         """`Pipeline.update_policy`. All publishers share one series of versions."""

@@ -126,6 +126,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls):
         plan = Plan(
             runtime=_runtime_for(runtime, replay),
             envs=sources.env_sources(env, num_collectors, env_kwargs),
+            listed=isinstance(env, list | tuple),
             reset_options=reset_options,
             envs_per_collector=checks.whole(
                 "envs_per_collector", envs_per_collector, limit=limits.ENVS_PER_COLLECTOR
@@ -186,6 +187,9 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls):
     async def _steer(self, request: Callable[[Runtime], Request]) -> list[Answer]:
         run = self._live("call")
         return await shielded(run.steer(request(run.plan.runtime)))
+
+    async def _scale(self, count: int) -> None:
+        await shielded(self._live("scale").scale(count))
 
     async def update_policy(self, weights: Any) -> int:
         """Publish a module's or a state dict's parameters and buffers. Returns the new version.

@@ -37,6 +37,15 @@ class ActorInfo:
 
 
 @dataclass(frozen=True)
+class PendingActor:
+    """An actor that waits for an autoscaler to add a node. `resources` are what it asks Ray for."""
+
+    role: Literal["collector", "inference", "shard"]
+    index: int
+    resources: dict[str, float] = field(hash=False)
+
+
+@dataclass(frozen=True)
 class Times:
     """Where the collectors' time went, in seconds summed over collectors.
 
@@ -73,6 +82,7 @@ class PipelineStats:
         bottleneck: The largest of the first four `times` over the last few seconds.
         actors: The collectors, inference actors and shards.
         buffer: The buffer's counters, if there is a buffer.
+        pending: The actors that wait for a node. They are not among `actors`.
     """
 
     state: Literal["running", "paused", "finished", "failed", "closed"]
@@ -88,6 +98,7 @@ class PipelineStats:
     bottleneck: Literal["envs", "inference", "shards", "learner"] | None
     actors: tuple[ActorInfo, ...]
     buffer: BufferStats | None
+    pending: tuple[PendingActor, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)

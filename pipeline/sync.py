@@ -144,6 +144,7 @@ class ReplayBuffer(_Wrapper[buffer.ReplayBuffer]):
 class _Buffered(_Wrapper[B]):
     call = _blocking(SteeringCalls.call)
     set_attr = _blocking(SteeringCalls.set_attr)
+    scale = _blocking(SteeringCalls.scale)
 
     @property
     def buffer(self) -> ReplayBuffer | None:

@@ -11,7 +11,7 @@ import logging
 import random
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -37,9 +37,10 @@ from headrace.actors.policy import weight_store
 from headrace.actors.policy.signature import Interface, Signature
 from headrace.actors.policy.weight_store import Address, WeightStore
 from headrace.actors.runtime.failure import Failure
-from headrace.actors.runtime.heartbeat import Heartbeat
+from headrace.actors.runtime.heartbeat import HEARTBEAT, IDLE_HEARTBEAT, Heartbeat, Unheard
 from headrace.actors.transport.queue import Outlet, Producer, Slot
 from headrace.storage.schema import Arrays, Schema
+from headrace.storage.threads import stop
 
 if TYPE_CHECKING:
     from headrace.actors.policy.policy import Policy
@@ -101,19 +102,26 @@ class Assignment:
     random_steps: int
 
 
-@dataclass(frozen=True)
-class Report:
-    """A heartbeat's answer. `episodes` are those stored since the last one."""
+class Standing(NamedTuple):
+    """Where a collector is. `pause` is the number of the pause that it knows of, or 0."""
 
-    number: int
     position: int
     oldest_version: int | None
-    episodes: list[Finished]
-    times: dict[str, float]
     activity: str
     in_flight: int
-    failure: Failure | None
+    pause: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """`episodes` and `times` are since the last report. Once it is `over`, it takes no step."""
+
+    standing: Standing
+    episodes: list[Finished]
+    times: dict[str, float]
     warnings: dict[Hashable, str]
+    over: bool
+    failure: Failure | None
 
 
 class Collector(Producer):
@@ -131,15 +139,20 @@ class Collector(Producer):
         self._sent: dict[int, Filled] = {}
         self._episodes: list[Finished] = []
         self._oldest_version: int | None = None
-        self._position = self._reports = 0
-        self._heartbeat = Heartbeat()
+        self._position = self._committed = self._quota = 0
+        self._promised = -1  # The steps that it keeps, whatever `limit` says.
+        self._filling = self._retiring = False
+        self._heartbeat, self._reports = Heartbeat(), Unheard[Report]()
+        self._reported_times = self._clock.totals()
+
+    async def renumber(self, context: Context) -> None:
+        """Take another place than the one that it was started for. It comes before `setup`."""
+        self._context = context
 
     async def setup(self, attributes: Sequence[steering.Request] = ()) -> Ready:
         """Build the envs, set those attributes, reset the envs, and try the policy on them."""
         job = self._job
-        seeds = (
-            np.random.SeedSequence(self._context.seed).generate_state(job.envs + 2) >> 2
-        ).tolist()
+        seeds = seeds_of(self._context.seed, job.envs + 2)
         if not job.shares_process:
             random.seed(self._context.seed)
             np.random.seed(self._context.seed)
@@ -187,7 +200,8 @@ class Collector(Producer):
 
     async def plan(self, assignment: Assignment) -> Schema | None:
         """Get ready to collect. Returns what a row will hold, if that is known before a step."""
-        self._assignment, self._position = assignment, assignment.position
+        self._position = self._committed = assignment.position
+        self._quota = assignment.quota
         if self._job.central:
             assignment.signature.check_serves(self._interface, self._context.index)
         store, groups, first = WeightStore.open(assignment.store), [], self._envs[0]
@@ -196,6 +210,7 @@ class Collector(Producer):
             groups.append(
                 group_of(envs, places, assignment.first_env + start, assignment.signature)
             )
+        self._store = store
         if self._policy:
             self._policy.store = store
         tracker = EpisodeTracker(
@@ -231,7 +246,32 @@ class Collector(Producer):
             steering.assign(env, request, self._warnings)
 
     async def start(self) -> None:
-        self._task = asyncio.ensure_future(self._run())
+        """A second call does nothing."""
+        if not (self._task or self._retiring):
+            self._task = asyncio.ensure_future(self._run())
+
+    async def limit(self, quota: int) -> int:
+        """Change the quota, as far as can be. Returns what it is now.
+
+        It keeps the rollout under way and the next. If those are its last, it also takes no more:
+        the last may be cut short, and nothing can follow on from that.
+        """
+        if self._promised < self._quota:
+            self._quota = max(quota, self._promised, self._committed)
+        return self._quota
+
+    async def act_at_random(self, steps: int) -> None:
+        self._recorder.act_at_random(steps)
+
+    async def retire(self) -> int:
+        """Finish the rollout under way, unless paused, and begin no other. Returns the position."""
+        self._retiring = True
+        if task := self._task:
+            while self._filling and not (task.done() or self._store.words[weight_store.PAUSED]):
+                await asyncio.wait([task], timeout=0.01)
+            await stop(task)
+        self._clock.switch("done")
+        return self._committed
 
     async def _run(self) -> None:
         try:
@@ -244,26 +284,29 @@ class Collector(Producer):
 
     async def _collect(self) -> None:
         job, outlet = self._job, self.outlets["rollouts"]
-        position, size = self._position, self._count * job.rollout_length
+        size = self._count * job.rollout_length
         skips, backlog = self._envs[0].skipped is not None, None
         if self._postprocess or (skips and (job.in_rounds or not job.buffered)):
             carry = 0 if job.in_rounds else job.rollout_length
             backlog = Backlog(self._count, job.rollout_length, carry)
-        while position < self._assignment.quota:
+        while self._committed < self._quota and not self._retiring:
+            self._promised = min(self._committed + 2 * size, self._quota)
             self._clock.switch(self._blocked_by)
             slot = await outlet.reserve()
             await self._recorder.wait_until(
-                functools.partial(_may_begin, position // size), "learner"
+                functools.partial(_may_begin, self._committed // size), "learner"
             )
             self._clock.switch("envs")
+            self._filling = True
             if backlog:
                 postprocess = self._run_postprocess if self._postprocess else None
                 filled = await self._filler.densely(slot, backlog, postprocess)
             else:
-                filled = await self._filler.directly(slot, self._assignment.quota - position)
-            position += filled.steps
+                filled = await self._filler.directly(slot, self._quota - self._committed)
+            self._committed, self._filling = self._committed + filled.steps, False
             self._sent[slot.index] = filled
-            outlet.commit(slot, Header(position, filled.time_major))
+            outlet.commit(slot, Header(self._committed, filled.time_major))
+        self._promised = self._quota
         self._clock.switch(self._blocked_by)
         for slot in outlet.slots:
             await outlet.returned(slot)
@@ -292,32 +335,30 @@ class Collector(Producer):
         if self._job.buffered:
             self._blocked_by = "learner" if slot.reply else "shards"
 
-    async def heartbeat(self, least: float, most: float) -> Report:
-        """Report `least` seconds after the last report, or up to `most` if nothing is stored.
-
-        When collecting is over, it reports at once.
-        """
-        await self._heartbeat.wait(least, self._over)
-        await self._heartbeat.wait(most, self._news)
+    async def heartbeat(self, heard: int) -> dict[int, Report]:
+        """`report`, once there is news and a moment has passed, or at once when it is over."""
+        await self._heartbeat.wait(HEARTBEAT, self._over)
+        await self._heartbeat.wait(IDLE_HEARTBEAT, self._news)
         self._heartbeat.answer()
         if not self._over.is_set():
             self._news.clear()
-        return await self.report()
+        return await self.report(heard)
 
-    async def report(self) -> Report:
-        self._reports += 1
+    async def report(self, heard: int) -> dict[int, Report]:
+        """A new report, and the others after number `heard`."""
         episodes, self._episodes = self._episodes, []
-        return Report(
-            self._reports,
+        before, self._reported_times = self._reported_times, self._clock.totals()
+        times = {name: total - before[name] for name, total in self._reported_times.items()}
+        standing = Standing(
             self._position,
             self._oldest_version,
-            episodes,
-            self._clock.totals(),
             self._clock.activity,
             len(self.outlets["rollouts"].pending),
-            self._failure,
-            self._warnings.take(),
+            self._store.words[weight_store.PAUSED],
         )
+        over, warnings = self._over.is_set(), self._warnings.take()
+        report = Report(standing, episodes, times, warnings, over, self._failure)
+        return self._reports.after(heard, report)
 
     async def stop(self) -> dict[Hashable, str]:
         """Returns the warnings that no report has had."""
@@ -341,6 +382,11 @@ class Collector(Producer):
         if not self._opened.envs:
             self._outside.close()
         return bool(self._opened.envs)
+
+
+def seeds_of(seed: int, count: int) -> list[int]:
+    """The seeds of a collector's first envs."""
+    return list(map(int, np.random.SeedSequence(seed).generate_state(count) >> 2))
 
 
 def _may_begin(rounds: int, words: memoryview) -> bool:

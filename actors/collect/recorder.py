@@ -41,11 +41,15 @@ class Recorder:
         self.schema = groups[0].schema
         self._groups, self._signature, self._policy = groups, signature, policy
         self._requests, self._store, self._clock = requests, store, clock
-        self._random_steps = random_steps if policy or requests else weight_store.UNLIMITED
+        self.act_at_random(random_steps)
         self._outside = outside
         self._yielded = perf_counter()
         for group, slot in zip(groups, requests.slots if requests else (), strict=False):
             slot.fit(signature.inputs | signature.outputs, (group.envs.count,))
+
+    def act_at_random(self, steps: int) -> None:
+        """For so many further steps, or for ever if there is no policy."""
+        self._random_steps = steps if self._policy or self._requests else weight_store.UNLIMITED
 
     @property
     def unconfirmed(self) -> bool:

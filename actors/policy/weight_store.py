@@ -38,7 +38,7 @@ class WeightStore:
     """`words` holds, by the names above:
 
     VERSION: The newest version.
-    PAUSED: Whether collectors must stop before their next step.
+    PAUSED: 0, or the number of the pause for which collectors must stop before their next step.
     ROUNDS: How many rollouts each collector may begin. Each update adds one, up to ROUNDS_LIMIT.
     CLOSED: Whether the pipeline has closed.
     """

@@ -1,7 +1,6 @@
 """Where a buffer's shards are, and what others may ask of one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +12,16 @@ from headrace.storage.schema import Schema
 
 Stamped = dict[int, tuple[Status, float]]
 """Shards' statuses, each with the time on its machine's clock."""
+
+EnvShards = tuple[int, ...] | None
+"""A shard for each of a collector's envs. With None, whole episodes are given to the shards."""
+
+
+class Resumption(NamedTuple):
+    """A writer's steps that are stored, and how the last rollout of those was split."""
+
+    position: int
+    env_shards: EnvShards
 
 
 class Reply(NamedTuple):
@@ -27,14 +36,14 @@ class ShardCalls(ABC):
     """The shard actor, as its callers see it."""
 
     @abstractmethod
-    async def feed(self, writer: int, source: Source, env_shards: Sequence[int] | None) -> int:
-        """Store a collector's rollouts from now on. Returns the writer's steps stored so far.
-
-        Without a shard for each env, whole episodes are given to the shards.
-        """
+    async def feed(
+        self, writer: int, source: Source, env_shards: EnvShards, began: Resumption
+    ) -> int:
+        """Store a collector's rollouts from now on. Returns the writer's steps stored so far."""
 
     @abstractmethod
-    async def unfeed(self, writer: int) -> None: ...
+    async def unfeed(self, writer: int) -> int:
+        """Store no more of them. Returns the writer's steps that this machine has had."""
 
     @abstractmethod
     async def serve(self, operation: Any, args: tuple[Any, ...]) -> Reply:

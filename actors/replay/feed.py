@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Sequence
 
 import numpy as np
 
 from headrace.actors.collect.rollout import FLAGS, HIDDEN, STEP, TRACK, Header
 from headrace.actors.replay.client import Client
+from headrace.actors.replay.directory import EnvShards, Resumption
 from headrace.actors.replay.writing import Writer
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import Failure
@@ -24,19 +24,16 @@ _log = logging.getLogger("headrace")
 
 
 class Feed:
-    """Runs in the actor of `shard`. The steps of `writer` up to `position` are stored already."""
+    """Runs in the actor of `shard`, and goes on from where `writer` `began`."""
 
     def __init__(
-        self,
-        client: Client,
-        shard: int,
-        writer: int,
-        position: int,
-        env_shards: Sequence[int] | None,
+        self, client: Client, shard: int, writer: int, env_shards: EnvShards, began: Resumption
     ) -> None:
         self._spec, self._shard = client.config.spec, shard
-        self._number, self._position, self._by_env = writer, position, bool(env_shards)
-        self._writer = Writer(client, env_shards, collector=True)
+        self._number, self._began = writer, began
+        self._writer = self._repeater = Writer(client, env_shards, collector=True)
+        if began.env_shards != env_shards:
+            self._repeater = Writer(client, began.env_shards, collector=True)
 
     async def drain(self, inlet: Inlet) -> None:
         """Store rollouts until their collector ends.
@@ -56,13 +53,15 @@ class Feed:
 
     async def _store(self, slot: Slot) -> bool:
         header: Header = slot.note
-        # Each ring drops a write that it has had. But whole episodes may go to other shards the
-        # second time, so there no part of a repeat is written.
-        by_env = self._by_env and header.time_major
-        if 0 in slot.shape or (header.position <= self._position and not by_env):
+        # The last write may be unfinished, and each ring drops what it has had of it. But whole
+        # episodes may go to other shards the second time, so there no part of a repeat is written.
+        ahead = header.position - self._began.position
+        by_env = self._began.env_shards and header.time_major
+        if 0 in slot.shape or ahead < 0 or not (ahead or by_env):
             return False
         data, id = slot.cache or await self._prepare(slot), WriteId(self._number, header.position)
-        return await self._writer.write(data, Deadline("A writer"), counted=True, id=id)
+        writer = self._writer if ahead else self._repeater
+        return await writer.write(data, Deadline("A writer"), counted=True, id=id)
 
     async def _prepare(self, slot: Slot) -> Prepared:
         """Describe a slot's rows. A description that copied nothing serves its next rollout too."""

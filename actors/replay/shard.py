@@ -6,12 +6,12 @@ It imports PyTorch only for GPU storage.
 
 import asyncio
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from headrace.actors.replay.client import Client
 from headrace.actors.replay.coordinator import Coordinator
-from headrace.actors.replay.directory import Reply, ShardCalls
+from headrace.actors.replay.directory import EnvShards, Reply, Resumption, ShardCalls
 from headrace.actors.replay.feed import Feed, stored_position
 from headrace.actors.replay.keeper import stamped_statuses
 from headrace.actors.replay.nodes import LocalNode
@@ -60,17 +60,19 @@ class Shard(ShardCalls):
         for writer in [writer for writer, feed in self._feeds.items() if feed.done()]:
             self._feeds.pop(writer).result()
 
-    async def feed(self, writer: int, source: Source, env_shards: Sequence[int] | None) -> int:
-        await self._open.wait()
-        await self.unfeed(writer)
-        position = await stored_position(self._client, writer)
-        feed = Feed(self._client, self._index, writer, position, env_shards)
+    async def feed(
+        self, writer: int, source: Source, env_shards: EnvShards, began: Resumption
+    ) -> int:
+        began = began._replace(position=max(began.position, await self.unfeed(writer)))
+        feed = Feed(self._client, self._index, writer, env_shards, began)
         self._feeds[writer] = asyncio.ensure_future(feed.drain(source.connect(self._node)))
-        return position
+        return began.position
 
-    async def unfeed(self, writer: int) -> None:
+    async def unfeed(self, writer: int) -> int:
+        await self._open.wait()
         if feed := self._feeds.pop(writer, None):
             await stop(feed)
+        return await stored_position(self._client, writer)
 
     @repeatable
     async def serve_packed(self, call: bytes) -> Any:

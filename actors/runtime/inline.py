@@ -10,7 +10,7 @@ from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
 from headrace.actors.runtime.failure import ActorLostError
-from headrace.actors.runtime.runtime import Actor, Answer, Host, Role, Runtime
+from headrace.actors.runtime.runtime import Actor, Answer, Host, OnPending, Role, Runtime
 from headrace.storage.errors import OptionError
 from headrace.storage.threads import LoopThread, shielded
 
@@ -96,7 +96,13 @@ class Inline(Runtime):
         return lambda: copy.deepcopy(original)
 
     async def _place(
-        self, role: Role, index: int, node: str | None, name: str | None, device: str
+        self,
+        role: Role,
+        index: int,
+        node: str | None,
+        name: str | None,
+        device: str,
+        on_pending: OnPending,
     ) -> Actor[Any]:
         key = secrets.token_hex(8) if name is None else f"name:{name}"
         _threads[os.getpid(), key] = _Thread(role)

@@ -8,10 +8,12 @@ read them again. `tests/actors/runtime/test_ray_connection.py` fails if those na
 import atexit
 import contextlib
 import ctypes
+import json
 import logging
 import math
 import os
 import random
+import re
 import signal
 import sys
 import threading
@@ -246,18 +248,35 @@ def _reload_settings(ray: Any) -> None:
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
-def queued(demand: Mapping[str, float]) -> bool:
-    """Whether anything waits for just these resources. One that is slow to start doesn't."""
+def queued(demand: Mapping[str, float]) -> int:
+    """How many actors wait for just these resources. One that is slow to start doesn't."""
     ray = import_ray()
     from ray.core.generated.gcs_pb2 import ResourceUsageBatchData  # type: ignore[attr-defined]
 
     usage = ray._private.state.state._connect_and_get_accessor().get_all_resource_usage()
     load = ResourceUsageBatchData.FromString(usage).resource_load_by_shape
-    return any(
-        all(math.isclose(waiting.shape.get(k, 0), n, rel_tol=1e-3) for k, n in demand.items())
-        and (waiting.num_ready_requests_queued or waiting.num_infeasible_requests_queued)
+    return sum(
+        waiting.num_ready_requests_queued + waiting.num_infeasible_requests_queued
         for waiting in load.resource_demands
+        if all(math.isclose(waiting.shape.get(k, 0), n, rel_tol=1e-3) for k, n in demand.items())
     )
+
+
+def autoscales() -> bool:
+    """Whether the cluster has an autoscaler that can add nodes.
+
+    Every `ray start --head` runs one, but with no provider it only serves `ray status`. Version 1
+    then makes up a node type for each node, and version 2 has no machine's id for the head.
+    """
+    client = import_ray()._private.worker.global_worker.gcs_client
+    from ray.autoscaler.v2 import sdk, utils
+
+    if utils.is_autoscaler_v2(fetch_from_server=True, gcs_client=client):
+        nodes = sdk.get_cluster_resource_state(client).node_states
+        return any(node.instance_id for node in nodes if utils.is_head_node(node))
+    status = json.loads(client.internal_kv_get(b"__autoscaling_status", None) or "{}")
+    types = status.get("autoscaler_report", {}).get("active_nodes", ())
+    return any(not re.fullmatch("node_[0-9a-f]+", name) for name in types)
 
 
 def monitored_margin(total: int) -> int:

@@ -1,13 +1,11 @@
 """The runtime that gives each actor a Ray worker process."""
 
-import asyncio
 import contextlib
 import functools
 import os
 import pickle
 import secrets
 import sys
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import KW_ONLY, dataclass
@@ -16,19 +14,17 @@ from typing import Any
 
 import cloudpickle
 
-from headrace.actors.runtime import output, ray_connection
-from headrace.actors.runtime.deadline import Deadline
+from headrace.actors.runtime import output, ray_connection, ray_room
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.actors.runtime.ray_calls import Receipts, deliver
 from headrace.actors.runtime.ray_host import Request, remote_class
-from headrace.actors.runtime.runtime import Actor, Answer, Role, Runtime
+from headrace.actors.runtime.runtime import Actor, Answer, Demand, OnPending, Role, Runtime
 from headrace.storage import checks
 from headrace.storage.errors import OptionError, WorkerError
 from headrace.storage.threads import background, in_thread
 
 _NAMESPACE = "headrace"  # Another program finds a name only in the same namespace.
 _GPU_SHARE = 0.01
-_PLACING = 5.0  # Seconds after which an actor that has no room counts as a shortfall.
 # For actors whose results cross machines. Ray would send one over 100 kB through both nodes' object
 # stores, which takes twice as long as sending it in the call's reply.
 BULKY_RESULTS = dict.fromkeys(
@@ -99,6 +95,8 @@ class Ray(Runtime):
         shard_options: The same for shards. A shard's rows are kept on its node.
         direct_sampling: Fetch samples from other nodes over TCP connections of their own, which
             is several times faster than through Ray. Each shard then opens a port on its node.
+        wait_for_nodes: Whether an actor for which there is no room waits for a node, rather than
+            raise. None waits if the cluster has an autoscaler.
     """
 
     address: str | None = None
@@ -108,12 +106,15 @@ class Ray(Runtime):
     inference_options: Mapping[str, Any] | None = None
     shard_options: Mapping[str, Any] | None = None
     direct_sampling: bool = False
+    wait_for_nodes: bool | None = None
 
     shares_process = False
 
     def __post_init__(self) -> None:
         checks.instance("address", self.address, (str, type(None)), "a string like 'HOST:PORT'")
         checks.instance("direct_sampling", self.direct_sampling, bool, "True or False")
+        waits = self.wait_for_nodes
+        checks.instance("wait_for_nodes", waits, (bool, type(None)), "True, False or None")
         for name in ("init_options", "collector_options", "inference_options", "shard_options"):
             options = getattr(self, name)
             checks.instance(name, options, (Mapping, type(None)), "a dict")
@@ -149,6 +150,9 @@ class Ray(Runtime):
         workers = [node for node in alive if node["Resources"].get("CPU")] or alive
         return sorted((node["NodeID"] for node in workers), key=lambda node: (node != here, node))
 
+    def may_wait(self, role: Role, device: str = "cpu") -> bool:
+        return device != "cpu" or bool(_demand(self._given(role)))
+
     def sampling_host(self, node: str) -> str | None:
         nodes = sys.modules["ray"].nodes() if self.direct_sampling else ()
         return next((each["NodeManagerAddress"] for each in nodes if each["NodeID"] == node), None)
@@ -163,7 +167,13 @@ class Ray(Runtime):
             ) from error
 
     async def _place(
-        self, role: Role, index: int, node: str | None, name: str | None, device: str
+        self,
+        role: Role,
+        index: int,
+        node: str | None,
+        name: str | None,
+        device: str,
+        on_pending: OnPending,
     ) -> Actor[Any]:
         options = await in_thread(self._options, role, index, node, device)
         if name is not None:
@@ -179,14 +189,17 @@ class Ray(Runtime):
             if name is not None and (access := ray_connection.private_cluster()):
                 actor.marker = access.marker(name)
                 actor.marker.touch()
-            await _placed(actor, who, options)
+            grouped = "placementgroup" in type(options["scheduling_strategy"]).__name__.lower()
+            demand = {} if grouped else _demand(options)
+            waits = self.wait_for_nodes if node is None else False  # No new node is this one.
+            await ray_room.placed(actor.locate(), who, demand, waits, on_pending)
         except BaseException as error:
             actor.kill()
             # Ray takes seconds to notice a lost node. With soft affinity it would place at random.
             chosen = getattr(options["scheduling_strategy"], "node_id", None)
             movable = chosen and node is None and "scheduling_strategy" not in self._given(role)
             if movable and isinstance(error, ActorLostError) and await self._is_lost(chosen):
-                return await self._place(role, index, node, name, device)
+                return await self._place(role, index, node, name, device, on_pending)
             raise
         if captures:  # On a loop of its own, as standard output may block.
             background("headrace-output").submit(output.show(actor.printed))
@@ -234,32 +247,7 @@ class Ray(Runtime):
         return None
 
 
-def _demand(options: Mapping[str, Any]) -> dict[str, float]:
+def _demand(options: Mapping[str, Any]) -> Demand:
     named = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
     demand = {resource: options.get(option) for resource, option in named.items()}
     return {k: v for k, v in {**demand, **(options.get("resources") or {})}.items() if v}
-
-
-async def _placed(actor: _RayActor, who: str, options: Mapping[str, Any]) -> None:
-    """Wait for an actor's process. Ray itself waits in silence when there is no room."""
-    ray, demand = sys.modules["ray"], _demand(options)
-    if "placementgroup" in type(options["scheduling_strategy"]).__name__.lower():
-        demand = {}
-    located = asyncio.ensure_future(actor.locate())
-    deadline, began = Deadline("The supervisor", slow=True), time.monotonic()
-    try:
-        while not (await asyncio.wait([located], timeout=1.0))[0]:
-            if demand and time.monotonic() - began > _PLACING:
-                free = await in_thread(ray.available_resources)
-                short = [name for name, amount in demand.items() if free.get(name, 0) < amount]
-                queued = await in_thread(ray_connection.queued, demand)
-                if short and queued:
-                    raise OptionError(
-                        f"Ray has no room for {who}: it asks for {demand[short[0]]:g} {short[0]}, "
-                        f"and {free.get(short[0], 0):g} is free. Ask for less in hr.Ray's "
-                        "options, use fewer actors, or add nodes."
-                    )
-            deadline.allow(f"Ray to start {who}{f' with {demand}' if demand else ''}.")
-        located.result()
-    finally:
-        located.cancel()

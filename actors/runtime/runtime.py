@@ -14,8 +14,10 @@ from headrace.storage.shm.machine import free_memory
 from headrace.storage.shm.memory import size
 from headrace.storage.threads import in_thread
 
-Role = Literal["collector", "inference", "shard", "keeper", "relay"]
+Role = Literal["collector", "inference", "shard", "keeper", "relay", "monitor"]
 Answer = tuple[Any, Failure | None]
+Demand = dict[str, float]  # The resources that an actor reserves.
+OnPending = Callable[[Demand | None], None]
 
 A = TypeVar("A", covariant=True)
 P = ParamSpec("P")
@@ -123,6 +125,10 @@ class Runtime(ABC):
     def nodes(self) -> list[str]:
         """The live nodes that can take actors, this one first."""
 
+    def may_wait(self, role: Role, device: str = "cpu") -> bool:
+        """Whether such an actor reserves resources, for which a cluster may have no room yet."""
+        return False
+
     def sampling_host(self, node: str) -> str | None:
         """The address on which a node's shards serve samples themselves, if they do. Blocks."""
         return None
@@ -140,11 +146,15 @@ class Runtime(ABC):
         node: str | None = None,
         name: str | None = None,
         device: str = "cpu",
+        on_pending: OnPending = lambda _: None,
     ) -> Actor[T]:
-        """Start `factory()` on `node`, or else spread over the nodes by `index`."""
+        """Start `factory()` on `node`, or else spread over the nodes by `index`.
+
+        If it has to wait for an autoscaler, `on_pending` gets what it asks for, and then None.
+        """
         if name is not None and await self.find(name):
             raise OptionError(f"name={name!r} is taken by another buffer or pipeline.")
-        host = await self._place(role, index, node, name, device)
+        host = await self._place(role, index, node, name, device, on_pending)
         try:
             await host.call(Host.build, factory)
         except BaseException:
@@ -154,7 +164,13 @@ class Runtime(ABC):
 
     @abstractmethod
     async def _place(
-        self, role: Role, index: int, node: str | None, name: str | None, device: str
+        self,
+        role: Role,
+        index: int,
+        node: str | None,
+        name: str | None,
+        device: str,
+        on_pending: OnPending,
     ) -> Actor[Any]:
         """Start an empty `Host`."""
 

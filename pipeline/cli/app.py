@@ -103,6 +103,20 @@ def status(
         show(name, address, watch=watch, as_json=json)
 
 
+@app.command()
+def scale(
+    name: Annotated[str, typer.Argument(help="The --name of a running pipeline.")],
+    num_collectors: Annotated[int, typer.Argument(metavar="N", help="Collectors to have.")],
+    address: Annotated[str | None, typer.Option(help="Its Ray cluster, if not local.")] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Add collectors to a running pipeline, or retire some."""
+    with plain_errors(verbose=False):
+        from headrace.cli.scale import change
+
+        change(name, num_collectors, address, as_json=json)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     try:

@@ -54,6 +54,7 @@ class BufferService(Service):
         self._shard_timeout: float | None = 30.0
         self._shared = name is not None
         self._yield_at = 0.0
+        self.shards: list[ShardWorker] = []
 
     @property
     def client(self) -> Client:
@@ -140,7 +141,7 @@ class BufferService(Service):
 
     async def _start_shards(self, runtime: Runtime, client: Client) -> None:
         supervisor, sampler = Supervisor(), self._sampler_copies()
-        shards = [
+        shards = self.shards = [
             ShardWorker(runtime, client, sampler, index, self._shard_timeout)
             for index in range(client.config.spec.shards)
         ]

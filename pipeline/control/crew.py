@@ -1,31 +1,30 @@
-"""A pipeline's collectors and inference actors together: starting them, and connecting them."""
+"""A pipeline's collectors and inference actors together, and what they share."""
 
 import asyncio
-from collections.abc import Awaitable
+import itertools
+from collections import Counter
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import numpy as np
 
-from headrace.actors.collect.collector import Assignment, Collector, Job
+from headrace.actors.collect.collector import Job, seeds_of
 from headrace.actors.policy.signature import Signature
-from headrace.actors.runtime.failure import Failure
-from headrace.control import placement
+from headrace.actors.runtime.heartbeat import HEARTBEAT
+from headrace.control.budget import Budget
+from headrace.control.collectors import CollectorWorker
 from headrace.control.feeds import Feed
+from headrace.control.monitors import Monitors
 from headrace.control.plan import Plan
 from headrace.control.progress import Progress
 from headrace.control.relays import WeightStores
 from headrace.control.steering import Steering
 from headrace.control.supervisor import Supervisor
-from headrace.control.workers import HEARTBEAT, CollectorWorker, InferenceWorker, Member
-from headrace.storage.errors import (
-    CapacityError,
-    DeviceError,
-    DiskError,
-    HeadraceError,
-    OptionError,
-)
+from headrace.control.workers import InferenceWorker, Member, first_start
 from headrace.storage.shm.notifier import Notifier
 from headrace.storage.threads import together
+
+_COMPARED = 128  # Of each collector's envs, whose seeds are kept apart from all others'.
 
 
 class Crew:
@@ -34,6 +33,13 @@ class Crew:
     Args:
         done: The steps of earlier runs, which count toward `total_steps` and `random_steps`.
         changed: Is notified when a collector has reported.
+
+    Attributes:
+        collectors: Those that collect, by index.
+        joining: Those with the next indexes, which are starting or wait for a node.
+        leaving: Those that are retired, until their last rollouts are stored.
+        wanted: The number of the first two kinds together.
+        stirred: Is set when a collector has started, or has to wait for a node.
     """
 
     feed: Feed
@@ -41,85 +47,140 @@ class Crew:
     signature: Signature
 
     def __init__(self, plan: Plan, jobs: list[Job], done: int, changed: Notifier) -> None:
-        self.plan, self.changed, self._done = plan, changed, done
+        self.plan, self.changed, self._jobs, self._done = plan, changed, jobs, done
+        self.collectors: list[CollectorWorker] = []
+        self.joining: list[CollectorWorker] = []
+        self.leaving: list[CollectorWorker] = []
+        self.wanted, self.warnings, self.stirred = len(jobs), jobs[0].warnings, asyncio.Event()
+        self.gone_steps = self.gone_restarts = 0
         self.progress, self.supervisor = Progress(), Supervisor()
-        self.collectors = [CollectorWorker(self, index, job) for index, job in enumerate(jobs)]
-        self.steering = Steering(self.collectors)
+        self.steering, self.budget = Steering(self.collectors), Budget(self, done)
+        self.monitors = Monitors(self)
         servers = range(plan.central.actors if plan.central else 0)
         self.servers = [InferenceWorker(self, index, jobs[index]) for index in servers]
-        self._polls: dict[CollectorWorker, asyncio.Task[None]] = {}
-        for member in self.members:
-            self.supervisor.add(member)
+        self._starts = Counter[tuple[str, int]]()
+        self._env_seeds: dict[tuple[str, int], set[int]] = {}
+        self._seeds_in_use: set[int] = set()
 
     @property
     def members(self) -> list[Member[Any]]:
         return [*self.collectors, *self.servers]
 
+    @property
+    def steps(self) -> int:
+        """Those of this run that are stored."""
+        return self.gone_steps + sum(each.position for each in self.collectors + self.leaving)
+
+    @property
+    def finished(self) -> bool:
+        return all(each.done for each in self.collectors + self.leaving) and not self.budget.spare
+
+    def job_of(self, index: int) -> Job:
+        return self._jobs[index % len(self._jobs)]
+
+    def server_of(self, collector: CollectorWorker) -> InferenceWorker:
+        return self.servers[collector.index % len(self.servers)]
+
     def seed_of(self, *place: int) -> int:
         entropy = [self.plan.seed, self._done, *place]
         return int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 1)
 
-    async def launch(self) -> None:
-        """Start all actors together, and have them build their envs and policies."""
-        await together(*(_first_start(member, member.launch()) for member in self.members))
-        await together(*(_first_start(server, server.probe()) for server in self.servers))
+    def new_seed(self, role: str, index: int) -> int:
+        """A seed for a place's next actor. Among thousands of envs, two could get one by chance."""
+        place, envs = (role, index), min(self.plan.envs_per_collector, _COMPARED)
+        self._seeds_in_use -= self._env_seeds.get(place, set())
+        while True:
+            seed = self.seed_of(role == "inference", index, self._starts[place])
+            self._starts[place] += 1
+            if self._seeds_in_use.isdisjoint(seeds := set(seeds_of(seed, envs))):
+                self._env_seeds[place] = seeds
+                self._seeds_in_use |= seeds
+                return seed
+
+    async def launch(self, collectors: Callable[[], Awaitable[None]]) -> None:
+        """Start the actors, and have them build their envs and policies.
+
+        Inference actors that reserve resources go first, or the collectors could take all.
+        """
+        runtime, device = self.plan.runtime, self.plan.acting.device
+
+        async def servers() -> None:
+            await together(*(first_start(server, server.launch()) for server in self.servers))
+
+        if runtime.may_wait("inference", device) and runtime.may_wait("collector"):
+            await servers()
+            await collectors()
+        else:
+            await together(collectors(), servers())
+        await together(*(first_start(server, server.probe()) for server in self.servers))
         if signature := self.collectors[0].ready.signature:
             self.signature = signature
 
     async def connect_all(self) -> None:
         """Share out the steps, and connect the actors. They start collecting once watched."""
-        plan = self.plan
-        sizes = [collector.ready.envs * plan.rollout_length for collector in self.collectors]
-        steps = plan.total_steps and plan.total_steps - self._done
-        quotas = placement.quotas(steps, sizes, in_rounds=plan.max_policy_lag is not None)
-        writers = await self.feed.new_writers(len(sizes))
-        for collector, quota, writer in zip(self.collectors, quotas, writers, strict=True):
-            collector.quota, collector.writer = quota, writer
+        self.budget.divide()
+        writers = await self.feed.new_writers(len(self.collectors))
+        for collector, writer in zip(self.collectors, writers, strict=True):
+            collector.writer = writer
+        self.place()
+        await together(*(each.connect(each.writer) for each in self.collectors))
         await together(*(server.connect() for server in self.servers))
-        await together(*(self.connect(each, each.writer) for each in self.collectors))
+        for member in self.members:
+            self.supervisor.add(member)
 
-    async def connect(self, collector: CollectorWorker, id_prefix: int) -> None:
-        """Give a new actor its consumer, its weights and its steps. `id_prefix` is for episodes."""
-        index, envs = collector.index, [each.ready.envs for each in self.collectors]
-        self.feed.placed = [(each.actor.node, each.ready.envs) for each in self.collectors]
-        stored = await self.feed.connect(index, collector.writer, collector.source("rollouts"))
-        collector.position = max(collector.position, stored)
-        collector.store = await self.stores.on(collector.actor.node)
-        random_steps = max(0, self.plan.random_steps - self._done)
-        assignment = Assignment(
-            collector.store,
-            collector.ready.signature or self.signature,
-            sum(envs[:index]),
-            id_prefix,
-            collector.position,
-            collector.quota,
-            -(-random_steps // sum(envs)) * envs[index],
-        )
-        if schema := await collector.ask(
-            collector.actor.call(Collector.plan, assignment), "set up"
-        ):
-            await self.feed.expect(schema)
-        if collector.restarts and self.servers:
-            await self.servers[index % len(self.servers)].introduce(collector)
+    def place(self) -> None:
+        """Tell the feed where the collectors are."""
+        present = [c for c in self.collectors + self.joining if c.writer and not c.pending]
+        self.feed.place({each.writer: (each.actor.node, each.ready.envs) for each in present})
 
-    async def poll(self) -> None:
-        """Ask the collectors for news now, and wait a moment for it."""
-        self._polls = {
-            collector: task for collector, task in self._polls.items() if not task.done()
-        }
-        for collector in self.collectors:
-            if not (collector.restarting or collector.done or collector in self._polls):
-                self._polls[collector] = asyncio.ensure_future(collector.poll())
-        if self._polls:
-            await asyncio.wait(self._polls.values(), timeout=2 * HEARTBEAT)
+    def move_up(self, placed: CollectorWorker) -> None:
+        """A new collector that Ray has placed takes the lowest index of those it hasn't."""
+        if placed in self.joining and not self.plan.why_fixed:
+            before = itertools.takewhile(lambda each: each is not placed, self.joining)
+            if other := next((each for each in before if not hasattr(each, "actor")), None):
+                placed.index, other.index = other.index, placed.index
+                self.joining.sort(key=lambda each: each.index)
 
+    def note_pending(self, member: Member[Any]) -> None:
+        """A member has begun or ceased to wait for a node."""
+        self.stirred.set()
+        if member in self.collectors and not self.plan.why_fixed:
+            self.budget.uneven = True
+            if member.pending:
+                self.place()
 
-async def _first_start(member: Member[Any], work: Awaitable[None]) -> None:
-    try:
-        await work
-    except (OptionError, DeviceError, CapacityError, DiskError):
-        raise
-    except HeadraceError as error:
-        raise (
-            Failure.of(error).blame(f"{str(member).capitalize()} failed to start").error()
-        ) from None
+    def forget(self, collector: CollectorWorker) -> None:
+        self.leaving.remove(collector)
+        self.gone_steps += collector.position
+        self.gone_restarts += collector.restarts
+        self.feed.forget(collector.writer)
+        self.budget.uneven = True
+        self.stir()
+
+    def stir(self) -> None:
+        """Have those who wait for the run's end look again."""
+        self.supervisor.look_again()
+        self.changed.notify()
+
+    def wake_all(self) -> None:
+        for collector in self.collectors + self.leaving:
+            collector.wake()
+
+    async def follow_feed(self) -> None:
+        """Wake the collectors whose rollouts must go to another shard actor."""
+        while True:
+            await asyncio.sleep(HEARTBEAT)
+            if moved := await self.feed.moved():
+                for collector in self.collectors + self.leaving:
+                    if collector.writer in moved:
+                        collector.wake()
+
+    async def free_unused_nodes(self) -> None:
+        """End the relays and monitors that serve nobody, so that their nodes can be scaled down."""
+
+        def nodes() -> set[str]:
+            everyone = self.members + self.joining + self.leaving
+            return {each.actor.node for each in everyone if hasattr(each, "actor")}
+
+        await self.stores.keep_only(nodes())
+        await self.monitors.keep_only(nodes())

@@ -38,11 +38,12 @@ class GatewayWorker(Worker):
         runtime: Runtime,
         name: str,
         notice: Callable[[], Notice],
-        steer: Callable[[Request], Awaitable[object]],
+        steer: Callable[[Request | int], Awaitable[object]],
     ) -> None:
         self._runtime, self._name, self._notice, self._steer = runtime, name, notice, steer
         self._serving: set[asyncio.Task[None]] = set()
         self._actor: Actor[Gateway] | None = None
+        self._posting = asyncio.Lock()  # Or an older notice could overtake a newer.
 
     async def start(self) -> None:
         here = self._runtime.here()
@@ -50,8 +51,9 @@ class GatewayWorker(Worker):
 
     async def post(self, limit: float | None = _SILENT) -> None:
         assert self._actor is not None
-        call = self._actor.call(Gateway.post, notice := self._notice(), notice.store)
-        await answered(call, "the pipeline's gateway", "answer", limit)
+        async with self._posting:
+            call = self._actor.call(Gateway.post, notice := self._notice(), notice.store)
+            await answered(call, "the pipeline's gateway", "answer", limit)
 
     async def heartbeat(self) -> None:
         assert self._actor is not None
@@ -61,13 +63,14 @@ class GatewayWorker(Worker):
             task.add_done_callback(self._serving.discard)
         await self.post()
 
-    async def _serve(self, gateway: Actor[Gateway], number: int, request: Request) -> None:
-        """Steer the envs for an attached program."""
+    async def _serve(self, gateway: Actor[Gateway], number: int, request: Request | int) -> None:
+        """Steer the envs for an attached program, or scale to that number."""
         try:
             reply = await self._steer(request)
         except Exception as error:
             reply = Failure.of(error)
         with contextlib.suppress(HeadraceError):
+            await self.post()
             await gateway.call(Gateway.reply, number, reply)
 
     def before_restart(self, failure: Failure, attempt: int) -> str:

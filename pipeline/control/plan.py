@@ -21,12 +21,14 @@ class Plan:
     """`Pipeline`'s arguments, with a source in `envs` for each collector.
 
     Attributes:
+        listed: Whether the user gave a list of envs.
         policy: The policy or, with `is_factory`, what makes it.
         seed: The user's, or a random one.
     """
 
     runtime: Runtime
     envs: list[EnvSource]
+    listed: bool = False
     reset_options: Mapping[str, Any] | None
     envs_per_collector: int
     rollout_length: int
@@ -61,6 +63,15 @@ class Plan:
         self.runtime.check_room(
             "num_collectors", len(self.envs), "Use fewer, with more envs_per_collector."
         )
+
+    @property
+    def why_fixed(self) -> str | None:
+        """Why the number of collectors can't change, if it can't."""
+        if self.listed:
+            return "env is a list, with one for each. Pass a factory that reads context.index."
+        if self.max_policy_lag is not None:
+            return "with max_policy_lag, each round has a rollout from every one. Leave it out."
+        return None
 
     @property
     def _overlap(self) -> bool:

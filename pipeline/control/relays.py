@@ -5,7 +5,8 @@ those machines only when its weights are on all of them.
 """
 
 import asyncio
-from collections.abc import Awaitable
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Collection
 from typing import TypeVar
 
 from headrace.actors.policy.relay import Relay
@@ -26,19 +27,24 @@ class WeightStores:
     """The driver's store, `own`, and its mirrors. `timeout` is the pipeline's `step_timeout`."""
 
     def __init__(
-        self, runtime: Runtime, own: WeightStore, supervisor: Supervisor, timeout: float | None
+        self,
+        runtime: Runtime,
+        own: WeightStore,
+        supervisor: Supervisor,
+        timeout: float | None,
+        on_loss: Callable[[], None],
     ) -> None:
-        self.own = own
+        self.own, self.on_loss = own, on_loss
         self.relays: dict[str, RelayWorker] = {}
         nbytes = sum(field.nbytes for field in own.fields.values())
         self.limit = timeout and min(timeout, _SILENT) + nbytes / _SLOWEST_NETWORK
         self._runtime, self._supervisor = runtime, supervisor
-        self._starting = asyncio.Lock()
+        self._starting = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     async def on(self, node: str) -> Address:
         if node == self._runtime.here():
             return self.own.address
-        async with self._starting:
+        async with self._starting[node]:
             if node not in self.relays:
                 worker = RelayWorker(self, await self._runtime.spawn("relay", Relay, node=node))
                 try:
@@ -49,6 +55,9 @@ class WeightStores:
                 self.relays[node] = worker
                 self._supervisor.add(worker)
             return self.relays[node].address
+
+    async def keep_only(self, nodes: Collection[str]) -> None:
+        await self._supervisor.remove(*map(self.relays.pop, self.relays.keys() - nodes))
 
     def serves(self, node: str, address: Address) -> bool:
         """Whether the store at `address` is still kept up to date."""
@@ -63,11 +72,7 @@ class RelayWorker(Worker):
 
     def __init__(self, stores: WeightStores, actor: Actor[Relay]) -> None:
         self._stores, self._own, self._actor = stores, stores.own, actor
-        self._version, self._rounds, self._retired = -1, 0, False
-
-    @property
-    def done(self) -> bool:
-        return self._retired
+        self._version, self._rounds = -1, 0
 
     async def open(self) -> None:
         self.address = await self._ask(self._actor.call(Relay.open, self._own.fields))
@@ -99,7 +104,8 @@ class RelayWorker(Worker):
         return str(self)
 
     async def retire(self) -> None:
-        self._retired = True
+        self.dropped = True
         self._actor.kill()
         if self._stores.relays.get(self._actor.node) is self:
             del self._stores.relays[self._actor.node]
+            self._stores.on_loss()

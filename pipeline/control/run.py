@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from dataclasses import replace
 from time import monotonic
@@ -17,24 +18,26 @@ from headrace.actors.runtime.failure import Failure
 from headrace.control import weights
 from headrace.control.buffer_service import BufferService
 from headrace.control.crew import Crew
-from headrace.control.feeds import BufferFeed, LearnerFeed
+from headrace.control.feeds import LearnerFeed
 from headrace.control.gateway import GatewayWorker, Notice
 from headrace.control.plan import Plan
 from headrace.control.relays import WeightStores
+from headrace.control.routes import BufferFeed
 from headrace.control.saved import Saved
+from headrace.control.scaling import Scaling
 from headrace.control.service import Service, import_tensordict
 from headrace.control.shards import KeeperWorker
 from headrace.control.supervisor import Supervisor
 from headrace.replay import checkpoint
 from headrace.replay.access import stats_of
-from headrace.stats import ActorInfo, PipelineStats
+from headrace.stats import ActorInfo, PendingActor, PipelineStats
 from headrace.storage.checkpoint.archive import Archive
 from headrace.storage.checkpoint.extra import Packed
 from headrace.storage.checkpoint.restoration import saved_buffer
 from headrace.storage.errors import ClosedError, HeadraceError, SchemaError
 from headrace.storage.shm.memory import Segment
 from headrace.storage.shm.notifier import Notifier
-from headrace.storage.threads import in_thread, shielded, together
+from headrace.storage.threads import in_thread, shielded, stop, together
 
 _log = logging.getLogger("headrace")
 
@@ -70,9 +73,10 @@ class Run(Service):
         self.last_stats: PipelineStats | None = None
         self._seed, self._restore_from = seed, restore_from
         self._gateway = (
-            GatewayWorker(plan.runtime, name, self._notice, self.steer) if name else None
+            GatewayWorker(plan.runtime, name, self._notice, self._serve) if name else None
         )
         self._feeding = self._owns_buffer = False
+        self._pauses = itertools.count(1)
 
     @property
     def reachable_elsewhere(self) -> bool:
@@ -91,6 +95,7 @@ class Run(Service):
                 archive = await stack.enter_async_context(checkpoint.reading(self._restore_from))
                 self.saved = await in_thread(Saved.read, archive)
             self.crew = Crew(plan, jobs, self.saved.steps, self.changed)
+            self._scaling = Scaling(self.crew)
             await self._launch()
             if self.buffer is None:
                 await self._feed_learner()
@@ -115,13 +120,16 @@ class Run(Service):
             self._owns_buffer = True
             self.undo.push_async_callback(buffer.close)
         self.undo.push_async_callback(self.crew.supervisor.close)
+        self.undo.push_async_callback(self._scaling.close)
 
         async def actors() -> None:
             await acquired
             if self._gateway:
                 self.undo.push_async_callback(self._gateway.retire)
                 await self._gateway.start()
-            await self.crew.launch()
+            if buffer and runtime.may_wait("shard") and runtime.may_wait("collector"):
+                await buffer.start()  # First, or the collectors could take all the room.
+            await self.crew.launch(self._scaling.launch)
 
         await together(
             acquired, actors(), shielded(imported), *([buffer.start()] if buffer else [])
@@ -131,7 +139,9 @@ class Run(Service):
         plan, crew = self.plan, self.crew
         self.store = WeightStore(crew.signature.weights)
         self.undo.callback(self.store.set, weight_store.CLOSED, 1)
-        crew.stores = WeightStores(plan.runtime, self.store, crew.supervisor, plan.step_timeout)
+        crew.stores = WeightStores(
+            plan.runtime, self.store, crew.supervisor, plan.step_timeout, crew.wake_all
+        )
         late = weights.as_tensors(crew.signature.late_weights, self.store.fields)
         try:
             arrays = weights.checked({**late, **self.saved.weights}, self.store.fields, saved=True)
@@ -178,20 +188,30 @@ class Run(Service):
 
     async def _supervise(self) -> None:
         try:
-            await self.crew.supervisor.watch(until_done=self.crew.collectors)
+            await self._collect()
             await self._stop_feeding(finished=True)
             self.finished = True
         except Exception as error:
             self.ending = Failure.of(error)
             if self.ending.kind is not ClosedError:
                 _log.error("The pipeline has failed. %s", self.ending.message)
-            self.store.set(weight_store.PAUSED, 1)
+            self.pause()
             if self.client and self._owns_buffer:
                 self.client.state.end(self.ending)
             self._notify()
             await self._stop_feeding()
         finally:
             self._notify()
+
+    async def _collect(self) -> None:
+        crew, scaling = self.crew, self._scaling
+        watching = crew.supervisor.watch(until=lambda: crew.finished)
+        tasks = list(map(asyncio.ensure_future, (watching, scaling.follow(), crew.follow_feed())))
+        try:
+            await next(asyncio.as_completed(tasks))
+        finally:
+            await stop(*tasks)
+            await scaling.drop_pending()
 
     def _notify(self) -> None:
         self.changed.notify()
@@ -223,17 +243,24 @@ class Run(Service):
 
     @property
     def steps(self) -> int:
-        positions = [collector.position for collector in self.crew.collectors]
-        if self.learner:
-            positions = list(self.learner.positions.values())
-        return int(self.saved.steps + sum(positions))
+        return int(self.saved.steps + (self.learner or self.crew).steps)
+
+    def pause(self) -> None:
+        if not self.paused:
+            self.store.set(weight_store.PAUSED, next(self._pauses))
+
+    async def scale(self, count: int) -> None:
+        await self._scaling.scale(count, self.guard)
+
+    async def _serve(self, request: Request | int) -> object:
+        return await (self.scale(request) if isinstance(request, int) else self.steer(request))
 
     async def steer(self, request: Request) -> list[Answer]:
         return await self.crew.steering.send(request, self.guard)
 
     async def stats(self) -> PipelineStats:
         if not self.ending:
-            await self.crew.poll()
+            await self.crew.monitors.poll()
             if self.client:
                 with contextlib.suppress(HeadraceError):
                     await self.client.sync()
@@ -241,13 +268,22 @@ class Run(Service):
 
     def snapshot(self) -> PipelineStats:
         crew, version = self.crew, self.store.words[weight_store.VERSION]
-        actors = [
-            ActorInfo(m.role, m.index, m.actor.pid, m.actor.node, m.restarts) for m in crew.members
-        ]
+        actors, pending, restarts = [], [], crew.gone_restarts
+        for m in crew.members + crew.joining + crew.leaving:
+            restarts += m.restarts
+            if m.pending is not None:
+                pending.append(PendingActor(m.role, m.index, m.pending))
+        for m in crew.members:
+            if m.pending is None:
+                actors.append(ActorInfo(m.role, m.index, m.actor.pid, m.actor.node, m.restarts))
+        for index, shard in enumerate(self.buffer.shards if self.buffer else ()):
+            if shard.pending is not None:
+                pending.append(PendingActor("shard", index, shard.pending))
         for index, place in enumerate(self.client.directory.places if self.client else ()):
+            restarts += place.restarts
             if actor := place.actor:
                 actors.append(ActorInfo("shard", index, actor.pid, place.node, place.restarts))
-        acted = [each.report.oldest_version for each in crew.collectors if each.report]
+        acted = [standing.oldest_version for each in crew.collectors if (standing := each.standing)]
         episodes, returns, times, bottleneck = crew.progress.summary()
         stats = PipelineStats(
             state="finished" if self.finished else "paused" if self.paused else "running",
@@ -255,7 +291,7 @@ class Run(Service):
             total_steps=self.plan.total_steps,
             episodes=episodes,
             recent_returns=returns,
-            restarts=sum(actor.restarts for actor in actors),
+            restarts=restarts,
             policy_version=version,
             policy_lag=version - min((v for v in acted if v is not None), default=version),
             elapsed=monotonic() - crew.progress.began,
@@ -263,6 +299,7 @@ class Run(Service):
             bottleneck=bottleneck,
             actors=tuple(actors),
             buffer=stats_of(self.client) if self.client else None,
+            pending=tuple(pending),
         )
         if self.ending:
             return replace(stats, state="closed" if self.ending.kind is ClosedError else "failed")

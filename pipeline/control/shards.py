@@ -48,6 +48,7 @@ class ShardWorker(Worker):
             index=index,
             node=node,
             device=devices[index] if devices else "cpu",
+            on_pending=partial(setattr, self, "pending"),
         )
         host = await in_thread(self._runtime.sampling_host, actor.node)
         port = await actor.call(Shard.start, actor.node, host)

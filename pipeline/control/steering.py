@@ -1,4 +1,4 @@
-"""`call` and `set_attr`: reaching every collector's envs, now and after a restart."""
+"""`call` and `set_attr`: reaching every collector's envs, those of later collectors too."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -10,22 +10,37 @@ from headrace.actors.collect.steering import Answer, Request
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError, Failure
 from headrace.actors.runtime.runtime import Runtime
-from headrace.storage import checks
+from headrace.storage import checks, limits
 from headrace.storage.errors import HeadraceError, OptionError, WorkerError
 from headrace.storage.threads import in_thread
 
 if TYPE_CHECKING:
-    from headrace.control.workers import CollectorWorker
+    from headrace.control.collectors import CollectorWorker
 
 _COLLECTORS_OWN = ("reset", "step", "close")
 
 
 class SteeringCalls(ABC):
-    """What a pipeline and a program that is attached to it can both do to its envs."""
+    """What a pipeline and a program that is attached to it can both do to its collectors."""
 
     @abstractmethod
     async def _steer(self, request: Callable[[Runtime], Request]) -> list[Answer]:
         """Make the request with the runtime that copies for actors, and send it."""
+
+    @abstractmethod
+    async def _scale(self, count: int) -> None: ...
+
+    async def scale(self, num_collectors: int) -> None:
+        """Add or retire collectors. Returns once `stats()` shows them, or shows them as pending.
+
+        A retired collector finishes its rollout and closes its envs. No stored step is lost, and
+        `total_steps` stays exact. A cancelled call still takes effect.
+
+        Raises:
+            OptionError: The pipeline has a list of envs or `max_policy_lag`, or Ray has no room.
+            WorkerError: A new collector failed to start. Either way, nothing was changed.
+        """
+        await self._scale(checks.whole("num_collectors", num_collectors, limit=limits.COLLECTORS))
 
     async def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[object]:
         """Call a method of every env, between two of its steps and through its wrappers.
@@ -49,7 +64,7 @@ class SteeringCalls(ABC):
     async def set_attr(self, name: str, value: Any) -> None:
         """Give every env a copy of `value`, between two of its steps and through its wrappers.
 
-        A restarted collector's envs get it too, before their first reset.
+        The envs of a restarted or added collector get it too, before their first reset.
         """
         checks.instance("name", name, str, "a string")
         await self._steer(
@@ -94,6 +109,8 @@ async def _ask(
     deadline, lost = Deadline(what), None
     while True:
         guard()
+        if collector.leaving or (collector.pending and request.sets):  # It has no envs.
+            return list
         actor = collector.actor
         if actor is lost and collector.done:  # Nothing replaces one that has finished.
             if request.sets:
@@ -107,16 +124,18 @@ async def _ask(
                 actor.call(Collector.steer, request), f"{collector} to answer."
             )
         except ActorLostError:
-            if lost is not None:
+            if lost is not None and not collector.leaving:
                 guard()
                 raise WorkerError(f"{what} failed: {collector} died or hung twice in it.") from None
         except HeadraceError as error:
+            if collector.leaving:
+                continue
             failure = Failure.of(error)
             if failure.kind is OptionError:
                 raise
             raise failure.blame(f"{what} failed in {collector}").error() from None
         else:
             guard()
-            if actor is collector.actor and not collector.restarting:  # Its envs were still open.
+            if actor is collector.actor and not (collector.restarting or collector.leaving):
                 return answer
         lost = actor

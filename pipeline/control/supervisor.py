@@ -9,9 +9,10 @@ import asyncio
 import itertools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable
 
 from headrace.actors.runtime.failure import Failure
+from headrace.actors.runtime.runtime import Demand
 from headrace.storage.errors import HeadraceError
 from headrace.storage.threads import stop
 
@@ -19,14 +20,20 @@ _log = logging.getLogger("headrace")
 
 
 class Worker(ABC):
-    """One place in a buffer or pipeline, and the actor that fills it now."""
+    """One place in a buffer or pipeline, and the actor that fills it now.
 
-    restarting = False
+    Attributes:
+        dropped: Whether the place itself is given up.
+        pending: What its next actor asks for, while that waits for a node.
+    """
+
+    restarting = dropped = False
+    pending: Demand | None = None
 
     @property
     def done(self) -> bool:
         """Whether it needs no more watching."""
-        return False
+        return self.dropped
 
     @abstractmethod
     async def heartbeat(self) -> None:
@@ -51,14 +58,29 @@ class Supervisor:
         self._changed = asyncio.Event()
 
     def add(self, worker: Worker) -> None:
-        """Retire the worker on closing, and watch it while `watch` runs."""
-        self._watches[worker] = None
+        """Retire the worker on closing, and watch it while `watch` runs, anew if it was done."""
+        task = self._watches.get(worker)
+        if task is None or (task.done() and not task.cancelled() and not task.exception()):
+            self._watches[worker] = None
+            self._changed.set()
+
+    async def release(self, *workers: Worker) -> None:
+        """Leave these workers, and their actors, to the caller."""
+        await stop(*filter(None, [self._watches.pop(worker, None) for worker in workers]))
+
+    async def remove(self, *workers: Worker) -> None:
+        try:
+            await self.release(*workers)
+        finally:
+            await asyncio.gather(*(worker.retire() for worker in workers))
+
+    def look_again(self) -> None:
         self._changed.set()
 
-    async def watch(self, until_done: Collection[Worker] | None = None) -> None:
-        """Watch all workers, for ever or until these are done. Raises if one fails for good."""
+    async def watch(self, until: Callable[[], bool] = bool) -> None:
+        """Watch all workers, for ever or until that holds. Raises if one fails for good."""
         try:
-            while until_done is None or not all(worker.done for worker in until_done):
+            while not until():
                 self._changed.clear()
                 for worker, task in list(self._watches.items()):
                     if task is None:
@@ -66,6 +88,8 @@ class Supervisor:
                         task.add_done_callback(lambda _: self._changed.set())
                     elif task.done():
                         task.result()
+                        if worker.dropped:
+                            del self._watches[worker]
                 await self._changed.wait()
         finally:
             await stop(*filter(None, self._watches.values()))

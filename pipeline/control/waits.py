@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from headrace.actors.policy import weight_store
 from headrace.actors.runtime.deadline import Deadline
+from headrace.control.collectors import CollectorWorker
 from headrace.control.feeds import LearnerFeed
 from headrace.control.run import Run
-from headrace.control.workers import CollectorWorker
 from headrace.stats import Episode
 from headrace.storage.threads import background
 
@@ -18,10 +18,13 @@ if TYPE_CHECKING:
 
 def holdup(run: Run) -> str:
     """Why collection isn't getting on, as the end of "waited for"."""
-    lag, reports = run.plan.max_policy_lag, [c.report for c in run.crew.collectors if c.report]
+    crew, lag = run.crew, run.plan.max_policy_lag
+    reports = [standing for each in crew.collectors + crew.leaving if (standing := each.standing)]
     if run.paused:
         return "resume(): the pipeline is paused."
-    if restarting := [str(member) for member in run.crew.members if member.restarting]:
+    if pending := [str(member) for member in crew.members if member.pending]:
+        return f"the autoscaler to add a node for {' and '.join(pending)}."
+    if restarting := [str(member) for member in crew.members if member.restarting]:
         return f"{' and '.join(restarting)} to restart."
     if lag is not None and any(r.activity == "learner" and not r.in_flight for r in reports):
         return f"update_policy(): max_policy_lag={lag} holds the collectors back."
@@ -46,25 +49,23 @@ async def join(run: Run, timeout: float | None) -> None:
 
 
 async def pause(run: Run) -> None:
-    deadline, collectors = Deadline("pause()"), run.crew.collectors
-    run.store.set(weight_store.PAUSED, 1)
-    # Two reports from before now may be on their way: a heartbeat's and a poll's.
-    old = {(c, c.restarts): (c.report.number if c.report else 0) + 2 for c in collectors}
+    deadline, crew = Deadline("pause()"), run.crew
+    run.pause()
 
     def at_rest(collector: CollectorWorker) -> bool:
         if collector.done or collector.restarting:
             return True
-        report = collector.report
-        if report is None or report.number <= old.get((collector, collector.restarts), 0):
+        report = collector.standing
+        if report is None or report.pause != run.store.words[weight_store.PAUSED]:
             return False
         stuck = run.client is None or run.client.why_writers_wait()
         stepping = report.activity in ("starting", "envs", "inference")
         return not stepping and bool(stuck or not report.in_flight)
 
     while run.paused:
-        await background().run(run.crew.poll())
+        await background().run(crew.monitors.poll())
         run.guard()
-        if all(map(at_rest, collectors)):
+        if all(map(at_rest, crew.collectors + crew.leaving)):
             return
         await asyncio.sleep(min(0.005, deadline.allow("the collectors to finish their step.")))
 
@@ -73,7 +74,7 @@ async def next_rollout(
     run: Run, feed: LearnerFeed, lazy: bool, timeout: float | None, check_open: Callable[[], None]
 ) -> "TensorDictBase":
     def delivered() -> bool:
-        return all(feed.positions[each.index] >= each.quota for each in run.crew.collectors)
+        return run.crew.budget.taken(feed.positions)
 
     feed.give_back()
     await asyncio.sleep(0)
