@@ -171,6 +171,7 @@ class Scaling:
 
     async def _settle(self) -> None:
         if self._crew.budget.uneven:
+            await self._crew.monitors.poll()
             await self._crew.budget.share_out()
             await self._crew.free_unused_nodes()
             self._crew.stir()

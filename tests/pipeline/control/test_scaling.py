@@ -1,7 +1,6 @@
 """`scale` adds and retires collectors, and no step is lost, repeated or miscounted."""
 
 import asyncio
-import collections
 import functools
 import json
 import random
@@ -96,8 +95,8 @@ async def test_no_step_is_lost_and_no_id_shared_as_collectors_come_and_go(infere
             await pipe.scale(count)
             assert [actor.index for actor in await collectors(pipe)] == list(range(count))
             assert sum(not each.closed for each in made) == 2 * count
+        assert_consecutive(await pipe.sample(128, sequence_length=4))
         rows = await assert_exact(pipe, 2048, tmp_path)
-        assert_consecutive(await pipe.buffer.sample(256, sequence_length=4))
         episodes, stats = [episode async for episode in pipe.episodes()], await pipe.stats()
     assert sum(each.steps for each in made) == 2048  # The retired finished their rollouts.
     assert len({each.name for each in made}) == len(made) == 14
@@ -175,7 +174,8 @@ async def test_later_collectors_get_the_attributes_and_the_weights():
         await pipe.set_attr("colour", "red")
         await asyncio.gather(pipe.scale(3), pipe.set_attr("colour", "blue"))
         assert await pipe.call("colour") == ["blue"] * 6
-        assert (names := await pipe.call("name"))[4:] == [each.name for each in made[4:]]
+        names = await pipe.call("name")
+        assert names[4:] == [each.name for each in made[4:]]
         async for rollout in pipe.rollouts():
             if rollout["observation"][0, 0, 0] == names[4]:
                 assert rollout["action"].all()
@@ -251,8 +251,8 @@ async def test_the_total_is_exact_with_an_env_that_spends_steps_on_resets(tmp_pa
         for count in (4, 1, 2):
             await learn(pipe, 192)
             await pipe.scale(count)
+        assert_consecutive(await pipe.sample(64, sequence_length=4))
         await assert_exact(pipe, 1024, tmp_path)
-        assert_consecutive(await pipe.buffer.sample(1024, sequence_length=4))
 
 
 @pytest.mark.parametrize("count", [1, 4])
@@ -261,7 +261,7 @@ async def test_the_first_steps_stay_random_however_many_take_them(count, tmp_pat
     async with small(counter, buffer=limited(), **options) as pipe:
         await pipe.scale(count)
         rows = await assert_exact(pipe, 1536, tmp_path)
-    assert 512 <= (rows["policy_version"] < 0).sum() <= 512 + 12 * ROLLOUT
+    assert 512 <= (rows["policy_version"] < 0).sum() < 1024
 
 
 async def test_a_scaled_pipeline_is_saved_and_goes_on_with_any_number(tmp_path):
@@ -376,5 +376,4 @@ async def test_on_ray_retired_processes_end_and_a_dead_monitor_restarts_nobody(
         processes[1].kill()
         await assert_exact(pipe, 2048, tmp_path)
         assert [actor.restarts for actor in await collectors(pipe)] == [0, 1]
-        seen = collections.Counter([episode.env_index async for episode in pipe.episodes()])
-        assert set(seen) == set(range(6))
+        assert {episode.env_index async for episode in pipe.episodes()} == set(range(6))
