@@ -10,6 +10,7 @@ from tensordict import TensorDict
 
 import headrace as hr
 from headrace.replay import options as buffer_options
+from headrace.storage.ring.layout import Spec
 from headrace.storage.tensors import cuda
 
 SAMPLERS = [hr.Uniform(), hr.Prioritized(), hr.WithoutReplacement()]
@@ -32,8 +33,13 @@ class LateStream:
 
 
 def use_device_ring(monkeypatch):
-    """Give new buffers the ring that GPUs use, on CPU tensors."""
-    monkeypatch.setattr(buffer_options, "devices_of", lambda _, shards: ("cpu",) * shards)
+    """Give new buffers the ring that GPUs use, on CPU tensors, unless they are in files."""
+
+    def spec(capacity, shards, **options):
+        devices = () if options["directory"] else ("cpu",) * shards
+        return Spec(capacity, shards, **options | {"devices": devices})
+
+    monkeypatch.setattr(buffer_options, "Spec", spec)
     monkeypatch.setattr(cuda, "Stream", LateStream)
 
 

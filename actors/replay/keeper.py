@@ -46,7 +46,7 @@ class Keeper:
         layout, places = Layout(self._config.spec, schema), directory.places
         new = [s for s, p in enumerate(places) if p.node == self._node and s not in self._rings]
         allocation.check_room_for(layout, new)
-        return {s: allocation.create_ring(layout, s, places[s].first_serial) for s in new}
+        return allocation.create_rings(layout, {s: places[s].first_serial for s in new})
 
     async def adopt(self, directory: Directory) -> None:
         rings = self._rings | self._reserved

@@ -35,7 +35,7 @@ class Config:
 
     @property
     def device(self) -> str:
-        """The device that the buffer's keepers need a share of."""
+        """The device that the buffer's keepers start on."""
         return next((device for device in self.spec.devices if device != "cpu"), "cpu")
 
 

@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 
-from headrace.actors.runtime import output, ray_connection, ray_room
+from headrace.actors.runtime import gpus, output, ray_connection, ray_room
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.actors.runtime.ray_calls import Receipts, deliver
 from headrace.actors.runtime.ray_host import Request, remote_class
@@ -23,8 +23,9 @@ from headrace.storage import checks
 from headrace.storage.errors import OptionError, WorkerError
 from headrace.storage.threads import background, in_thread
 
+T = TypeVar("T")
+
 _NAMESPACE = "headrace"  # Another program finds a name only in the same namespace.
-_GPU_SHARE = 0.01
 # For actors whose results cross machines. Ray would send one over 100 kB through both nodes' object
 # stores, which takes twice as long as sending it in the call's reply.
 BULKY_RESULTS = dict.fromkeys(
@@ -82,8 +83,8 @@ class _RayActor(Actor[Any]):
 class Ray(Runtime):
     """Runs each actor in a Ray worker. With no cluster to join, starts a private one.
 
-    Actors reserve no CPU unless their options say so. Headrace shuts down only a cluster that it
-    started, once the last buffer or pipeline on it has closed.
+    Actors reserve no CPU or GPU unless their options say so. Headrace shuts down only a cluster
+    that it started, once the last buffer or pipeline on it has closed.
 
     Attributes:
         address: A cluster to join. None takes the one that this process is connected to, or that
@@ -211,23 +212,31 @@ class Ray(Runtime):
     def _given(self, role: Role) -> Mapping[str, Any]:
         return getattr(self, f"{role}_options", None) or {}
 
+    def _on_gpu(
+        self, role: Role, index: int, device: str, factory: Callable[[], T]
+    ) -> Callable[[], T]:
+        factory = super()._on_gpu(role, index, device, factory)
+        if device == "cuda" and not self._given(role).get("num_gpus"):
+            return functools.partial(gpus.on_own_card, index, factory)
+        return factory
+
     def _options(self, role: Role, index: int, node: str | None, device: str) -> dict[str, Any]:
         given = self._given(role)
         options = {"num_cpus": 0, "max_concurrency": 100_000, "enable_task_events": False, **given}
-        if device != "cpu":
-            options.setdefault("num_gpus", _GPU_SHARE)
-        variables: dict[str, str] = {}
+        booked = bool(given.get("num_gpus"))
+        variables = gpus.variables(device, stores=role in ("keeper", "shard"), booked=booked)
         if role in ("shard", "collector") and not ray_connection.private_cluster():
             variables |= BULKY_RESULTS
-        if ":" in device:  # "cuda:1" must mean the machine's second card, whichever Ray books.
-            variables["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
         if variables:
             runtime_env = options["runtime_env"] = dict(options.get("runtime_env") or {})
             runtime_env["env_vars"] = variables | dict(runtime_env.get("env_vars", {}))
-        nodes = self.nodes()
+        nodes = gpus.places(self.nodes(), device)
         if node is None and (
             _demand(options) or {"label_selector", "accelerator_type"} & set(given)
         ):
+            if device != "cpu" and not booked and "scheduling_strategy" not in given:
+                with_cards = {"ray.io/node-id": f"in({','.join(sorted(set(nodes)))})"}
+                options["label_selector"] = with_cards | dict(given.get("label_selector", {}))
             options.setdefault("scheduling_strategy", "SPREAD")
         elif node is not None or "scheduling_strategy" not in options:
             strategies = sys.modules["ray"].util.scheduling_strategies

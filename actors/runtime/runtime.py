@@ -6,8 +6,10 @@ gives others an `Actor` to call it through.
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar
 
+from headrace.actors.runtime import gpus
 from headrace.actors.runtime.failure import Failure
 from headrace.storage.errors import CapacityError, OptionError
 from headrace.storage.shm.machine import free_memory
@@ -154,6 +156,8 @@ class Runtime(ABC):
         """
         if name is not None and await self.find(name):
             raise OptionError(f"name={name!r} is taken by another buffer or pipeline.")
+        if device != "cpu":
+            factory = self._on_gpu(role, index, device, factory)
         host = await self._place(role, index, node, name, device, on_pending)
         try:
             await host.call(Host.build, factory)
@@ -161,6 +165,12 @@ class Runtime(ABC):
             host.kill()
             raise
         return host
+
+    def _on_gpu(
+        self, role: Role, index: int, device: str, factory: Callable[[], T]
+    ) -> Callable[[], T]:
+        """`factory`, after the actor has taken its card."""
+        return partial(gpus.on_card, device, factory)
 
     @abstractmethod
     async def _place(

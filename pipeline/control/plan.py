@@ -11,7 +11,7 @@ from headrace.actors.options import Acting, Central, PolicyRecipe, Recording
 from headrace.actors.runtime.runtime import Runtime
 from headrace.control import sources
 from headrace.storage import checks, limits
-from headrace.storage.errors import OptionError
+from headrace.storage.errors import DeviceError, OptionError
 from headrace.storage.shm.machine import usable_cpus
 from headrace.storage.tensors import cuda
 
@@ -58,8 +58,7 @@ class Plan:
                 f"Central(actors={self.central.actors}) is more than the {len(self.envs)} "
                 "collectors."
             )
-        if not self.runtime.joins_cluster:
-            cuda.resolve(self.acting.device, "Acting.device")
+        object.__setattr__(self, "acting", replace(self.acting, device=self._device_name()))
         self.runtime.check_room(
             "num_collectors", len(self.envs), "Use fewer, with more envs_per_collector."
         )
@@ -72,6 +71,16 @@ class Plan:
         if self.max_policy_lag is not None:
             return "with max_policy_lag, each round has a rollout from every one. Leave it out."
         return None
+
+    def _device_name(self) -> str:
+        """A numbered card is the one that this program calls so. A cluster may have others."""
+        try:
+            device = cuda.resolve(given := self.acting.device, "Acting.device")
+        except DeviceError:
+            if not self.runtime.joins_cluster:
+                raise
+            return self.acting.device
+        return given if given == "cuda" else cuda.name_of(device)
 
     @property
     def _overlap(self) -> bool:

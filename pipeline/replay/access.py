@@ -14,7 +14,7 @@ from headrace.actors.runtime.deadline import Deadline
 from headrace.replay.batch import Batcher
 from headrace.replay.orders import order_of, priority_update
 from headrace.stats import BufferStats
-from headrace.storage import checks
+from headrace.storage import allocation, checks
 from headrace.storage.errors import OptionError
 from headrace.storage.ring import kernels
 from headrace.storage.ring.ring import Ring
@@ -40,7 +40,8 @@ class Access:
 
         self.client, self.batcher = client, Batcher(client.config.spec)
         self.sampling, self.writer = Sampling(client), Writer(client)
-        self._as_rows, self._transform = as_rows, transform
+        self._as_rows = partial(as_rows, kept=allocation.device_type(client.config.spec))
+        self._transform = transform
         self._orders = lru_cache(64, typed=True)(partial(order_of, client.config.spec))
         self._beta = client.sampler.beta if isinstance(client.sampler, Prioritized) else None
         after_fork(self._forked)

@@ -1,10 +1,12 @@
 """From sampled items to a TensorDict on the device where it is wanted."""
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from headrace.storage.errors import DeviceError
 from headrace.storage.ring.layout import Spec
 from headrace.storage.sample.items import Items
 from headrace.storage.sample.request import Request
@@ -26,8 +28,10 @@ class Batcher:
         from headrace.storage.tensors.tensordicts import nest  # See `import_tensordict`.
 
         self._nest, self._pinned = nest, spec.pin_memory is not False
-        gpus = [device for device in spec.devices if device != "cpu"]
-        self._default = torch.device(gpus[0]) if gpus and cuda.available() else HOST
+        self._default = HOST
+        if spec.devices and spec.devices[0] != "cpu":
+            with contextlib.suppress(DeviceError):  # A learner elsewhere may have no such card.
+                self._default = cuda.resolve(spec.devices[0])
         self._staging: dict[torch.device, cuda.Staging] = {}
 
     def device(self, given: Any) -> torch.device:
@@ -61,7 +65,7 @@ class Batcher:
         if device not in self._staging:
             self._staging[device] = cuda.Staging(device, pinned=self._pinned)
         on_host = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, np.ndarray)}
-        made = leaves | self._staging[device].send(on_host, fields)
-        for tensor in made.values():
-            cuda.hand_over(tensor)
-        return made
+        for key, leaf in leaves.items():
+            if key not in on_host:
+                cuda.hand_over(leaf)
+        return leaves | self._staging[device].send(on_host, fields)

@@ -78,7 +78,7 @@ def devices_of(device: Any, shards: int) -> tuple[str, ...]:
     given = list(device) if isinstance(device, list | tuple) else [device] * shards
     if len(given) != shards:
         raise OptionError(f"device lists {len(given)} devices for shards={shards}.")
-    names = tuple(str(cuda.resolve(one)) for one in given)
+    names = tuple(cuda.name_of(cuda.resolve(one)) for one in given)
     if "cpu" in names and len(set(names)) > 1:
         raise OptionError("device can't mix 'cpu' with GPUs.")
     return () if "cpu" in names else names

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from headrace.replay.orders import BOUNDARIES, as_array, as_ids, of_sequences
-from headrace.storage import checks
+from headrace.storage import allocation, checks
 from headrace.storage.errors import OptionError, SchemaError, key_name, missing_key
 from headrace.storage.ring.layout import Layout
 from headrace.storage.ring.rows import Leaf, Rows
@@ -27,6 +27,7 @@ from headrace.storage.schema import (
 )
 from headrace.storage.tensors.arrays import field_of, to_array
 from headrace.storage.tensors.cuda import read_in_thread
+from headrace.storage.tensors.leaves import DeviceLeaf, settle, stays
 
 _EPISODE_KEYS = (DONE, TERMINATED, TRUNCATED, IS_INIT, TRAJ_IDS)
 
@@ -55,8 +56,8 @@ def _checked(
         mask = given if mask is None else mask
     if not leaves:
         raise SchemaError("The data has no key to rewrite.")
-    arrays = {key: _values(layout, key, value) for key, value in leaves.items()}
-    shapes = {k: a.shape[: a.ndim - len(layout.schema[k].shape)] for k, a in arrays.items()}
+    values = {key: _values(layout, key, value) for key, value in leaves.items()}
+    shapes = {k: tuple(v.shape)[: v.ndim - len(layout.schema[k].shape)] for k, v in values.items()}
     shape = next(iter(shapes.values()))
     starts, steps = _starts(ids, shapes)
     if mask is not None and (mask := as_array("mask", mask)).shape not in (shape, (*shape, 1)):
@@ -69,10 +70,15 @@ def _checked(
     grid = len(starts), steps
     if not all(grid):
         return None
-    rows = Rows({}, grid)
-    for key, array in arrays.items():
+    rows, kept = Rows({}, grid), allocation.device_type(layout.spec)
+    for key, value in values.items():
         field = layout.schema[key]
-        rows.leaves[key] = Leaf.dense(array.reshape(grid + field.shape), field)
+        if kept and stays([value], kept):
+            rows.leaves[key] = DeviceLeaf(field, grid, [value])
+        else:
+            rows.leaves[key] = Leaf.dense(to_array(value).reshape(grid + field.shape), field)
+    if kept:
+        settle(rows.leaves)
     mask = None if mask is None else mask.astype(bool).reshape(grid)
     update = Update(starts, rows, boundary == "cross", mask)
     shards = starts & (1 << layout.spec.shift) - 1
@@ -93,7 +99,7 @@ def _check_unsliced(index: torch.Tensor, ids: Array) -> None:
         )
 
 
-def _values(layout: Layout, key: Key, value: torch.Tensor) -> Array:
+def _values(layout: Layout, key: Key, value: torch.Tensor) -> torch.Tensor:
     """A key's new values, in its stored type."""
     if key == PRIORITY and layout.spec.alpha is not None:
         raise SchemaError("update() can't set 'priority'. Use update_priority().")
@@ -109,14 +115,14 @@ def _values(layout: Layout, key: Key, value: torch.Tensor) -> Array:
         value = value.float()
     given = field_of(key, value, max(0, value.ndim - len(field.shape)))
     if given == field:
-        return to_array(value)
+        return value
     if given.shape != field.shape:
         raise SchemaError(
             f"{key_name(key)} is stored as {field} for each row, so its new values must be "
             f"[rows, {', '.join(map(str, field.shape))}], but they are {list(value.shape)}."
         )
     check_fits({key: given}, {key: field})
-    return to_array(value).astype(field.numpy)
+    return value.detach().to(getattr(torch, field.dtype))
 
 
 def _starts(ids: Array, shapes: dict[Key, tuple[int, ...]]) -> tuple[Array, int]:

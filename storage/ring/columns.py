@@ -3,15 +3,50 @@
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from headrace.storage.ring import kernels
 from headrace.storage.ring.layout import Layout, Pool
 from headrace.storage.ring.rows import Leaf
-from headrace.storage.schema import Array, Field, Key
+from headrace.storage.schema import Array, Field, Key, Schema
 from headrace.storage.shm.memory import Segment
+
+
+class Seat(NamedTuple):
+    """A ring's place in a GPU's allocation: it is `number`, `of` that many."""
+
+    allocation: int
+    number: int = 0
+    of: int = 1
+
+
+class NewFrames(NamedTuple):
+    """The frames of a write, as host addresses whose `nbytes` are equal only if the frames are.
+
+    Attributes:
+        current: Each row's first frame, after which come the others of its stack.
+        following: The same for its next observation.
+        stored: Each stored frame that they are compared with.
+        owner: Keeps that memory alive.
+    """
+
+    current: Array
+    following: Array
+    stored: Array
+    nbytes: int
+    owner: Any
+
+
+class Record(Protocol):
+    """The values of a rewrite, in memory that outlives the process. Its calls wait for copies."""
+
+    def fill(self, leaves: Mapping[Key, Leaf], select: Array) -> None:
+        """Copy the selected rows in."""
+
+    def apply(self, slots: Array) -> None:
+        """Give them to the rows in these slots. Where one is repeated, the last wins."""
 
 
 class Columns(Protocol):
@@ -20,11 +55,16 @@ class Columns(Protocol):
     def write(self, leaves: Mapping[Key, Leaf], select: Array, slots: Array) -> None:
         """Start copying the selected rows into consecutive slots, which may wrap once."""
 
-    def rewrite(self, leaves: Mapping[Key, Leaf], select: Array, slots: Array) -> None:
-        """The same for some keys, into any slots. Where one is repeated, the last row wins."""
+    def record(self, fields: Schema, rows: int, values: Array) -> Record:
+        """The redo record for `rows` of these fields. `values` is its room on the host."""
 
-    def write_frames(self, pool: Pool, sources: Array, numbers: Array) -> None:
-        """Start copying the frames at host addresses into the pool."""
+    def new_frames(
+        self, pool: Pool, leaves: Mapping[Key, Leaf], select: Array, stored: Array
+    ) -> NewFrames:
+        """The selected rows' frames, and the `stored` ones, ready to be compared."""
+
+    def write_frames(self, pool: Pool, new: NewFrames, sources: Array, numbers: Array) -> None:
+        """Start copying some of them, given by address, into the pool."""
 
     def read_frames(self, pool: Pool, numbers: Array) -> Array:
         """Copy frames to the host."""
@@ -58,12 +98,15 @@ class HostColumns:
             inner = next(iter(leaves.values())).grid[1]
             kernels.scatter_rows(np.array(plan), inner, select, slots, self._segment.bytes, True)
 
-    def rewrite(self, leaves: Mapping[Key, Leaf], select: Array, slots: Array) -> None:
-        plan = np.array([leaf.place + self._targets[key] for key, leaf in leaves.items()])
-        inner = next(iter(leaves.values())).grid[1]
-        kernels.scatter_rows(plan, inner, select, slots, self._segment.bytes, False)
+    def record(self, fields: Schema, rows: int, values: Array) -> Record:
+        return HostRecord({key: self._targets[key] for key in fields}, rows, values, self._segment)
 
-    def write_frames(self, pool: Pool, sources: Array, numbers: Array) -> None:
+    def new_frames(
+        self, pool: Pool, leaves: Mapping[Key, Leaf], select: Array, stored: Array
+    ) -> NewFrames:
+        return frames_on_host(self, pool, leaves, select, stored)
+
+    def write_frames(self, pool: Pool, new: NewFrames, sources: Array, numbers: Array) -> None:
         nbytes = pool.frame.nbytes
         kernels.scatter(sources, self._segment.address + pool.data, nbytes, nbytes, numbers)
 
@@ -73,6 +116,41 @@ class HostColumns:
 
     def finish(self) -> None:
         pass
+
+
+class HostRecord:
+    """`targets` has each key's offset, stride and size in the segment."""
+
+    def __init__(
+        self, targets: Mapping[Key, tuple[int, int, int]], rows: int, values: Array, data: Segment
+    ) -> None:
+        self._values, self._data, self._order = values, data, np.arange(rows)
+        stride, offset = sum(size for *_, size in targets.values()), 0
+        self._places, plan = {}, []
+        for key, (*target, size) in targets.items():
+            self._places[key] = offset, stride, size
+            plan.append((values.ctypes.data + offset, 0, 0, 0, stride, *target, size))
+            offset += size
+        self._plan = np.array(plan)
+
+    def fill(self, leaves: Mapping[Key, Leaf], select: Array) -> None:
+        plan = np.array([leaves[key].place + place for key, place in self._places.items()])
+        inner = next(iter(leaves.values())).grid[1]
+        kernels.scatter_rows(plan, inner, select, self._order, self._values, False)
+
+    def apply(self, slots: Array) -> None:
+        order, data = self._order, self._data.bytes
+        kernels.scatter_rows(self._plan, len(order), order[: len(slots)], slots, data, False)
+
+
+def frames_on_host(
+    columns: Columns, pool: Pool, leaves: Mapping[Key, Leaf], select: Array, stored: Array
+) -> NewFrames:
+    """The frames themselves, to be compared by the CPU."""
+    frames, nbytes = columns.read_frames(pool, stored), pool.frame.nbytes
+    current, following = leaves[pool.key], leaves["next", *pool.key]
+    places = frames.ctypes.data + np.arange(len(frames)) * nbytes
+    return NewFrames(current.addresses(select), following.addresses(select), places, nbytes, frames)
 
 
 Allocate = Callable[[], tuple[list[Any], list[int]]]

@@ -14,7 +14,7 @@ import numpy as np
 
 from headrace.storage.errors import CapacityError, DiskError
 from headrace.storage.ring import kernels
-from headrace.storage.ring.columns import Columns
+from headrace.storage.ring.columns import Columns, NewFrames
 from headrace.storage.ring.layout import Pool
 from headrace.storage.ring.rows import Rows
 from headrace.storage.schema import Array
@@ -29,6 +29,7 @@ class Matches:
 
     codes: Array
     fresh: Array
+    new: NewFrames
 
     @property
     def shared(self) -> Array:
@@ -63,22 +64,19 @@ class Frames:
 
     def match(self, rows: Rows, select: Array, chains: Array, last_slots: Array) -> Matches:
         """Compare new rows with each other and with their chains' stored rows. Changes nothing."""
-        stack, nbytes = self.pool.stack, self.pool.frame.nbytes
+        stack = self.pool.stack
         known = np.flatnonzero(last_slots >= 0)
         last_codes = np.zeros((len(last_slots), stack), np.int64)
         last_frames = np.zeros_like(last_codes)
         last_codes[known] = self.refs[last_slots[known], stack:]
-        stored = self._columns.read_frames(self.pool, last_codes[known].ravel())
-        places = stored.ctypes.data + np.arange(len(stored)) * nbytes
-        last_frames[known] = places.reshape(-1, stack)
+        new = self._columns.new_frames(self.pool, rows.leaves, select, last_codes[known].ravel())
+        last_frames[known] = new.stored.reshape(-1, stack)
         codes = np.empty((len(select), 2 * stack), np.int64)
         fresh = np.empty(codes.size, np.int64)
-        current = rows.leaves[self.pool.key].addresses(select)
-        following = rows.leaves["next", *self.pool.key].addresses(select)
         count = kernels.match_frames(
-            current, following, chains, last_frames, last_codes, nbytes, codes, fresh
+            new.current, new.following, chains, last_frames, last_codes, new.nbytes, codes, fresh
         )
-        return Matches(codes, fresh[:count])
+        return Matches(codes, fresh[:count], new)
 
     def grow(self, shortfall: int) -> bool:
         """Reserve at least `shortfall` more frames. Returns whether there was room."""
@@ -114,7 +112,7 @@ class Frames:
         numbers = np.concatenate([self._free[free - reused : free], untouched])
         self._state[_FREE] -= reused
         self._state[_TOUCHED] += len(untouched)
-        self._columns.write_frames(self.pool, matches.fresh, numbers)
+        self._columns.write_frames(self.pool, matches.new, matches.fresh, numbers)
         codes, new = matches.codes, matches.codes < 0
         codes[new] = numbers[-1 - codes[new]]
         np.add.at(self._uses, codes[new], np.int32(1))

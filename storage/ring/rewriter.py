@@ -12,9 +12,9 @@ from functools import lru_cache
 import numpy as np
 
 from headrace.storage.ring import kernels
-from headrace.storage.ring.columns import Columns
+from headrace.storage.ring.columns import Columns, Record
 from headrace.storage.ring.layout import Layout
-from headrace.storage.ring.rows import Leaf, Rows
+from headrace.storage.ring.rows import Rows
 from headrace.storage.schema import Array, Key
 from headrace.storage.shm.memory import Segment
 
@@ -28,36 +28,22 @@ class Rewriter:
         self._keys = meta.array(redo.keys, (keys,), bool)  # Which ones the record holds.
         self._slots = meta.array(redo.slots, (redo.rows,), np.int64)
         self._values = meta.array(redo.values, (redo.nbytes,), np.uint8)
-        self._order = np.arange(redo.rows)
         self._record = lru_cache(16)(self._lay_record)
 
-    def _lay_record(self, keys: tuple[Key, ...]) -> tuple[dict[Key, Leaf], int, Array]:
-        """The record's values for these keys, the bytes of one row of them, and their flags."""
+    def _lay_record(self, keys: tuple[Key, ...]) -> tuple[Record, int, Array]:
+        """The record for these keys, how many rows it has room for, and the keys' flags."""
         fields = {key: field for key, field in self._schema.items() if key in keys}
-        stride, address, leaves = (
-            sum(f.nbytes for f in fields.values()),
-            self._values.ctypes.data,
-            {},
-        )
-        for key, field in fields.items():
-            leaves[key] = Leaf(field, (1, len(self._slots)), (address, 0, 0, 0, stride), None)
-            address += field.nbytes
-        return leaves, max(stride, 1), np.array([key in fields for key in self._schema])
+        row_bytes = max(1, sum(field.nbytes for field in fields.values()))
+        rows = min(len(self._slots), len(self._values) // row_bytes)
+        flags = np.array([key in fields for key in self._schema])
+        return self._columns.record(fields, rows, self._values), rows, flags
 
     def rewrite(self, rows: Rows, select: Array, slots: Array) -> None:
         """Give the selected rows' values to the rows in `slots`. Of repeats, the last wins."""
-        record, stride, flags = self._record(tuple(rows.leaves))
-        start, step = self._values.ctypes.data, min(len(self._slots), len(self._values) // stride)
-        plan = np.array(
-            [
-                (*rows.leaves[key].place, leaf.place[0] - start, stride, leaf.field.nbytes)
-                for key, leaf in record.items()
-            ]
-        )
+        record, step, flags = self._record(tuple(rows.leaves))
         self._keys[:] = flags
         for first in range(0, len(select), step):
-            some = select[first : first + step]
-            kernels.scatter_rows(plan, rows.grid[1], some, self._order, self._values, False)
+            record.fill(rows.leaves, some := select[first : first + step])
             self._slots[: len(some)], self._count[0] = slots[first : first + step], len(some)
             kernels.add(self._version, 1)
             self._apply(record)
@@ -67,8 +53,6 @@ class Rewriter:
         keys = tuple(key for key, held in zip(self._schema, self._keys, strict=True) if held)
         self._apply(self._record(keys)[0])
 
-    def _apply(self, record: dict[Key, Leaf]) -> None:
-        count = self._count[0]
-        self._columns.rewrite(record, self._order[:count], self._slots[:count])
-        self._columns.finish()
+    def _apply(self, record: Record) -> None:
+        record.apply(self._slots[: self._count[0]])
         kernels.add(self._version, 1)

@@ -50,6 +50,10 @@ class Leaf:
         )
         return np.ndarray((len(select), *self.field.shape), self.field.numpy, out)
 
+    def some(self, select: Array, grid: tuple[int, int]) -> "Leaf":
+        """A copy of the selected rows, on a grid of their own."""
+        return Leaf.dense(self.take(select).reshape(grid + self.field.shape), self.field)
+
     def flat(self) -> Array:
         """All rows as one array, to be read only. It is a view where the rows lie side by side."""
         count = self.grid[0] * self.grid[1]

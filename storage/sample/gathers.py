@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from headrace.storage.errors import DeviceError
-from headrace.storage.ring.columns import Gather, HostGather
+from headrace.storage.ring.columns import Gather, HostGather, Seat
 from headrace.storage.ring.layout import Layout
 from headrace.storage.ring.ring import Ring
 from headrace.storage.schema import Array
@@ -44,7 +44,8 @@ class Gathers:
     def on_device(self, device: Any) -> Gather | None:
         """A gather that the device runs itself, or None if it can't read the rings in place."""
         from headrace.storage.tensors import cuda
-        from headrace.storage.tensors.device import DeviceColumns, DeviceGather
+        from headrace.storage.tensors.device import DeviceColumns
+        from headrace.storage.tensors.gather import DeviceGather
 
         shards = {}
         for shard, ring in self._rings.items():
@@ -53,12 +54,12 @@ class Gathers:
                 continue
             assert ring.data is not None
             try:
-                shards[shard] = DeviceColumns(self._layout, cuda.pin_and_map(ring.data, device))
+                mapped = cuda.pin_and_map(ring.data, device)
             except DeviceError as error:
                 if self._layout.spec.pin_memory:
                     raise
                 _log.warning("%s Batches go through a staging buffer instead.", error)
                 return None
+            shards[shard] = DeviceColumns(self._layout, mapped, Seat(shard))
         refs = {s: {f.pool.key: f.refs for f in r.frames} for s, r in self._rings.items()}
-        device = device or next(iter(shards.values())).memory.device
-        return DeviceGather(self._layout, shards, refs, device)
+        return DeviceGather(self._layout, shards, refs, device or cuda.resolve("cpu"))

@@ -38,7 +38,7 @@ class Items:
     def select(self, places: Array | slice) -> "Items":
         masses = None if self.masses is None else self.masses[places]
         leaves = (self if self.on_gpu else self.on_host()).leaves
-        return Items(self.ids[places], masses, {k: _settled(v[places]) for k, v in leaves.items()})
+        return Items(self.ids[places], masses, {k: _take(v, places) for k, v in leaves.items()})
 
     def split(self, count: int) -> list["Items"]:
         """Batches of `count`. On a GPU they are copies, as views of one tensor aren't separate."""
@@ -59,16 +59,19 @@ def join(shares: Sequence[Items], order: Array | None = None) -> Items:
         return Items(_writable(only.ids), masses, {k: _writable(v) for k, v in only.leaves.items()})
     places = np.arange(sum(map(len, shares))) if order is None else order
     targets = np.split(places, np.cumsum([len(share) for share in shares[:-1]], dtype=np.int64))
-    if not all(share.on_gpu for share in shares):  # numpy can index every type, and torch can't.
+    if not all(share.on_gpu for share in shares):
         shares = [share.on_host() for share in shares]
 
     def merged(pieces: list[Any]) -> Any:
-        first, shape = pieces[0], (len(places), *pieces[0].shape[1:])
-        is_array = isinstance(first, np.ndarray)
-        out = np.empty(shape, first.dtype) if is_array else first.new_empty(shape)
+        if not any(isinstance(piece, np.ndarray) for piece in pieces):
+            from headrace.storage.tensors import words
+
+            return words.merge(pieces, targets, len(places))
+        pieces = list(map(on_host, pieces))
+        out = np.empty((len(places), *pieces[0].shape[1:]), pieces[0].dtype)
         for target, piece in zip(targets, pieces, strict=True):
             out[target] = piece
-        return _settled(out)
+        return out
 
     masses = None if shares[0].masses is None else merged([share.masses for share in shares])
     leaves = {key: merged([share.leaves[key] for share in shares]) for key in shares[0].leaves}
@@ -88,10 +91,9 @@ def _writable(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, np.ndarray) and not leaf.flags.writeable else leaf
 
 
-def _settled(leaf: Any) -> Any:
-    """Wait for a GPU's copy, as the batch may be used on any stream."""
-    if getattr(leaf, "is_cuda", False):
-        from headrace.storage.tensors import cuda
+def _take(leaf: Any, places: Array) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return leaf[places]
+    from headrace.storage.tensors import words
 
-        cuda.settle(leaf)
-    return leaf
+    return words.take(leaf, places)

@@ -27,13 +27,10 @@ class Update:
     def select(self, places: Array) -> "Update":
         """A copy of some of the windows."""
         steps = self.rows.grid[1]
-        flat = self.rows.take((places[:, None] * steps + np.arange(steps)).ravel())
-        arrays = {
-            key: leaf.flat().reshape(len(places), steps, *leaf.field.shape)
-            for key, leaf in flat.leaves.items()
-        }
+        rows, grid = (places[:, None] * steps + np.arange(steps)).ravel(), (len(places), steps)
+        leaves = {key: leaf.some(rows, grid) for key, leaf in self.rows.leaves.items()}
         mask = None if self.mask is None else self.mask[places]
-        return Update(self.starts[places], Rows.of(arrays, flat.schema), self.cross, mask)
+        return Update(self.starts[places], Rows(leaves, grid), self.cross, mask)
 
     def apply(self, rings: Rings, *, wait: bool) -> None:
         """Rewrite the rows that these rings still hold. They must be the starts' own rings."""

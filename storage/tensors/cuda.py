@@ -1,24 +1,28 @@
-"""Every call into CUDA. Nothing else in the library touches `torch.cuda`."""
+"""Calls into CUDA: naming cards, streams, and pinned memory. `ipc.py` has the rest."""
 
+import contextlib
 import ctypes
-import os
+import re
+import socket
 import threading
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.multiprocessing.reductions import reduce_tensor
 
-from headrace.storage.errors import CapacityError, DeviceError
+from headrace.storage.errors import DeviceError
 from headrace.storage.schema import Array, Arrays, Key, Schema, aligned
 from headrace.storage.shm.memory import Segment, size
+from headrace.storage.tensors.arrays import to_tensor
 from headrace.storage.threads import in_thread
 
 T = TypeVar("T")
 
+_NAME = re.compile(r"(cuda:\d+) \(GPU-(\S+) on (.*)\)")
+_OWN_CAPTURES_ONLY = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 _PORTABLE_AND_MAPPED = 0x01 | 0x02  # cudaHostRegisterPortable | cudaHostRegisterMapped
 _HOST_POINTERS_WORK = 91  # CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
 
@@ -34,7 +38,9 @@ def require(what: str, remedy: str) -> None:
 
 
 def resolve(device: Any, option: str = "device") -> torch.device:
-    """Check a user's device, and give `"cuda"` its index."""
+    """Check a user's device, and give `"cuda"` its index. It also takes what `name_of` gives."""
+    if isinstance(device, str) and (named := _NAME.fullmatch(device)):
+        return _find(named, option)
     try:
         parsed = torch.device(device)
     except (RuntimeError, TypeError):
@@ -52,56 +58,63 @@ def resolve(device: Any, option: str = "device") -> torch.device:
     return torch.device("cuda", index)
 
 
-async def read_in_thread(read: Callable[[], T]) -> T:
-    """`in_thread` for reading a caller's tensors, which its own stream may still be computing."""
-    if not torch.cuda.is_initialized():
-        return await in_thread(read)
-    stream = torch.cuda.current_stream()
+def name_of(device: torch.device) -> str:
+    """A name for other processes, which may number the cards differently or see only some.
 
-    def on_stream() -> T:
-        with torch.cuda.stream(stream):
-            return read()
-
-    return await in_thread(on_stream)
+    On this machine it means this very card. On another, it means the card with this number.
+    """
+    if device.type == "cpu":
+        return "cpu"
+    return f"{device} (GPU-{_uuid(device.index)} on {socket.gethostname()})"
 
 
-def allocate(nbytes: int, device: str) -> torch.Tensor:
-    """Zeroed GPU memory."""
-    place = resolve(device)
+def _uuid(index: int) -> str:
+    return str(torch.cuda.get_device_properties(index).uuid)
+
+
+def _find(name: re.Match[str], option: str) -> torch.device:
+    numbered, uuid, machine = name.groups()
+    for index in range(torch.cuda.device_count() if available() else 0):
+        if _uuid(index) == uuid:
+            return torch.device("cuda", index)
+    if machine != socket.gethostname():
+        return resolve(numbered, option)
+    raise DeviceError(
+        f"This process can't see the card that another calls {name[0]}. Add it to "
+        "CUDA_VISIBLE_DEVICES, for this program and for `ray start`. A Ray actor with num_gpus "
+        "sees only its own cards, unless RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES is 1."
+    )
+
+
+def use(device: str) -> None:
+    """Make a card this thread's current one, so that CUDA makes no context on card 0 as well."""
+    torch.cuda.set_device(resolve(device))
+
+
+@cache
+def _driver() -> Any:
+    """CUDA's driver, for the two calls that PyTorch doesn't offer. None if it can't be had."""
+    with contextlib.suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        return None if driver.cuInit(0) else driver
+    return None
+
+
+@contextlib.contextmanager
+def working_on(device: torch.device) -> Iterator[None]:
+    """Work on a card from any thread: on no other card, and clear of other threads' captures.
+
+    By default, CUDA fails a wait or an allocation while any thread captures a graph, and fails
+    that capture too.
+    """
+    driver, mode = _driver(), ctypes.pointer(ctypes.c_int(_OWN_CAPTURES_ONLY))
+    swapped = driver is not None and not driver.cuThreadExchangeStreamCaptureMode(mode)
     try:
-        memory = torch.zeros(nbytes, dtype=torch.uint8, device=place)
-    except torch.OutOfMemoryError:
-        free, total = torch.cuda.mem_get_info(place)
-        raise CapacityError(
-            f"The shard needs {size(nbytes)} on {device}, which has {size(free)} free of "
-            f"{size(total)}. Lower capacity, use compact=True, or pass device='cpu'."
-        ) from None
-    torch.cuda.synchronize(place)  # Writes on other streams must come after the zeroing.
-    return memory
-
-
-_shared: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-
-
-@dataclass(frozen=True)
-class Share:
-    """A CUDA IPC handle, good for one `open`. The memory lasts only as long as its owner."""
-
-    pid: int
-    identity: int
-    rebuild: Any
-
-    @classmethod
-    def of(cls, memory: torch.Tensor, for_pid: int) -> "Share":
-        _shared[id(memory)] = memory
-        return cls(os.getpid(), id(memory), for_pid != os.getpid() and reduce_tensor(memory))
-
-    def open(self) -> torch.Tensor:
-        if self.pid == os.getpid():  # CUDA can't open a handle in the process that made it.
-            return _shared[self.identity]
-        function, arguments = self.rebuild
-        memory: torch.Tensor = function(*arguments)
-        return memory
+        with torch.cuda.device(device):
+            yield
+    finally:
+        if swapped:
+            driver.cuThreadExchangeStreamCaptureMode(mode)
 
 
 _pinned: weakref.WeakSet[Segment] = weakref.WeakSet()
@@ -121,12 +134,14 @@ def pin(segment: Segment) -> None:
                 f"{torch.cuda.CudaError(code)}. Lower capacity, or pass pin_memory=False."
             )
         _pinned.add(segment)
-    weakref.finalize(segment, _unpin, runtime, segment.address, segment.bytes).atexit = False
+    device = torch.device("cuda", torch.cuda.current_device())
+    weakref.finalize(segment, _unpin, device, segment.address, segment.bytes).atexit = False
 
 
-def _unpin(runtime: Any, address: int, mapping: Array) -> None:
+def _unpin(device: torch.device, address: int, mapping: Array) -> None:
     """`mapping` keeps the pages mapped until they are unregistered."""
-    runtime.cudaHostUnregister(address)
+    with working_on(device):
+        torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def _clear_error() -> None:
@@ -152,7 +167,7 @@ class _Exposed:
 
 def pin_and_map(segment: Segment, device: torch.device) -> torch.Tensor:
     """A CUDA tensor over a segment, which kernels read across the bus with no staging copy."""
-    with torch.cuda.device(device):
+    with working_on(device):
         if _reads_host_pointers(device):
             pin(segment)
             mapped = torch.as_tensor(_Exposed(segment), device=device)
@@ -162,44 +177,64 @@ def pin_and_map(segment: Segment, device: torch.device) -> torch.Tensor:
 
 
 def _reads_host_pointers(device: torch.device) -> bool:
-    """Whether kernels may use the host's address of registered memory. PyTorch doesn't say."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+    """Whether kernels may use the host's address of registered memory."""
+    if (driver := _driver()) is None:
         return False
-    handle, answer = ctypes.c_int(), ctypes.c_int()
-    failed = (
-        driver.cuInit(0)
-        or driver.cuDeviceGet(ctypes.byref(handle), device.index)
-        or driver.cuDeviceGetAttribute(ctypes.byref(answer), _HOST_POINTERS_WORK, handle)
-    )
-    return not failed and bool(answer.value)
+    handle, answer = ctypes.c_int(), ctypes.pointer(ctypes.c_int())
+    failed = driver.cuDeviceGet(ctypes.byref(handle), device.index)
+    failed = failed or driver.cuDeviceGetAttribute(answer, _HOST_POINTERS_WORK, handle)
+    return not failed and bool(answer[0])
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each card, as PyTorch caches memory by stream.
+
+    PyTorch deals streams from a small pool for each priority. One of the usual priority could be
+    the very stream on which the learner computes, or captures a graph.
+    """
+    with working_on(device):
+        return torch.cuda.Stream(device, priority=-1)
 
 
 class Stream:
     """An ordered queue of copies beside the caller's. On the CPU, work runs at once."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = _side_stream(device) if device.type == "cuda" else None
 
     def run(self, work: Callable[[], object]) -> None:
         """Enqueue what `work` launches. It may not have happened when this returns."""
         if self._stream is None:
             work()
             return
-        with torch.cuda.stream(self._stream):
-            work()
+        with working_on(self._stream.device), torch.cuda.stream(self._stream):
+            try:
+                work()
+            except BaseException:  # As when memory runs out. The caller will let go of its locks.
+                self._stream.synchronize()
+                raise
 
     def wait(self) -> None:
         """Block on an event until all enqueued work has happened."""
         if self._stream is not None:
-            self._stream.record_event().synchronize()
+            with working_on(self._stream.device):
+                self._stream.record_event().synchronize()
 
 
-def settle(tensor: torch.Tensor) -> None:
-    """Block until this thread's stream has finished making the tensor."""
-    if tensor.is_cuda:
-        torch.cuda.current_stream(tensor.device).synchronize()
+def finished(stream: Stream, work: Callable[[], T]) -> T:
+    """The result of work on a stream, once it has happened. Any stream may then read it."""
+    results: list[T] = []
+    stream.run(lambda: results.append(work()))
+    stream.wait()
+    return results[0]
+
+
+def settle(device: torch.device) -> None:
+    """Block until this thread's stream has finished making its tensors."""
+    if device.type == "cuda":
+        with working_on(device):
+            torch.cuda.current_stream(device).synchronize()
 
 
 def lend_stream() -> Callable[[], None]:
@@ -209,10 +244,22 @@ def lend_stream() -> Callable[[], None]:
     stream = torch.cuda.current_stream()
 
     def adopt() -> None:
-        torch.cuda.set_device(stream.device)
+        if torch.cuda.current_device() != stream.device.index:  # Setting one makes its context.
+            torch.cuda.set_device(stream.device)
         torch.cuda.set_stream(stream)
 
     return adopt
+
+
+async def read_in_thread(read: Callable[[], T]) -> T:
+    """`in_thread` for reading a caller's tensors, which its own stream may still be computing."""
+    adopt_stream = lend_stream()
+
+    def as_the_caller() -> T:
+        adopt_stream()
+        return read()
+
+    return await in_thread(as_the_caller)
 
 
 def hand_over(tensor: torch.Tensor) -> None:
@@ -222,34 +269,46 @@ def hand_over(tensor: torch.Tensor) -> None:
 
 
 class Staging:
-    """Moves host arrays to a GPU in one transfer, through pinned memory that is reused."""
+    """Moves host arrays to a GPU, through pinned memory that is reused."""
 
     def __init__(self, device: torch.device, *, pinned: bool = True) -> None:
         self._device = device
         self._pinned = pinned and device.type == "cuda"
         self._stream = Stream(device)
-        self._memory = torch.empty(0, dtype=torch.uint8)
+        self._memory: Array = np.empty(0, np.uint8)
         self._lock = threading.Lock()
 
     def send(self, arrays: Arrays, schema: Schema) -> dict[Key, torch.Tensor]:
-        """The arrays as tensors, which have arrived when this returns. `schema` may name types."""
-        ends = np.cumsum([aligned(array.nbytes) for array in arrays.values()]).tolist()
-        starts, sent = dict(zip(arrays, [0, *ends], strict=False)), []
+        """The arrays as tensors, which have arrived when this returns. `schema` may name types.
+
+        Each has a storage of its own. As views of one, they would share the version that autograd
+        checks, and `torch.save` would refuse their different types.
+        """
         with self._lock:
-            if len(self._memory) < ends[-1]:
-                self._memory = torch.empty(ends[-1], dtype=torch.uint8, pin_memory=self._pinned)
-            staged = self._memory[: ends[-1]]
-            for key, array in arrays.items():
-                np.ndarray(array.shape, array.dtype, staged.numpy(), starts[key])[...] = array
-            self._stream.run(
-                lambda: sent.append(staged.to(self._device, non_blocking=True, copy=True))
-            )
-            self._stream.wait()
-        hand_over(sent[0])
-        tensors = {}
+            staged = self._stage(arrays, schema)
+            sent = finished(self._stream, lambda: {k: self._copy(v) for k, v in staged.items()})
+        for tensor in sent.values():
+            hand_over(tensor)
+        return sent
+
+    def _copy(self, staged: torch.Tensor) -> torch.Tensor:
+        return staged.to(self._device, non_blocking=True, copy=True)
+
+    def _stage(self, arrays: Arrays, schema: Schema) -> dict[Key, torch.Tensor]:
+        nbytes = sum(aligned(array.nbytes) for array in arrays.values())
+        if len(self._memory) < nbytes:
+            self._memory = self._reserve(nbytes)
+        staged, start = {}, 0
         for key, array in arrays.items():
+            copy: Array = np.ndarray(array.shape, array.dtype, self._memory, start)
+            copy[...] = array
             carried = key in schema and schema[key].numpy == array.dtype
-            dtype = getattr(torch, schema[key].dtype if carried else array.dtype.name)
-            raw = sent[0][starts[key] : starts[key] + array.nbytes]
-            tensors[key] = raw.view(dtype).view(array.shape)
-        return tensors
+            staged[key] = to_tensor(copy, schema[key]) if carried else torch.from_numpy(copy)
+            start += aligned(array.nbytes)
+        return staged
+
+    def _reserve(self, nbytes: int) -> Array:
+        if not self._pinned:
+            return np.empty(nbytes, np.uint8)
+        with working_on(self._device):
+            return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()

@@ -1,9 +1,11 @@
 """A ring's data as torch tensors: in GPU memory, or in pinned memory that a GPU reads.
 
-Invariant: no copy is in flight when the ring moves `head`, when a writer hands back its source, or
-when a reader checks `tail`. Copies run on a side stream, and `finish` and every gather end by
-waiting on its event. Counters, links and priorities stay on the host, so all samplers work as they
-do there. The indexing is plain torch and runs on CPU tensors too.
+Invariant: no copy is in flight when the ring moves `head` or its version, when a writer hands back
+its source, or when a reader checks `tail`. Copies run on a side stream, and `finish` and every
+gather end by waiting on its event. Counters, links and priorities stay on the host, so all samplers
+work as they do there. The indexing is plain torch and runs on CPU tensors too.
+
+The shards on a card share one allocation, in which each key is one matrix of all their rows.
 """
 
 from collections.abc import Mapping
@@ -13,166 +15,190 @@ import numpy as np
 import torch
 
 from headrace.storage.ring import kernels
+from headrace.storage.ring.columns import NewFrames, Seat, frames_on_host
 from headrace.storage.ring.layout import Layout, Pool
 from headrace.storage.ring.rows import Leaf
-from headrace.storage.schema import Array, Field, Key
-from headrace.storage.tensors import cuda
+from headrace.storage.schema import Array, Field, Key, Schema, aligned
+from headrace.storage.tensors import cuda, words
+from headrace.storage.tensors.leaves import DeviceLeaf
 
-_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
+
+def allocation_bytes(layout: Layout, shards: int) -> int:
+    """Their data, and after it a redo record for each."""
+    return shards * (layout.data_bytes + _record_bytes(layout))
+
+
+def _record_bytes(layout: Layout) -> int:
+    return aligned(layout.redo.nbytes) + aligned(1) * len(layout.schema)  # Each key is aligned.
 
 
 class DeviceColumns:
-    """Columns over a flat uint8 tensor. Each is a matrix of the widest words that fit it."""
+    """One shard's columns in a flat uint8 tensor.
 
-    def __init__(self, layout: Layout, memory: torch.Tensor) -> None:
-        self.memory = memory
+    Attributes:
+        columns: Each key's matrix of words, with the rows of every shard in the allocation.
+        pools: The same for frames.
+    """
+
+    def __init__(self, layout: Layout, memory: torch.Tensor, seat: Seat) -> None:
+        self.memory, self.seat = memory, seat
         self.stream = cuda.Stream(memory.device)
+        self._first_row, count = seat.number * layout.rows, seat.of
+        self._record = count * layout.data_bytes + seat.number * _record_bytes(layout)
         self.columns = {
-            key: self._matrix(column.offset, column.stride, layout.rows, layout.schema[key])
-            for key, column in layout.columns.items()
+            key: self._matrix(count * c.offset, c.stride, count * layout.rows, layout.schema[key])
+            for key, c in layout.columns.items()
         }
         self.pools = {
-            pool.key: self._matrix(pool.data, pool.frame.nbytes, pool.limit, pool.frame)
-            for pool in layout.pools
+            p.key: self._matrix(count * p.data, p.frame.nbytes, count * p.limit, p.frame)
+            for p in layout.pools
         }
 
     def _matrix(self, offset: int, stride: int, rows: int, field: Field) -> torch.Tensor:
-        width = next(w for w in _WORDS if not (offset % w or stride % w or field.nbytes % w))
-        words = self.memory[offset : offset + (rows - 1) * stride + field.nbytes]
-        return words.view(_WORDS[width]).as_strided(
-            (rows, field.nbytes // width), (stride // width, 1)
-        )
+        word = words.word_for(offset, stride, field.nbytes)
+        flat = self.memory.narrow(0, offset, (rows - 1) * stride + field.nbytes).view(word)
+        return flat.as_strided((rows, field.nbytes // word.itemsize), (stride // word.itemsize, 1))
 
     def write(self, leaves: Mapping[Key, Leaf], select: Array, slots: Array) -> None:
         before_end = int(np.count_nonzero(slots >= slots[0]))
-        in_order = bool((np.diff(select) == 1).all())
-        for key, column in self.columns.items():
-            if not (leaf := leaves[key]).field.nbytes:
-                continue
-            rows = leaf.flat()[select[0] : select[-1] + 1] if in_order else leaf.take(select)
-            source = _words(rows, column.dtype)
-            for part, slot in ((source[:before_end], int(slots[0])), (source[before_end:], 0)):
-                target = column[slot : slot + len(part)]
-                self.stream.run(partial(target.copy_, part, non_blocking=True))
+        for some, slot in ((select[:before_end], int(slots[0])), (select[before_end:], 0)):
+            if len(some):
+                first = self._first_row + slot
+                targets = {k: c.narrow(0, first, len(some)) for k, c in self.columns.items()}
+                self.copy(leaves, some, targets)
 
-    def rewrite(self, leaves: Mapping[Key, Leaf], select: Array, slots: Array) -> None:
-        slots, lasts = np.unique(
-            slots[::-1], return_index=True
-        )  # A GPU writes repeats in any order.
-        place = self.memory.device
+    def copy(
+        self, leaves: Mapping[Key, Leaf], select: Array, targets: Mapping[Key, torch.Tensor]
+    ) -> None:
+        """Start copying the selected rows into contiguous matrices of that many."""
+        selection = _Selection(select, self.memory.device)
+        for key, target in targets.items():
+            if (leaf := leaves[key]).field.nbytes:
+                self.stream.run(partial(selection.copy, leaf, target))
 
-        def copy(column: torch.Tensor, rows: Array) -> None:
-            column.index_copy_(0, _on(place, slots), _words(rows, column.dtype).to(place))
+    def record(self, fields: Schema, rows: int, values: Array) -> "DeviceRecord":
+        matrices, offset = {}, self._record
+        for key, field in fields.items():
+            if field.nbytes:
+                matrices[key] = self._matrix(offset, field.nbytes, rows, field)
+                offset += aligned(rows * field.nbytes)
+        return DeviceRecord(self, matrices)
 
-        for key, leaf in leaves.items():
-            if leaf.field.nbytes:
-                self.stream.run(partial(copy, self.columns[key], leaf.take(select[::-1][lasts])))
+    def new_frames(
+        self, pool: Pool, leaves: Mapping[Key, Leaf], select: Array, stored: Array
+    ) -> NewFrames:
+        twins = leaves[pool.key], leaves["next", *pool.key]
+        if not (pool.frame.nbytes and all(isinstance(leaf, DeviceLeaf) for leaf in twins)):
+            return frames_on_host(self, pool, leaves, select, stored)
+        place, held = self.memory.device, self.pools[pool.key]
+        selection, count = _Selection(select, place), len(select) * pool.stack
 
-    def write_frames(self, pool: Pool, sources: Array, numbers: Array) -> None:
+        def line_up() -> torch.Tensor:
+            frames = held.new_empty(2 * count + len(stored), held.shape[1])
+            for number, leaf in enumerate(twins):
+                selection.copy(leaf, frames.narrow(0, number * count, count).view(len(select), -1))
+            numbers = words.sent(self._in_pool(pool, stored), place)
+            torch.index_select(held, 0, numbers, out=frames.narrow(0, 2 * count, len(stored)))
+            return frames
+
+        frames = cuda.finished(self.stream, line_up)
+        labels = cuda.finished(self.stream, partial(_labels, frames))
+        at = labels.ctypes.data + np.arange(len(labels)) * labels.itemsize
+        current, following = at[: 2 * count : pool.stack].reshape(2, -1).copy()
+        return NewFrames(current, following, at[2 * count :], labels.itemsize, (labels, frames))
+
+    def write_frames(self, pool: Pool, new: NewFrames, sources: Array, numbers: Array) -> None:
         if not len(sources):
             return
-        frames, nbytes = self.pools[pool.key], pool.frame.nbytes
-        fresh = np.empty((len(sources), nbytes), np.uint8)
-        kernels.scatter(sources, fresh.ctypes.data, nbytes, nbytes, np.arange(len(sources)))
-        source, place = _words(fresh, frames.dtype), frames.device
-        self.stream.run(lambda: frames.index_copy_(0, _on(place, numbers), source.to(place)))
+        held, place, nbytes = self.pools[pool.key], self.memory.device, pool.frame.nbytes
+
+        def fresh() -> torch.Tensor:
+            if isinstance(new.owner, tuple):
+                labels, frames = new.owner
+                places = (sources - labels.ctypes.data) // labels.itemsize
+                return torch.index_select(frames, 0, words.sent(places, place))
+            copy = np.empty((len(sources), nbytes), np.uint8)
+            kernels.scatter(sources, copy.ctypes.data, nbytes, nbytes, np.arange(len(sources)))
+            return words.of_array(copy, held.dtype).to(place, non_blocking=True)
+
+        targets = self._in_pool(pool, numbers)
+        self.stream.run(lambda: held.index_copy_(0, words.sent(targets, place), fresh()))
 
     def read_frames(self, pool: Pool, numbers: Array) -> Array:
-        frames, found = self.pools[pool.key], []
-        self.stream.run(lambda: found.append(frames[_on(frames.device, numbers)].cpu()))
-        self.stream.wait()
-        result: Array = found[0].numpy().view(np.uint8)
+        held, places = self.pools[pool.key], self._in_pool(pool, numbers)
+        frames = cuda.finished(
+            self.stream, lambda: held.index_select(0, words.sent(places, held.device)).cpu()
+        )
+        result: Array = frames.numpy().view(np.uint8)
         return result
+
+    def _in_pool(self, pool: Pool, numbers: Array) -> Array:
+        return numbers.astype(np.int64) + self.seat.number * pool.limit
+
+    def in_columns(self, slots: Array) -> Array:
+        return slots + self._first_row
 
     def finish(self) -> None:
         self.stream.wait()
 
 
-def _words(rows: Array, dtype: torch.dtype) -> torch.Tensor:
-    rows = np.require(rows, requirements=["C", "W", "A"]).reshape(len(rows), -1)
-    return torch.from_numpy(rows.view(np.uint8).view(f"u{dtype.itemsize}")).view(dtype)
+class _Selection:
+    """Some rows of a write, for a ring on `device`."""
+
+    def __init__(self, select: Array, device: torch.device) -> None:
+        self._select, self._device = select, device
+        self._in_order = bool((np.diff(select) == 1).all())
+        self._index: torch.Tensor | None = None
+
+    def copy(self, leaf: Leaf, target: torch.Tensor) -> None:
+        """Call it on the ring's stream."""
+        select, first = self._select, int(self._select[0])
+        if not isinstance(leaf, DeviceLeaf):
+            rows = leaf.flat()[first : first + len(select)] if self._in_order else leaf.take(select)
+            target.copy_(words.of_array(rows, target.dtype), non_blocking=True)
+        elif leaf.device != self._device:
+            target.copy_(words.take(leaf.matrix, select).view(target.dtype))
+            cuda.settle(self._device)  # Before that copy's memory is used again.
+        elif self._in_order and len(select) == leaf.grid[0] * leaf.grid[1]:
+            leaf.stack_into(target)
+        else:
+            if self._index is None:
+                self._index = words.sent(select, self._device)
+            torch.index_select(leaf.matrix.view(target.dtype), 0, self._index, out=target)
 
 
-def _typed(words: torch.Tensor, shape: tuple[int, ...], field: Field) -> torch.Tensor:
-    return words.view(-1).view(getattr(torch, field.dtype)).view(shape + field.shape)
+class DeviceRecord:
+    """A redo record beside the rows, so that new values on a GPU stay there."""
+
+    def __init__(self, columns: DeviceColumns, matrices: dict[Key, torch.Tensor]) -> None:
+        self._columns, self._matrices = columns, matrices
+
+    def fill(self, leaves: Mapping[Key, Leaf], select: Array) -> None:
+        targets = {key: rows.narrow(0, 0, len(select)) for key, rows in self._matrices.items()}
+        self._columns.copy(leaves, select, targets)
+        self._columns.finish()
+
+    def apply(self, slots: Array) -> None:
+        columns, place = self._columns, self._columns.memory.device
+        unique, from_end = np.unique(slots[::-1], return_index=True)  # A GPU keeps no order.
+
+        def copy() -> None:
+            lasts = words.sent(len(slots) - 1 - from_end, place)
+            targets = words.sent(columns.in_columns(unique), place)
+            for key, rows in self._matrices.items():
+                columns.columns[key].index_copy_(0, targets, rows.index_select(0, lasts))
+
+        cuda.finished(columns.stream, copy)
 
 
-def _on(device: torch.device, array: Array) -> torch.Tensor:
-    return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=True)
+def _labels(frames: torch.Tensor) -> Array:
+    """A number for each frame, the same only for frames whose bytes are.
 
-
-class DeviceGather:
-    """Gathers from this machine's rings on their devices, into tensors on `device`.
-
-    `refs` has each shard's frame references, by pool.
+    A hash proposes each frame's first equal, and the device then compares the two.
     """
-
-    def __init__(
-        self,
-        layout: Layout,
-        shards: Mapping[int, DeviceColumns],
-        refs: Mapping[int, Mapping[Key, Array]],
-        device: torch.device,
-    ) -> None:
-        self._layout, self._shards, self._refs, self._device = layout, shards, refs, device
-        self._stream = cuda.Stream(device)
-
-    def __call__(self, ids: Array, keys: tuple[Key, ...] | None = None) -> dict[Key, torch.Tensor]:
-        schema, spec, flat = self._layout.schema, self._layout.spec, ids.ravel()
-        keys = tuple(schema) if keys is None else keys
-        owners = np.where(flat >= 0, flat & ((1 << spec.shift) - 1), -1)
-        shares: list[tuple[Array, dict[Key, torch.Tensor]]] = []
-        for shard, columns in self._shards.items():
-            if len(places := np.flatnonzero(owners == shard)):
-                slots = (flat[places] >> spec.shift) % spec.shard_capacity(shard)
-                shares.append((places, {}))
-                columns.stream.run(partial(self._select, shard, slots, keys, shares[-1][1]))
-        for columns in self._shards.values():
-            columns.stream.wait()
-        words = shares[0][1] if len(shares[0][0]) == ids.size else self._merge(shares, ids.size)
-        return {key: _typed(words[key], ids.shape, schema[key]) for key in keys}
-
-    def _select(
-        self, shard: int, slots: Array, keys: tuple[Key, ...], out: dict[Key, torch.Tensor]
-    ) -> None:
-        columns = self._shards[shard]
-        index = _on(columns.memory.device, slots)
-        for key in keys:
-            if key in columns.columns:
-                rows = columns.columns[key].index_select(0, index)
-            else:
-                is_next = int(key[0] == "next")
-                refs = self._refs[shard][key[is_next:]][slots]
-                numbers = _on(columns.memory.device, np.hsplit(refs, 2)[is_next].ravel())
-                rows = columns.pools[key[is_next:]].index_select(0, numbers).view(len(refs), -1)
-            out[key] = rows.to(self._device)
-
-    def _merge(
-        self, shares: list[tuple[Array, dict[Key, torch.Tensor]]], count: int
-    ) -> dict[Key, torch.Tensor]:
-        merged: dict[Key, torch.Tensor] = {}
-
-        def place() -> None:
-            for places, words in shares:
-                index = _on(self._device, places)
-                for key, rows in words.items():
-                    if key not in merged:
-                        merged[key] = rows.new_zeros(count, rows.shape[1])
-                    merged[key].index_copy_(0, index, rows)
-
-        self._stream.run(place)
-        self._stream.wait()
-        return merged
-
-    def returns(self, key: Key, windows: Array, gamma: float) -> torch.Tensor:
-        rewards, total = self(windows, (key,))[key], []
-        dtype = rewards.dtype if rewards.is_floating_point() else torch.float32
-
-        def add_up() -> None:
-            discounts = _on(self._device, gamma ** np.arange(windows.shape[1]))
-            total.append((rewards.movedim(1, -1).double() @ discounts).to(dtype))
-
-        self._stream.run(add_up)
-        self._stream.wait()
-        result: torch.Tensor = total[0]
-        return result
+    weights = np.random.default_rng(0).integers(1 << 62, size=frames.shape[1]) * 2 + 1
+    mixed = frames * words.sent(weights, frames.device)
+    hashes = mixed.bitwise_xor_(mixed >> 32).sum(1).cpu().numpy()
+    _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
+    proposed = frames.index_select(0, words.sent(firsts[groups], frames.device))
+    return np.where((frames == proposed).all(1).cpu().numpy(), firsts[groups], range(len(frames)))

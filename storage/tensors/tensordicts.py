@@ -33,6 +33,7 @@ from headrace.storage.ring.rows import Leaf, Rows
 from headrace.storage.schema import Arrays, Field, Key, Schema, check_keys
 from headrace.storage.shm.mutex import BusyError
 from headrace.storage.tensors.arrays import field_of, to_array, to_tensor
+from headrace.storage.tensors.leaves import DeviceLeaf, settle, stays
 
 _LEVEL = attrgetter("_tensordict")
 # The most that is done without `wait`: bytes of one key that are copied, and members of a lazy
@@ -165,7 +166,7 @@ def _as_tensor(key: Key, value: Any, wait: bool) -> torch.Tensor:
             if value and isinstance(value[0], np.ndarray):
                 return torch.from_numpy(np.stack(value))
         if isinstance(value, bool | int | float | list | tuple):
-            return torch.as_tensor(value)
+            return torch.as_tensor(value, device="cpu")
     except (TypeError, ValueError, RuntimeError):
         pass
     kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
@@ -186,12 +187,13 @@ def _check_rows(data: Any) -> None:
         raise SchemaError(f"Rows must be a TensorDict or a dict, not {type(data).__name__}.")
 
 
-def as_rows(data: Any, *, single: bool = False, wait: bool = True) -> Rows:
+def as_rows(data: Any, *, single: bool = False, wait: bool = True, kept: str | None = None) -> Rows:
     """Describe a user's data, copying only what can't be read in place.
 
     Args:
         single: It is one row, with no batch axis.
         wait: If false, raise BusyError in place of work that is too much for an event loop.
+        kept: The type of device whose tensors stay there, as the rings are on one too.
     """
     _check_rows(data)
     shape = None if isinstance(data, dict) else getattr(data, "batch_size", None)
@@ -201,7 +203,7 @@ def as_rows(data: Any, *, single: bool = False, wait: bool = True) -> Rows:
     if shape is not None and 0 in shape:
         return Rows({}, (1, 0))
     if isinstance(data, LazyStackedTensorDict):
-        return _lazy_rows(data, wait)
+        return _lazy_rows(data, wait, kept)
     leaves = flatten(data, (), wait)
     if not leaves:
         raise SchemaError("The rows have no key to store.")
@@ -212,11 +214,16 @@ def as_rows(data: Any, *, single: bool = False, wait: bool = True) -> Rows:
     rows = Rows({}, grid, timed=len(shape) == 2)
     for key, value in leaves.items():
         field = field_of(key, value, len(shape))
+        if kept and stays([value], kept):
+            rows.leaves[key] = DeviceLeaf(field, grid, [value])
+            continue
         in_place = value.is_cpu and not (value.is_conj() or value.is_neg())
         if value.nbytes > _QUICK_COPY and not (in_place and _dense_rows(value, len(shape))):
             _allow_copy(value.nbytes, wait)
         array = to_array(value)[(None,) * (2 - len(shape))]
         rows.leaves[key] = Leaf.dense(array, field, value.data_ptr() if in_place else 0)
+    if kept:
+        settle(rows.leaves)
     return rows
 
 
@@ -241,7 +248,7 @@ def _common_length(leaves: Mapping[Key, torch.Tensor]) -> tuple[int]:
     return (length[0],)
 
 
-def _lazy_rows(data: LazyStackedTensorDict, wait: bool) -> Rows:
+def _lazy_rows(data: LazyStackedTensorDict, wait: bool, kept: str | None) -> Rows:
     """Point at each member's tensors. Members that are lazy stacks themselves are opened too."""
     grid = _grid(data.batch_size)
     axis, members = data.stack_dim + 2 - data.ndim, data.tensordicts
@@ -254,18 +261,44 @@ def _lazy_rows(data: LazyStackedTensorDict, wait: bool) -> Rows:
     columns = _columns(members, (), wait)
     if not columns:
         raise SchemaError("The rows have no key to store.")
-    forms = _forms(columns, inner_dims, wait)
-    table, pieces = np.empty((len(columns), len(members)), np.int64), list(columns.values())
+    rows = Rows({}, grid, timed=data.ndim == 2)
+    if not kept:
+        rows.leaves = _by_address(columns, grid, pieces_shape, axis, inner_dims, wait)
+        return rows
+    stack_dim = data.stack_dim if inner_dims else 0
+    leaves: dict[Key, Leaf] = {
+        key: DeviceLeaf(field_of(key, pieces[0], inner_dims), grid, pieces, stack_dim)
+        for key, pieces in columns.items()
+        if stays(pieces, kept)
+    }
+    if others := {key: pieces for key, pieces in columns.items() if key not in leaves}:
+        leaves |= _by_address(others, grid, pieces_shape, axis, inner_dims, wait)
+    settle(leaves)
+    rows.leaves = {key: leaves[key] for key in columns}
+    return rows
+
+
+def _by_address(
+    columns: dict[Key, Sequence[torch.Tensor]],
+    grid: tuple[int, int],
+    pieces_shape: list[int],
+    axis: int,
+    inner_dims: int,
+    wait: bool,
+) -> dict[Key, Leaf]:
+    """Leaves on the host, as tables of their pieces' addresses."""
+    forms, members = _forms(columns, inner_dims, wait), pieces_shape[0] * pieces_shape[1]
+    table, pieces = np.empty((len(columns), members), np.int64), list(columns.values())
     struct.pack_into(f"{table.size}q", table.data, 0, *map(torch.Tensor.data_ptr, chain(*pieces)))
     outer, inner = 8 * pieces_shape[1] * (pieces_shape[0] > 1), 8 * (pieces_shape[1] > 1)
     bases: Iterable[int] = count(table.ctypes.data, table.strides[0])
-    if len(members) == 1:
+    if members == 1:
         bases = table[:, 0].tolist()
-    rows, owner = Rows({}, grid, timed=data.ndim == 2), (table, pieces)
+    leaves, owner = {}, (table, pieces)
     for key, base, (field, step) in zip(columns, bases, forms, strict=False):
         place = (base, outer, inner, step, 0) if axis else (base, outer, inner, 0, step)
-        rows.leaves[key] = Leaf(field, grid, place, owner)
-    return rows
+        leaves[key] = Leaf(field, grid, place, owner)
+    return leaves
 
 
 def _forms(

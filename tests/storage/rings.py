@@ -35,7 +35,7 @@ SCHEMA = {SEEN: Field((), "int64"), NEXT: Field((), "int64"), WIDE: Field((100,)
 def new_ring(capacity, **options):
     spec = Spec(capacity, **options)
     allocation.prepare_kernels(spec, "write", "read")
-    return allocation.create_ring(Layout(spec, SCHEMA), 0)
+    return allocation.create_rings(Layout(spec, SCHEMA), {0: 0})[0]
 
 
 def counting(first, end, after=-1, position=None):

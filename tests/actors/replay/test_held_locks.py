@@ -9,6 +9,7 @@ import torch
 
 import headrace as hr
 from headrace.actors.runtime import deadline
+from headrace.storage.ring.columns import HostRecord
 from tests.buffers import buffer, held, rollout
 from tests.faults import until
 
@@ -113,16 +114,16 @@ async def test_closing_ends_the_calls_that_wait(replay):
 
 
 async def test_an_update_that_stops_halfway_is_never_seen_and_others_finish_it(replay, monkeypatch):
-    ring, before = replay._link.rings[1], await replay.get([1, 3])
-    rewrite, stopped, die = ring.columns.rewrite, threading.Event(), threading.Event()
+    before = await replay.get([1, 3])
+    apply, stopped, die = HostRecord.apply, threading.Event(), threading.Event()
 
-    def halfway(leaves, select, slots):
-        rewrite({("action",): leaves["action",]}, select, slots)
+    def halfway(record, slots):
+        apply(record, slots[:1])
         stopped.set()
         die.wait(60)
         raise InterruptedError
 
-    monkeypatch.setattr(ring.columns, "rewrite", halfway)
+    monkeypatch.setattr(HostRecord, "apply", halfway)
     data = {"action": torch.full([2], 7), "observation": before["observation"] * 0 + 7}
     updating = asyncio.ensure_future(asyncio.to_thread(asyncio.run, replay.update([1, 3], data)))
     await until(stopped.is_set)

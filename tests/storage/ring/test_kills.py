@@ -100,7 +100,7 @@ def test_a_killed_update_is_whole_or_absent(killed, next_comes):
             break
         expected = [old, new]
         if ring._words[7] & 1:  # The version. A kill inside the copy would leave any bytes.
-            ring.columns.rewrite({rings.WIDE: counting(9, 10).rows.leaves[rings.WIDE]}, *ROW_2)
+            ring.columns.write(counting(9, 10).rows.leaves, *ROW_2)
             expected = [new]
         if next_comes == "a writer":
             ring.write(counting(8, 10), wait=True)

@@ -1,4 +1,4 @@
-"""GPUs. Tests marked `cuda` need one, and those that can also run on CPU tensors do."""
+"""GPUs. Tests marked `cuda` need one. Those that take `device` also run on stand-in cards."""
 
 import asyncio
 import gc
@@ -10,7 +10,7 @@ import torch
 import headrace as hr
 from headrace.storage import allocation
 from headrace.storage.shm.memory import Segment
-from headrace.storage.tensors import cuda
+from headrace.storage.tensors import cuda, ipc
 from tests.buffers import (
     assert_same,
     assert_whole,
@@ -20,8 +20,8 @@ from tests.buffers import (
     held,
     numbered,
     numbers_in,
-    use_device_ring,
 )
+from tests.cards import cards as cards
 from tests.envs import Counter, assert_transitions
 from tests.storage.rings import counting, new_ring, read_and_write, steps_in
 
@@ -35,15 +35,13 @@ FORMS = [
 needs_gpu = pytest.mark.cuda
 
 
-@pytest.fixture(params=["cpu", pytest.param(GPU, marks=needs_gpu)])
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=needs_gpu)])
 def device(request):
-    return request.param
-
-
-def on_device(device, monkeypatch, capacity, **options):
-    if device == "cpu":
-        use_device_ring(monkeypatch)
-    return buffer(capacity, device=device, **options)
+    """The second of the stand-in cards, or the first real one."""
+    if request.param == "real":
+        return GPU
+    request.getfixturevalue("cards")
+    return "cuda:1"
 
 
 async def assert_same_samples(plain, other, place, **options):
@@ -55,35 +53,6 @@ async def assert_same_samples(plain, other, place, **options):
             batch = await other.sample(64, **form, **options)
             assert {str(leaf.device) for leaf in batch.values(True, True)} == {place}
             assert_same(batch, await plain.sample(64, **form))
-
-
-class Runtime:
-    """Stands in for `torch.cuda.cudart()`."""
-
-    def __init__(self):
-        self.code, self.registered = 0, {}
-
-    def cudaHostRegister(self, address, nbytes, flags):
-        assert address not in self.registered
-        if not self.code:
-            self.registered[address] = nbytes
-        return self.code
-
-    def cudaHostUnregister(self, address):
-        del self.registered[address]
-
-
-@pytest.fixture
-def one_fake_gpu(monkeypatch):
-    """Enough of a GPU for the checks that come before any data moves."""
-    runtime = Runtime()
-    monkeypatch.setattr(cuda, "available", lambda: True)
-    monkeypatch.setattr(cuda, "_clear_error", lambda: None)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
-    monkeypatch.setattr(torch.cuda, "CudaError", lambda code: f"error {code}")
-    return runtime
 
 
 async def test_asking_for_cuda_without_it_says_what_to_change(monkeypatch):
@@ -109,28 +78,28 @@ async def test_asking_for_cuda_without_it_says_what_to_change(monkeypatch):
         ({"device": "cuda", "directory": "rows"}, "directory="),
     ],
 )
-@pytest.mark.usefixtures("one_fake_gpu")
+@pytest.mark.usefixtures("cards")
 def test_a_wrong_device_is_named(options, message):
     with pytest.raises(hr.HeadraceError, match=message):
         hr.ReplayBuffer(8, **options)
 
 
-def test_a_failed_registration_is_an_error_at_start(one_fake_gpu):
-    one_fake_gpu.code = 2
+def test_a_failed_registration_is_an_error_at_start(cards):
+    cards.refusal = 2
     with pytest.raises(hr.DeviceError, match=r"could not pin.*error 2.*pin_memory=False"):
         hr.ReplayBuffer(8, pin_memory=True)
 
 
-def test_a_segment_is_registered_once_and_until_it_is_dropped(one_fake_gpu):
+def test_a_segment_is_registered_once_and_until_it_is_dropped(cards):
     segment = Segment.create(1 << 16)
     cuda.pin(segment)
     cuda.pin(segment)
-    assert one_fake_gpu.registered == {segment.address: 1 << 16}
+    assert cards.registered == {segment.address: 1 << 16}
     del segment
-    assert one_fake_gpu.registered == {}
+    assert cards.registered == {}
 
 
-@pytest.mark.usefixtures("one_fake_gpu")
+@pytest.mark.usefixtures("cards")
 def test_running_out_of_gpu_memory_gives_both_sizes(monkeypatch):
     def full(*args, **kwargs):
         raise torch.OutOfMemoryError
@@ -138,16 +107,16 @@ def test_running_out_of_gpu_memory_gives_both_sizes(monkeypatch):
     monkeypatch.setattr(torch, "zeros", full)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2 * 10**9, 8 * 10**9))
     with pytest.raises(hr.CapacityError, match=r"9.00 GB on cuda:0.*2.00 GB free.*Lower capacity"):
-        cuda.allocate(9 * 10**9, GPU)
+        ipc.allocate(9 * 10**9, GPU)
 
 
 @each_sampler
 @pytest.mark.parametrize("frame_stack", [1, 4])
-async def test_device_storage_samples_as_host_storage(sampler, frame_stack, device, monkeypatch):
+async def test_device_storage_samples_as_host_storage(sampler, frame_stack, device):
     options = {"shards": 2, "sampler": sampler}
     async with (
         buffer(50, **options) as plain,
-        on_device(device, monkeypatch, 50, frame_stack=frame_stack, **options) as other,
+        buffer(50, device=device, frame_stack=frame_stack, **options) as other,
     ):
         await assert_same_samples(plain, other, device)
 
@@ -161,15 +130,13 @@ async def test_host_rows_reach_the_device_unchanged(options, device):
 
 
 @pytest.mark.parametrize("stored_there", [False, True])
-async def test_prefetched_batches_are_whole_while_the_ring_is_overwritten(
-    stored_there, device, monkeypatch
-):
+async def test_prefetched_batches_are_whole_while_the_ring_is_overwritten(stored_there, device):
     async def write(first=0):
         while True:
             await replay.extend(numbered(first, first := first + 48))
             await asyncio.sleep(0.001)
 
-    replay = on_device(device, monkeypatch, 64, shards=2) if stored_there else buffer(64, shards=2)
+    replay = buffer(64, device=device, shards=2) if stored_there else buffer(64, shards=2)
     async with replay:
         writer, batches = asyncio.ensure_future(write()), replay.batches(64, device=device)
         kept = [await anext(batches) for _ in range(30)]
@@ -180,17 +147,15 @@ async def test_prefetched_batches_are_whole_while_the_ring_is_overwritten(
         assert_whole(batch)
 
 
-async def test_device_tensors_are_taken_as_rows_and_priorities(device, monkeypatch):
-    async with on_device(device, monkeypatch, 4, sampler=hr.Prioritized(1.0, 1.0)) as replay:
+async def test_device_tensors_are_taken_as_rows_and_priorities(device):
+    async with buffer(4, device=device, sampler=hr.Prioritized(1.0, 1.0)) as replay:
         await replay.extend(numbered(0, 2).to(device))
         await replay.update_priority((await held(replay))["index"], torch.tensor([1, 4]).to(device))
         assert (await held(replay))["priority_weight"].tolist() == [1.0, 0.25]
 
 
-async def test_a_device_buffers_checkpoint_loads_on_the_host_and_back(
-    device, monkeypatch, tmp_path
-):
-    async with buffer(8) as host, on_device(device, monkeypatch, 8, shards=2) as there:
+async def test_a_device_buffers_checkpoint_loads_on_the_host_and_back(device, tmp_path):
+    async with buffer(8) as host, buffer(8, device=device, shards=2) as there:
         await there.extend(numbered(0, 8))
         await there.save(tmp_path / "saved")
         await host.restore(tmp_path / "saved")
@@ -216,14 +181,14 @@ class Constant(torch.nn.Module):
 @pytest.mark.parametrize("acts_there", [False, True])
 @pytest.mark.parametrize("inference", ["local", "central"])
 async def test_a_pipeline_acts_and_stores_with_weights_from_the_device(
-    inference, acts_there, device, monkeypatch
+    inference, acts_there, device
 ):
     place = device if acts_there else "cpu"
     policy = Constant(place).to(device)
     async with hr.Pipeline(
         Counter,
         policy=policy,
-        buffer=on_device(device, monkeypatch, 64, shards=2, samples_per_insert=1),
+        buffer=buffer(64, device=device, shards=2, samples_per_insert=1),
         acting=hr.Acting(device=place),
         inference=inference,
         envs_per_collector=2,
@@ -239,6 +204,7 @@ async def test_a_pipeline_acts_and_stores_with_weights_from_the_device(
                 break
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, marks=needs_gpu)])
 def test_another_process_reads_and_writes_the_same_device_memory(device):
     ring, context = new_ring(8, devices=(device,)), multiprocessing.get_context("spawn")
     ring.write(counting(0, 8), wait=True)
