@@ -1,0 +1,1 @@
+"""`headrace check`: a small real pipeline through each path that this machine has."""
