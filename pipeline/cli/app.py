@@ -117,6 +117,19 @@ def scale(
         change(name, num_collectors, address, as_json=json)
 
 
+@app.command()
+def check(
+    timeout: Annotated[float, typer.Option(help="Seconds for all paths together.")] = 55,
+    json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show failures in full.")] = False,
+) -> None:
+    """Try shared memory, Ray and each GPU on this machine, and compare the rows."""
+    with plain_errors(verbose=False):
+        from headrace.cli.check.runner import Check
+
+        raise typer.Exit(Check(timeout, as_json=json, verbose=verbose).execute())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     try:
