@@ -89,7 +89,7 @@ def _unwrapped(name: object) -> str:
 
 def _array(name: str, value: Any, field: Field) -> Array:
     try:
-        tensor = value if isinstance(value, torch.Tensor) else torch.as_tensor(np.array(value))
+        tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
     except (TypeError, ValueError, RuntimeError):
         raise SchemaError(f"The weight {name!r} must be a tensor, not {value!r:.80}.") from None
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor) or hasattr(tensor, "full_tensor"):

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from headrace.actors.runtime.deadline import Deadline
+from headrace.storage.tensors import cuda
 from headrace.storage.threads import LoopThread, settled
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ class Prefetcher(Generic[T]):
     ) -> None:
         self._fetch, self._give_back = fetch, give_back
         self._thread = LoopThread("headrace-prefetch")
+        self._thread.loop.call_soon_threadsafe(cuda.lend_stream())
         self._one_at_a_time, self._taking = asyncio.Lock(), threading.Lock()
         self._fetching = Deadline("A learner")
         self._ahead = deque(self._thread.submit(self._next()) for _ in range(depth))

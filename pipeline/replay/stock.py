@@ -18,6 +18,7 @@ from headrace.actors.runtime.deadline import Deadline
 from headrace.replay.access import Access
 from headrace.replay.pace import Pace
 from headrace.storage.sample.items import Items
+from headrace.storage.tensors import cuda
 from headrace.storage.threads import LoopThread, settled
 
 if TYPE_CHECKING:
@@ -93,7 +94,10 @@ class Stock:
             self._ready += self._built(access.sampling.ahead_at_once(order, more))
 
     def _draw_on_thread(self, batches: int) -> None:
+        adopt_stream = cuda.lend_stream()
+
         async def draw() -> Lot:
+            adopt_stream()
             return self._built(await self._access.sampling.ahead(self._order, batches))
 
         self._thread = self._thread or LoopThread("headrace-prefetch")

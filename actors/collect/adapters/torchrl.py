@@ -90,7 +90,9 @@ class TorchRLEnvs(Envs):
             data, rows = self._current[number], self._rows(number)
             for key, array in actions.items():  # A transform may read the policy's other outputs.
                 if key[0] != "next":
-                    value = torch.tensor(array[rows]).reshape(self._batch + array.shape[1:])
+                    value = torch.tensor(array[rows], device="cpu").reshape(
+                        self._batch + array.shape[1:]
+                    )
                     spec = self._actions.get(key)
                     data[key] = value if spec is None else value.to(spec.device, spec.dtype)
             stepped, self._current[number] = env.step_and_maybe_reset(data)
