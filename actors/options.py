@@ -159,8 +159,12 @@ class Context:
 
 
 def wants_context(function: Callable[..., Any]) -> bool:
+    return takes(function, "context")
+
+
+def takes(function: Callable[..., Any], argument: str) -> bool:
     try:
-        return "context" in inspect.signature(function, **_UNEVALUATED).parameters
+        return argument in inspect.signature(function, **_UNEVALUATED).parameters
     except (TypeError, ValueError):
         return False
 

@@ -33,10 +33,19 @@ if TYPE_CHECKING:
     from headrace.attached import AttachedPipeline, connect
     from headrace.buffer import ReplayBuffer
     from headrace.checkpoint import Checkpoint, read_checkpoint
+    from headrace.evaluation import evaluate
     from headrace.mixing import Mix, mix
     from headrace.normalization import ReturnScale, RunningNorm
     from headrace.pipeline import Pipeline
-    from headrace.stats import ActorInfo, BufferStats, Episode, PendingActor, PipelineStats, Times
+    from headrace.stats import (
+        ActorInfo,
+        BufferStats,
+        Episode,
+        Evaluation,
+        PendingActor,
+        PipelineStats,
+        Times,
+    )
     from headrace.storage.sample.fifo import Fifo
     from headrace.storage.sample.future import Future
     from headrace.storage.sample.hindsight import Hindsight
@@ -61,6 +70,7 @@ __all__ = [
     "DeviceError",
     "DiskError",
     "Episode",
+    "Evaluation",
     "EvictedError",
     "Fifo",
     "FinishedError",
@@ -90,6 +100,7 @@ __all__ = [
     "WithoutReplacement",
     "WorkerError",
     "connect",
+    "evaluate",
     "mix",
     "read_checkpoint",
     "sync",
@@ -102,10 +113,19 @@ _MODULES = {
     "attached": ("AttachedPipeline", "connect"),
     "buffer": ("ReplayBuffer",),
     "checkpoint": ("Checkpoint", "read_checkpoint"),
+    "evaluation": ("evaluate",),
     "mixing": ("Mix", "mix"),
     "normalization": ("ReturnScale", "RunningNorm"),
     "pipeline": ("Pipeline",),
-    "stats": ("ActorInfo", "BufferStats", "Episode", "PendingActor", "PipelineStats", "Times"),
+    "stats": (
+        "ActorInfo",
+        "BufferStats",
+        "Episode",
+        "Evaluation",
+        "PendingActor",
+        "PipelineStats",
+        "Times",
+    ),
     "storage.sample.fifo": ("Fifo",),
     "storage.sample.future": ("Future",),
     "storage.sample.hindsight": ("Hindsight",),

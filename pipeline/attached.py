@@ -8,7 +8,7 @@ import torch
 
 from headrace.actors.collect.steering import Answer, Request
 from headrace.actors.policy.relay import Gateway
-from headrace.actors.policy.weight_store import CLOSED, WeightStore
+from headrace.actors.policy.weight_store import CLOSED, Fields, WeightStore
 from headrace.actors.replay.sampling import Guard
 from headrace.actors.runtime import cluster, ray_connection
 from headrace.actors.runtime.deadline import Deadline
@@ -20,6 +20,7 @@ from headrace.actors.runtime.runtime import Actor, Runtime
 from headrace.buffer import ReplayBuffer
 from headrace.calls import ReplayCalls
 from headrace.control.buffer_service import BufferService
+from headrace.control.evaluating import Evaluate, EvaluatingCalls
 from headrace.control.gateway import Notice
 from headrace.control.handle import Handle
 from headrace.control.service import Service
@@ -70,7 +71,7 @@ class _Connection(Service):
             ) from None
 
 
-class AttachedPipeline(Handle[_Connection], ReplayCalls, SteeringCalls):
+class AttachedPipeline(Handle[_Connection], ReplayCalls, SteeringCalls, EvaluatingCalls):
     """Another program's pipeline. Closing it leaves that pipeline running."""
 
     def __init__(self, runtime: Runtime, relay: Actor[Gateway], notice: Notice) -> None:
@@ -89,6 +90,14 @@ class AttachedPipeline(Handle[_Connection], ReplayCalls, SteeringCalls):
 
     async def _scale(self, count: int) -> None:
         await shielded(self._service.ask(lambda gateway: gateway.call(Gateway.ask_driver, count)))
+
+    def _evaluating(self) -> tuple[Runtime, Fields, Evaluate]:
+        connection = self._service
+        return (
+            connection.runtime,
+            connection.address.fields,
+            lambda order: connection.ask(lambda gateway: gateway.call(Gateway.ask_driver, order)),
+        )
 
     async def update_policy(self, weights: Any) -> int:
         """`Pipeline.update_policy`. All publishers share one series of versions."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from headrace.actors.collect.rollout import _ID_BITS
+from headrace.actors.collect.rollout import ID_BITS
 from headrace.actors.policy.signature import PLAYER
 from headrace.storage import checks
 from headrace.storage.errors import OptionError, SchemaError, missing_key
@@ -218,7 +218,7 @@ class _Steps:
     def tracks(self) -> list[_Track]:
         tracks, rows_of = [], Counter[int]()
         for row, (ids, players) in enumerate(zip(self._ids, self.players, strict=True)):
-            collector = int(ids.max(initial=-1)) >> _ID_BITS
+            collector = int(ids.max(initial=-1)) >> ID_BITS
             rows_of[collector] += 1
             for player in set(players[self.real[row]].tolist()):
                 first, last = np.flatnonzero(self.real[row] & (players == player))[[0, -1]]

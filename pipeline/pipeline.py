@@ -11,6 +11,7 @@ import torch
 from headrace.actors.collect.steering import Answer, Request
 from headrace.actors.options import Acting, Central, Recording
 from headrace.actors.policy import weight_store
+from headrace.actors.policy.weight_store import Fields
 from headrace.actors.replay.sampling import Guard
 from headrace.actors.runtime.ray_runtime import Ray
 from headrace.actors.runtime.runtime import Runtime
@@ -18,6 +19,7 @@ from headrace.buffer import ReplayBuffer
 from headrace.calls import ReplayCalls
 from headrace.control import sources, waits
 from headrace.control.buffer_service import BufferService
+from headrace.control.evaluating import Evaluate, EvaluatingCalls
 from headrace.control.handle import Handle
 from headrace.control.plan import Plan
 from headrace.control.run import Run
@@ -41,7 +43,7 @@ class _SyncBuffer(Protocol):
     asynchronous: ReplayBuffer
 
 
-class Pipeline(Handle[Run], ReplayCalls, SteeringCalls):
+class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls):
     """Collectors that step envs with a policy, into a buffer or straight to the learner.
 
     Start it with `async with` or `start()`. Collection then runs in the background, also while the
@@ -190,6 +192,14 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls):
 
     async def _scale(self, count: int) -> None:
         await shielded(self._live("scale").scale(count))
+
+    def _evaluating(self) -> tuple[Runtime, Fields, Evaluate]:
+        run = self._live("evaluate")
+        return (
+            run.plan.runtime,
+            run.store.fields,
+            lambda order: background().run(run.evaluate(order)),
+        )
 
     async def update_policy(self, weights: Any) -> int:
         """Publish a module's or a state dict's parameters and buffers. Returns the new version.

@@ -1,4 +1,4 @@
-"""What `stats()` and `episodes()` return."""
+"""What `stats()`, `episodes()` and `evaluate()` return."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -120,3 +120,25 @@ class Episode:
     info: dict[str, Any] = field(default_factory=dict, compare=False)
     first_policy_version: int = field(default=-1, compare=False)
     player: int | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Whole episodes on one version of the weights. Each tuple has an entry for each episode.
+
+    Attributes:
+        returns: As `Episode.episode_return`.
+        infos: As `Episode.info`, or empty if `max_steps` cut the episode.
+        policy_version: The published version that was played, but for the `weights` given.
+        players: In a turn-based env, whose game each was. Otherwise each is None.
+    """
+
+    returns: tuple[float, ...]
+    lengths: tuple[int, ...]
+    infos: tuple[dict[str, Any], ...]
+    policy_version: int
+    players: tuple[int | None, ...] = field(default=(), repr=False)
+
+    @property
+    def mean_return(self) -> float:
+        return sum(self.returns) / len(self.returns)

@@ -4,13 +4,13 @@ Collecting and prefetching go on while the caller computes. The arguments are th
 """
 
 import functools
-import os
 import threading
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from headrace import attached, buffer, checkpoint, mixing, pipeline
+from headrace import attached, buffer, checkpoint, evaluation, mixing, pipeline
 from headrace.calls import ReplayCalls
+from headrace.control.evaluating import EvaluatingCalls
 from headrace.control.handle import FixedOptions, Handle
 from headrace.control.steering import SteeringCalls
 from headrace.replay.iteration import Iteration
@@ -48,6 +48,14 @@ def _making(kind: Callable[P, object]) -> Callable[Concatenate[Any, P], None]:
         self.asynchronous = kind(*args, **kwargs)
 
     return initialize
+
+
+def _plain(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return _wait(function(*args, **kwargs))
+
+    return call
 
 
 def _blocking(
@@ -144,6 +152,7 @@ class ReplayBuffer(_Wrapper[buffer.ReplayBuffer]):
 class _Buffered(_Wrapper[B]):
     call = _blocking(SteeringCalls.call)
     set_attr = _blocking(SteeringCalls.set_attr)
+    evaluate = _blocking(EvaluatingCalls.evaluate)
     scale = _blocking(SteeringCalls.scale)
 
     @property
@@ -195,9 +204,8 @@ def mix(shares: Mapping[Any, float]) -> Mix:
     return Mix(shares)
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> checkpoint.Checkpoint:
-    """`hr.read_checkpoint` without `await`."""
-    return _wait(checkpoint.read_checkpoint(path))
+evaluate = _plain(evaluation.evaluate)
+read_checkpoint = _plain(checkpoint.read_checkpoint)
 
 
 def connect(name: str, address: str | None = None) -> ReplayBuffer | AttachedPipeline:

@@ -11,4 +11,5 @@ PREFETCH = 4096
 SAMPLES_PER_INSERT = 1e9
 WRITERS = 1 << 26  # That a checkpoint carries over. A writer's number tops its episodes' ids.
 KEY_DEPTH = 64
+EVALUATION_EPISODES = 10_000_000
 EXTRA_VALUES = 1_000_000  # In a checkpoint's `extra`. A tensor counts as one.

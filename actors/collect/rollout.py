@@ -37,7 +37,7 @@ DERIVED: Schema = {
     FLAGS: Field((), "uint8"),
     STEP: Field((), "int64"),
 }
-_ID_BITS = 36
+ID_BITS = 36  # Of an episode's id. The higher ones say which collector it is from.
 
 
 class Header(NamedTuple):
@@ -79,7 +79,7 @@ class EpisodeTracker:
     ) -> None:
         self._envs, self._first_env, self._rewards = envs, first_env, rewards
         self._players = players
-        self._last_id = (stream << _ID_BITS) - 1
+        self._last_id = (stream << ID_BITS) - 1
         tracks = envs * max(players, 1)
         self._ids, self._versions, self._steps = np.zeros((3, tracks), np.int64)
         self._returns, self._lengths = np.zeros((2, tracks))

@@ -14,7 +14,7 @@ import gymnasium as gym
 from headrace.actors.collect import adapters, ezpickle
 from headrace.actors.collect.layers import every_layer
 from headrace.actors.collect.mistakes import Warnings
-from headrace.actors.options import Context, call
+from headrace.actors.options import Context, call, takes
 from headrace.storage.errors import OptionError
 
 _holders: "weakref.WeakValueDictionary[int, OwnEnvs]" = weakref.WeakValueDictionary()  # By env.
@@ -40,6 +40,12 @@ class EnvSource:
                 f"The env factory returned {env!r:.80}, but an env is {adapters.TAKEN}."
             )
         return env
+
+    def rendering(self) -> "EnvSource":
+        """The same with `render_mode="rgb_array"`, if it is an id or a factory that takes that."""
+        if self._is_env or (callable(self._env) and not takes(self._env, "render_mode")):
+            return self
+        return EnvSource(self._env, {**self._kwargs, "render_mode": "rgb_array"})
 
     def _with_changes(self) -> tuple[Any, Mapping[str, Any], ezpickle.Changes]:
         if self._changes is None:

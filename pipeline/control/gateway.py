@@ -13,6 +13,7 @@ from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.runtime import Actor, Runtime
 from headrace.control.buffer_service import About
+from headrace.control.evaluations import Order
 from headrace.control.supervisor import Worker
 from headrace.stats import PipelineStats
 from headrace.storage.errors import HeadraceError
@@ -38,7 +39,7 @@ class GatewayWorker(Worker):
         runtime: Runtime,
         name: str,
         notice: Callable[[], Notice],
-        steer: Callable[[Request | int], Awaitable[object]],
+        steer: Callable[[Request | Order | int], Awaitable[object]],
     ) -> None:
         self._runtime, self._name, self._notice, self._steer = runtime, name, notice, steer
         self._serving: set[asyncio.Task[None]] = set()
@@ -63,8 +64,10 @@ class GatewayWorker(Worker):
             task.add_done_callback(self._serving.discard)
         await self.post()
 
-    async def _serve(self, gateway: Actor[Gateway], number: int, request: Request | int) -> None:
-        """Steer the envs for an attached program, or scale to that number."""
+    async def _serve(
+        self, gateway: Actor[Gateway], number: int, request: Request | Order | int
+    ) -> None:
+        """For an attached program, steer the envs, evaluate, or scale to that number."""
         try:
             reply = await self._steer(request)
         except Exception as error:

@@ -18,6 +18,7 @@ from headrace.actors.runtime.failure import Failure
 from headrace.control import weights
 from headrace.control.buffer_service import BufferService
 from headrace.control.crew import Crew
+from headrace.control.evaluations import Evaluations, Order, Outcome
 from headrace.control.feeds import LearnerFeed
 from headrace.control.gateway import GatewayWorker, Notice
 from headrace.control.plan import Plan
@@ -103,6 +104,8 @@ class Run(Service):
                 await self._feed_buffer(self.buffer.client, archive)
         self.crew.progress.go_on_from(self.saved.episodes, self.saved.returns)
         self.keep(self._supervise())
+        self._evaluations = Evaluations(plan, jobs)
+        self.undo.push_async_callback(self._evaluations.close)
         self.undo.callback(self._end)
         if self._gateway:
             await self._gateway.post(limit=None)  # On a busy machine, its imports take long.
@@ -252,8 +255,15 @@ class Run(Service):
     async def scale(self, count: int) -> None:
         await self._scaling.scale(count, self.guard)
 
-    async def _serve(self, request: Request | int) -> object:
+    async def _serve(self, request: Request | Order | int) -> object:
+        if isinstance(request, Order):
+            return await self.evaluate(request)
         return await (self.scale(request) if isinstance(request, int) else self.steer(request))
+
+    async def evaluate(self, order: Order) -> Outcome:
+        self.guard()
+        attributes = list(self.crew.steering.attributes.values())
+        return await self._evaluations.of_newest(order, self.store, attributes)
 
     async def steer(self, request: Request) -> list[Answer]:
         return await self.crew.steering.send(request, self.guard)

@@ -433,6 +433,7 @@ _beside_a_slow_env("resume", hr.Pipeline)
 _beside_a_slow_env("call", READERS[1:], "stall")
 _beside_a_slow_env("set_attr", READERS[1:], "length", 4)
 _beside_a_slow_env("scale", READERS[1:], 3)
+_beside_a_slow_env("evaluate", READERS[1:], 1)
 _beside_a_slow_env("stats", READERS[1:])
 _beside_a_slow_env("close", READERS[1:])
 _beside_a_slow_env("start", hr.AttachedPipeline)
@@ -442,6 +443,11 @@ _beside_a_slow_env("start", hr.AttachedPipeline)
 async def _(scene, kind, variant):
     await (await scene.heavy(hr.Pipeline)).save(scene.path)
     return hr.read_checkpoint(scene.path)
+
+
+@case("evaluate", hr)
+async def _(scene, kind, variant):
+    return hr.evaluate(scene.env, Heavy(), 1)
 
 
 @case("connect", hr)

@@ -46,6 +46,7 @@ CALLS = {
     "PREFETCH": ["filled.batches(1, prefetch={past})", "filled.batches(1, prefetch=10**9)"],
     "SAMPLES_PER_INSERT": ["buffer(10, samples_per_insert={past})"],
     "EXTRA_VALUES": ["pipeline().save('unwritten', extra={{'a': [[0] * 10**4] * 10**5}})"],
+    "EVALUATION_EPISODES": ["pipeline().evaluate({past})", "hr.sync.evaluate(Counter, None, 1e12)"],
     "KEY_DEPTH": [
         "filled.extend(nested({past}))",
         "filled.extend(nested(600))",

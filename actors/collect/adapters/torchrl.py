@@ -143,7 +143,7 @@ class TorchRLEnvs(Envs):
 
 def _adjust(env: Any, settings: Settings) -> None:
     """Leave resets to the env's own `step_and_maybe_reset`, with two changes to what it calls."""
-    step, reset = env.step, env.reset
+    step, reset = vars(env).setdefault("_unadjusted", (env.step, env.reset))  # It may be reused.
     if isinstance(env, ParallelEnv):  # Its own has the workers reset, out of reach of both.
         env.step_and_maybe_reset = functools.partial(EnvBase.step_and_maybe_reset, env)
 

@@ -221,7 +221,7 @@ def _copy_final_observations(env: Any) -> None:
     """`SyncVectorEnv` keeps a final observation uncopied while the env resets over it."""
     for layer in layers(env):
         if type(layer) is gym.vector.SyncVectorEnv:
-            layer.envs = [_CopyFinal(inner) for inner in layer.envs]
+            layer.envs = [e if type(e) is _CopyFinal else _CopyFinal(e) for e in layer.envs]
 
 
 class _CopyFinal(gym.Wrapper[Any, Any, Any, Any]):

@@ -1,0 +1,187 @@
+"""The evaluator actor: it plays whole episodes with a collector's parts, and stores nothing.
+
+Its caller calls `setup`, `load`, `play` until that returns a result, and `close`, and may then
+begin again. Episodes are played in *waves*: every env is reset with a seed of its own, and only its
+first episode counts. Each match has new envs and a new policy, so none affects the next.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from time import monotonic
+from typing import NamedTuple
+
+import torch
+
+from headrace.actors.collect import adapters, steering
+from headrace.actors.collect.adapters.base import Settings
+from headrace.actors.collect.building import turn_to_build
+from headrace.actors.collect.collector import Job
+from headrace.actors.collect.layers import is_a
+from headrace.actors.collect.outside import OutsideLoop
+from headrace.actors.collect.recorder import Recorder
+from headrace.actors.collect.rollout import Backlog
+from headrace.actors.collect.scores import Score, Scoreboard
+from headrace.actors.collect.source import OwnEnvs
+from headrace.actors.collect.stopwatch import Stopwatch
+from headrace.actors.collect.turns import group_of
+from headrace.actors.collect.video import Video, cannot_render
+from headrace.actors.options import Context
+from headrace.actors.policy.policy import Policy
+from headrace.actors.policy.randomness import seeded
+from headrace.actors.policy.signature import Signature
+from headrace.actors.policy.weight_store import Fields, WeightStore
+from headrace.storage.schema import Array, Arrays, Schema
+
+SEEDS = 2**31  # Some simulators take no larger one.
+_A_CALL = 0.1  # Seconds after which `play` returns, to show that nothing hangs.
+
+_log = logging.getLogger("headrace")
+
+
+@dataclass(frozen=True)
+class Match:
+    """Episodes on the envs of one job. The nth env to be reset gets the seed `context.seed + n`.
+
+    Attributes:
+        attributes: What `set_attr` has set.
+        video: The suffix of a video to make.
+    """
+
+    job: Job
+    context: Context
+    attributes: Sequence[steering.Request]
+    episodes: int
+    max_steps: int
+    video: str | None
+
+
+class Result(NamedTuple):
+    scores: list[Score]
+    video: bytes | None
+    warnings: dict[Hashable, str]
+
+
+class Evaluator:
+    def __init__(self) -> None:
+        self._outside, self._turn = OutsideLoop(), asyncio.Lock()
+        self._undo = contextlib.ExitStack()
+
+    async def setup(self, match: Match) -> Fields:
+        """Build the envs and the policy. Returns the policy's weights."""
+        job, self._match = match.job, match
+        self._scores: list[Score] = []
+        self._resets, self._opened = 0, OwnEnvs(job.warnings)
+        self._undo.callback(self._close_envs)
+        self._scope = seeded(match.context.seed, shares_process=job.shares_process)
+        with turn_to_build(), self._outside, self._scope():
+            self._build_envs()
+        self._video = None
+        if match.video:
+            self._video = Video(self._opened.envs[0], match.video)
+            self._undo.callback(self._video.close)
+        self._reset_envs()
+        self._signature = Signature(self._envs.observation.schema, self._envs.action.unrounded)
+        self._policy = job.policy and Policy(job.policy, match.context)
+        if self._policy:
+            self._signature = self._policy.probe(self._envs.interface())
+        return self._signature.weights
+
+    def _build_envs(self) -> None:
+        match, job, envs = self._match, self._match.job, self._opened.envs
+        for seed in self._seeds(1 if match.video else min(job.envs, match.episodes)):
+            source = job.env().rendering() if match.video else job.env()
+            try:
+                self._opened.add(source.make(replace(match.context, seed=seed)))
+            except TypeError as error:
+                if match.video and "render_mode" in str(error):
+                    raise cannot_render("this one takes no render_mode") from error
+                raise
+            self._kind = adapters.common_kind(envs)
+            if self._kind.batched:
+                break
+        for request in match.attributes:
+            for env in envs:
+                steering.assign(env, request, job.warnings)
+        if not is_a(envs[0], "torchrl.envs", "EnvBase"):  # Others don't draw from PyTorch's own.
+            self._scope = contextlib.nullcontext
+
+    def _seeds(self, count: int) -> list[int]:
+        return [(self._match.context.seed + self._resets + n) % SEEDS for n in range(count)]
+
+    def _reset_envs(self) -> None:
+        job, left = self._match.job, self._match.episodes - len(self._scores)
+        settings = Settings(job.recording, job.reset_options(), job.shares_process, job.warnings)
+        envs = self._opened.envs[:left]
+        seeds = self._seeds(len(envs))
+        with self._outside, self._scope(), _callers_seed_kept(job.shares_process):
+            self._envs = self._kind.adapter(envs, seeds, SEEDS - 1 - seeds[0], settings)
+        self._resets += self._envs.count
+        self._board = Scoreboard(self._envs, left, self._match.max_steps)
+
+    async def load(self, weights: dict[str, Array]) -> None:
+        self._store = WeightStore(self._signature.weights)
+        self._store.publish(weights, 0, wait=True)
+        if self._policy:
+            self._policy.store = self._store
+        self._begin_wave()
+
+    def _begin_wave(self) -> None:
+        count, first_env = self._envs.count, self._match.context.index * self._match.job.envs
+        group = group_of(self._envs, slice(0, count), first_env, self._signature)
+        self._recorder = Recorder(
+            [group], self._signature, self._policy, None, self._store, 0, Stopwatch(), self._outside
+        )
+        tape = Backlog(count, 1, 0)
+        self._fit: Callable[[Schema], Arrays] = lambda schema: tape.fit(schema, 1)
+
+    async def play(self) -> Result | None:
+        """Play on for a moment. Returns None if there is more to play."""
+        match, until = self._match, monotonic() + _A_CALL
+        async with self._turn:
+            while monotonic() < until:
+                if self._board.playing() or self._recorder.unconfirmed:
+                    await self._step()
+                    continue
+                self._scores += self._board.scores()
+                if len(self._scores) >= match.episodes:
+                    video = self._video.encoded() if self._video else None
+                    return Result(self._scores[: match.episodes], video, match.job.warnings.take())
+                self._reset_envs()
+                self._begin_wave()
+        return None
+
+    async def _step(self) -> None:
+        if self._video and self._board.playing(1):
+            with self._outside:
+                self._video.add_frame(self._envs.count)
+        with self._scope():
+            self._board.add(await self._recorder.record(self._fit, 0, 1))
+
+    async def close(self, *, last: bool) -> None:
+        """End the match. After the `last`, the actor is of no more use."""
+        async with self._turn:
+            self._undo.close()
+            if last:
+                self._outside.close()
+
+    def _close_envs(self) -> None:
+        while self._opened.envs:
+            try:
+                with self._outside:
+                    self._opened.close_one()
+            except Exception:
+                _log.warning("An env raised while it was closed.", exc_info=True)
+
+
+@contextlib.contextmanager
+def _callers_seed_kept(shares_process: bool) -> Iterator[None]:
+    """Seeding a TorchRL env seeds PyTorch, which would make a learner repeat its draws."""
+    state, seed = torch.get_rng_state(), torch.initial_seed()
+    try:
+        yield
+    finally:
+        if shares_process and torch.initial_seed() != seed:
+            torch.set_rng_state(state)

@@ -1,0 +1,95 @@
+"""Filming an env. The actor encodes the video, and the caller, maybe elsewhere, writes the file."""
+
+import contextlib
+import inspect
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from headrace.actors.collect import steering
+from headrace.actors.collect.layers import attribute, every_layer
+from headrace.actors.spaces import on_host
+from headrace.storage.errors import MissingExtraError, OptionError
+
+# Each suffix's codec and pixel format.
+FORMATS = {
+    ".mp4": ("libx264", "yuv420p"),
+    ".webm": ("libvpx-vp9", "yuv420p"),
+    ".gif": ("gif", "rgb8"),
+}
+_MODE = "rgb_array"
+_RENDER = steering.Request("render", lambda: ((), {}), sets=False)
+
+
+def import_ffmpeg() -> Any:
+    try:
+        import imageio_ffmpeg
+    except ImportError as error:
+        raise MissingExtraError(
+            "video= needs imageio-ffmpeg: pip install 'headrace[video]'"
+        ) from error
+    return imageio_ffmpeg
+
+
+def cannot_render(cause: object) -> OptionError:
+    return OptionError(
+        f"video= needs an env whose render() returns an RGB image, but {cause}. Pass as env= a "
+        f"factory that builds it with render_mode={_MODE!r}."
+    )
+
+
+class Video:
+    """Frames of `env`, or of the first env in it, are encoded as they come."""
+
+    def __init__(self, env: Any, suffix: str) -> None:
+        for layer in every_layer(env):
+            passed_on = isinstance(inspect.getattr_static(layer, "render_mode", None), property)
+            modes = (getattr(layer, "metadata", None) or {}).get("render_modes", ())
+            if _MODE in modes and not passed_on:
+                layer.render_mode = _MODE
+        self._env, self._suffix = env, suffix
+        self._undo = contextlib.ExitStack()
+        self._shape: tuple[int, ...] | None = None
+
+    def add_frame(self, envs: int) -> None:
+        """`envs` is how many the env holds."""
+        try:
+            frame = steering.answer(_RENDER, [self._env], envs, shares_process=True)()[0]
+        except (AttributeError, NotImplementedError) as error:
+            raise cannot_render(f"it raised {error!r}") from error
+        frame = np.asarray(on_host(frame))
+        frame = frame[0] if frame.ndim == 4 else frame
+        if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
+            given = f"{frame.dtype} {list(frame.shape)}" if frame.ndim else f"{frame.item()!r:.40}"
+            raise cannot_render(f"it returned {given}")
+        if self._shape is None:
+            self._open(frame.shape)
+        if frame.shape != self._shape:
+            raise cannot_render(f"its size changed from {self._shape} to {frame.shape}")
+        self._writer.send(np.ascontiguousarray(frame[..., :3]))
+
+    def _open(self, shape: tuple[int, ...]) -> None:
+        folder = self._undo.enter_context(tempfile.TemporaryDirectory(prefix="headrace-"))
+        self._shape, self._file = shape, Path(folder, f"video{self._suffix}")
+        codec, pixels = FORMATS[self._suffix]
+        self._writer = import_ffmpeg().write_frames(
+            str(self._file),
+            (shape[1], shape[0]),
+            fps=(attribute(self._env, "metadata") or {}).get("render_fps") or 30,
+            codec=codec,
+            pix_fmt_out=pixels,
+            macro_block_size=1,
+            ffmpeg_log_level="error",
+            output_params=["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2"],  # yuv420p needs even sizes.
+        )
+        self._undo.callback(self._writer.close)
+        self._writer.send(None)
+
+    def encoded(self) -> bytes:
+        self._writer.close()
+        return self._file.read_bytes()
+
+    def close(self) -> None:
+        self._undo.close()

@@ -1,0 +1,263 @@
+"""`evaluate` plays whole episodes on one frozen version, and leaves the pipeline as it was."""
+
+import asyncio
+import functools
+import random
+import sys
+import threading
+
+import envpool
+import gymnasium as gym
+import imageio_ffmpeg
+import mo_gymnasium
+import numpy as np
+import pytest
+import torch
+from tensordict.nn import TensorDictModule, interaction_type
+
+import headrace as hr
+from tests.collecting import small
+from tests.envs import Counter
+from tests.kinds import KINDS, Simulator, Torch, Turns
+
+
+class Paid(Counter):
+    """Pays the action. An episode has `seed % 5 + 1` steps, unless `length` is given."""
+
+    action_space = gym.spaces.Box(-np.inf, np.inf, ())
+
+    def __init__(self, length=None, hook=None):
+        super().__init__(length)
+        self.fixed, self.hook, self.closed = length, hook, None
+
+    def reset(self, *, seed=None, options=None):
+        self.length = self.fixed or (seed or 0) % 5 + 1
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        if self.hook:
+            self.hook()
+        seen, _, terminated, truncated, _ = super().step(action)
+        return seen, float(action), terminated, truncated, {"seed": self.name}
+
+    def close(self):
+        if self.closed:
+            self.closed.set()
+
+
+class Sum(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in ("a", "b", "noise"):
+            self.register_buffer(name, torch.tensor(0.0))
+
+    def forward(self, seen):
+        return self.a + self.b + self.noise * torch.randn(len(seen))
+
+
+def paying(**options):
+    return small(Paid, **{"policy": Sum(), "num_collectors": 1} | options)
+
+
+CALLS = []
+
+
+def remember(seen, count, *info):
+    time = seen[..., 2].reshape(len(count), -1)[:, 0]
+    read = info[0].reshape(len(count), -1)[:, 0] if info else time
+    CALLS.append(torch.stack([count - time, 10 + read - time])[:, time < 3])
+    return seen[..., 2] % 2, count + 1
+
+
+@pytest.mark.parametrize("name", KINDS)
+async def test_every_kind_of_env_is_played_with_its_state_and_info(name):
+    kind = KINDS[name]
+    reads = [(*kind.group, "observation"), "count", (*kind.group, "info", "time")]
+    writes = [(*kind.group, "action"), ("next", "count")]
+    async with small(
+        kind.make,
+        policy=TensorDictModule(remember, reads if kind.has_info else reads[:2], writes),
+        acting=hr.Acting(initial_state={"count": torch.tensor(10)}),
+        inference="central",
+        buffer=hr.ReplayBuffer(99),
+        total_steps=1,
+    ) as pipe:
+        await pipe.join()
+        CALLS.clear()
+        found = await pipe.evaluate(5)
+        assert torch.cat(CALLS[1:], 1).unique().tolist() == [10]  # The first only tries the policy.
+        cut = await pipe.evaluate(3, max_steps=2)
+    assert (found.returns, found.lengths) == ((7 if kind.group else 6,) * 5, (3,) * 5)
+    assert (cut.returns, cut.lengths, cut.infos) == (
+        (4 if kind.group else 3,) * 3,
+        (2,) * 3,
+        ({},) * 3,
+    )
+    if kind.has_info and not kind.group:
+        assert found.infos == ({"time": 3},) * 5
+
+
+async def test_envpool_and_vector_rewards_are_played():
+    def pool(context):
+        return envpool.make_gymnasium("CartPole-v1", num_envs=2, seed=context.seed)
+
+    found = await hr.evaluate(pool, episodes=5, seed=1)
+    assert found.returns == found.lengths
+    assert found == await hr.evaluate(pool, episodes=5, seed=1)
+    down = await hr.evaluate(
+        lambda: mo_gymnasium.make("deep-sea-treasure-v0"), lambda seen: torch.ones(len(seen)).long()
+    )
+    assert down.returns == pytest.approx([0.7 - 1] * 10)
+
+
+async def test_each_player_of_a_turn_based_game_has_an_episode():
+    found = await hr.evaluate(lambda: Turns((1, 3, 2)), episodes=6, num_envs=1)
+    assert (found.players, found.returns) == ((0, 1, 2) * 2, (1, 6, 3) * 2)
+
+
+async def test_a_simulator_needs_no_final_observation():
+    found = await hr.evaluate(lambda: Simulator(final=None, lengths=(1, 4)), episodes=4)
+    assert found.lengths == (1, 4, 1, 4)
+
+
+@pytest.mark.parametrize("envs", [1, 3, 16])
+async def test_short_episodes_get_no_extra_weight_however_many_envs_play(envs):
+    found = await hr.evaluate(Paid, episodes=10, seed=20, num_envs=envs)
+    assert found.lengths == (1, 2, 3, 4, 5) * 2
+    assert [info["seed"] for info in found.infos] == list(range(20, 30))
+
+
+async def test_a_list_shares_the_episodes_and_only_the_pipelines_env_gets_its_attributes():
+    async with small([lambda: Counter(2), lambda: Counter(4)]) as pipe:
+        assert (await pipe.evaluate(5)).lengths == (2, 2, 2, 4, 4)
+        await pipe.set_attr("length", 6)
+        assert (await pipe.evaluate(1)).lengths == (6,)
+        assert (await pipe.evaluate(2, env=Counter(7))).lengths == (7, 7)
+
+
+async def test_one_version_is_played_while_newer_ones_are_published():
+    began, published = threading.Event(), threading.Event()
+    async with paying() as pipe:
+        await pipe.update_policy({"a": 1.0})
+        waiting = functools.partial(Paid, 3, lambda: (began.set(), published.wait(60)))
+        playing = asyncio.ensure_future(pipe.evaluate(4, env=waiting))
+        await asyncio.to_thread(began.wait, 60)
+        await pipe.update_policy({"a": 2.0})
+        published.set()
+        found = await playing
+    assert (found.returns, found.policy_version) == ((3,) * 4, 1)
+
+
+@pytest.mark.parametrize("source", [{}, {"policy": None, "policy_factory": Sum}])
+async def test_partial_weights_count_for_one_evaluation_and_nothing_is_stored(source):
+    async with paying(buffer=hr.ReplayBuffer(99), total_steps=16, **source) as pipe:
+        await pipe.join()
+        await pipe.update_policy({"a": 1.0})
+        before = await pipe.stats()
+        both = (pipe.evaluate(1, seed=0, weights=given) for given in ({"b": 2.0}, None))
+        assert [found.mean_return for found in await asyncio.gather(*both)] == [3, 1]
+        after = await pipe.stats()
+    assert (after.steps, after.episodes, after.buffer) == (16, before.episodes, before.buffer)
+    assert after.policy_version == 1
+
+
+async def test_a_seed_gives_one_result_and_leaves_the_callers_generators_alone():
+    async with paying() as pipe:
+        await pipe.update_policy({"noise": 1.0})
+        before = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].tolist()
+        first, *others = [await pipe.evaluate(5, seed=seed) for seed in (1, None, None, 1)]
+    await hr.evaluate(Torch)
+    assert [found == first for found in others] == [False, False, True]
+    assert others[0] != others[1]
+    assert torch.equal(torch.get_rng_state(), before[0])
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == before[1:]
+
+
+async def test_exploration_and_train_mode_are_off_unless_asked_for():
+    class Telling(torch.nn.Module):
+        def forward(self, seen):
+            return torch.full([len(seen)], 2.0 * (interaction_type() == "random") + self.training)
+
+    async with paying(policy=Telling(), acting=hr.Acting(training=True)) as pipe:
+        assert (await pipe.evaluate(1, seed=0)).returns == (0,)
+        assert (await pipe.evaluate(1, seed=0, exploration="random")).returns == (3,)
+
+
+async def test_an_endless_episode_is_cut_with_one_warning(caplog):
+    async with paying() as pipe:
+        for _ in range(2):
+            assert (await pipe.evaluate(1, env=Paid(10**9), max_steps=50)).lengths == (50,)
+    assert caplog.text.count("max_steps=50") == 1
+
+
+async def test_an_env_that_raises_or_hangs_is_named_and_all_goes_on():
+    release = threading.Event()
+    async with paying(step_timeout=1) as pipe:
+        await pipe.pause()
+        with pytest.raises(hr.WorkerError, match=r"(?s)evaluator failed: ZeroDivision.*in step"):
+            await pipe.evaluate(env=lambda: Paid(hook=lambda: 1 / 0))
+        with pytest.raises(hr.WorkerError, match=r"evaluator.*hung.*step_timeout"):
+            await pipe.evaluate(env=lambda: Paid(hook=lambda: release.wait(60)))
+        release.set()
+        assert (await pipe.evaluate(2, seed=0)).lengths == (1, 2)
+        assert (await pipe.stats()).state == "paused"
+
+
+@pytest.mark.parametrize("ending", ["cancel", "close"])
+async def test_cancelling_or_closing_ends_it_and_closes_its_env(ending):
+    began = threading.Event()
+    env = Paid(10**9, began.set)
+    env.closed = threading.Event()
+    async with paying() as pipe:
+        playing = asyncio.ensure_future(pipe.evaluate(1, env=lambda: env, max_steps=10**9))
+        await asyncio.to_thread(began.wait, 60)
+        if ending == "cancel":
+            playing.cancel()
+            assert (await pipe.evaluate(2, seed=0)).lengths == (1, 2)
+    with pytest.raises(hr.ClosedError if ending == "close" else asyncio.CancelledError):
+        await playing
+    assert env.closed.is_set()
+
+
+async def test_wrong_arguments_are_refused_by_name(tmp_path, monkeypatch):
+    wrong = {"episodes": 0, "seed": -1, "exploration": "greedy", "max_steps": None, "env": 3}
+    wrong |= {"video": "film.txt", "weights": {"c": 1.0}}
+    async with paying() as pipe:
+        for name, value in wrong.items():
+            with pytest.raises(hr.HeadraceError, match="'c'" if name == "weights" else name):
+                await pipe.evaluate(**{name: value})
+        with pytest.raises(hr.OptionError, match="render_mode='rgb_array'"):
+            await pipe.evaluate(video=tmp_path / "film.mp4")
+        monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
+        with pytest.raises(ImportError, match=r"pip install 'headrace\[video\]'"):
+            await pipe.evaluate(video=tmp_path / "film.mp4")
+    assert not list(tmp_path.iterdir())
+
+
+class Drawn(Counter):
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def render(self):
+        return np.full((5, 7, 3), 100 * self.time, np.uint8) if self.render_mode else None
+
+
+@pytest.mark.parametrize(
+    ("env", "name"),
+    [
+        (lambda: gym.Wrapper(Drawn()), "new/a b.mp4"),
+        (Drawn(), "a.gif"),
+        (lambda: gym.vector.SyncVectorEnv([Drawn]), "a.webm"),
+    ],
+)
+async def test_a_video_shows_each_step_of_each_episode(env, name, tmp_path):
+    await hr.evaluate(env, episodes=2, video=tmp_path / name)
+    _, *frames = imageio_ffmpeg.read_frames(str(tmp_path / name))
+    assert [frame[0] for frame in frames] == pytest.approx([0, 100, 200] * 2, abs=25)
+
+
+def test_an_attached_program_evaluates_and_films_an_id(tmp_path):
+    with hr.sync.Pipeline("CartPole-v1", name="scored", runtime=hr.Inline()) as pipe:
+        with hr.sync.connect("scored") as attached:
+            found = attached.evaluate(1, seed=3, video=tmp_path / "film.mp4")
+        assert found == pipe.evaluate(1, seed=3)
+    assert imageio_ffmpeg.count_frames_and_secs(tmp_path / "film.mp4")[0] == found.lengths[0]
