@@ -271,3 +271,12 @@ def cards(monkeypatch):
         yield cards
     for thread in lasting.values():
         thread.stop()
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.cuda)])
+def device(request):
+    """The second of the stand-in cards, or the first real one."""
+    if request.param == "real":
+        return "cuda:0"
+    request.getfixturevalue("cards")
+    return "cuda:1"

@@ -196,9 +196,12 @@ def _labels(frames: torch.Tensor) -> Array:
 
     A hash proposes each frame's first equal, and the device then compares the two.
     """
-    weights = np.random.default_rng(0).integers(1 << 62, size=frames.shape[1]) * 2 + 1
-    mixed = frames * words.sent(weights, frames.device)
-    hashes = mixed.bitwise_xor_(mixed >> 32).sum(1).cpu().numpy()
-    _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
+    _, firsts, groups = np.unique(_hashes(frames), return_index=True, return_inverse=True)
     proposed = frames.index_select(0, words.sent(firsts[groups], frames.device))
     return np.where((frames == proposed).all(1).cpu().numpy(), firsts[groups], range(len(frames)))
+
+
+def _hashes(frames: torch.Tensor) -> Array:
+    weights = np.random.default_rng(0).integers(1 << 62, size=frames.shape[1]) * 2 + 1
+    mixed = frames * words.sent(weights, frames.device)
+    return mixed.bitwise_xor_(mixed >> 32).sum(1).cpu().numpy()

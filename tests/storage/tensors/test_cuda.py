@@ -22,6 +22,7 @@ from tests.buffers import (
     numbers_in,
 )
 from tests.cards import cards as cards
+from tests.cards import device as device
 from tests.envs import Counter, assert_transitions
 from tests.storage.rings import counting, new_ring, read_and_write, steps_in
 
@@ -35,18 +36,9 @@ FORMS = [
 needs_gpu = pytest.mark.cuda
 
 
-@pytest.fixture(params=["stand-in", pytest.param("real", marks=needs_gpu)])
-def device(request):
-    """The second of the stand-in cards, or the first real one."""
-    if request.param == "real":
-        return GPU
-    request.getfixturevalue("cards")
-    return "cuda:1"
-
-
 async def assert_same_samples(plain, other, place, **options):
     data = torch.stack([frames(40, length=5 + env, env=env) for env in range(2)])
-    for rows in data.split(7, 1):
+    for rows in data.split(14, 1):
         await plain.extend(rows)
         await other.extend(rows)
         for form in FORMS:
@@ -202,6 +194,22 @@ async def test_a_pipeline_acts_and_stores_with_weights_from_the_device(
             assert torch.equal(batch["action"], batch["policy_version"])
             if batch["action"].all():
                 break
+
+
+@pytest.mark.parametrize("inference", ["local", "central"])
+async def test_actors_make_no_context_on_a_card_that_they_do_not_use(inference, cards):
+    async with hr.Pipeline(
+        Counter,
+        policy=Constant("cuda:1"),
+        buffer=buffer(64, device="cuda:1", samples_per_insert=1),
+        acting=hr.Acting(device="cuda:1"),
+        inference=inference,
+        envs_per_collector=2,
+        rollout_length=4,
+    ) as pipe:
+        await pipe.sample(8, timeout=60)
+        assert cards.registered  # The collectors' queues.
+    assert cards.contexts == {1}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, marks=needs_gpu)])
