@@ -22,9 +22,15 @@ from headrace.actors.transport.packing import pack
 from headrace.actors.transport.queue import Source
 from headrace.storage import allocation
 from headrace.storage.errors import ClosedError
+from headrace.storage.ring import kernels
 from headrace.storage.sample.sampler import Sampler
 from headrace.storage.shm.mutex import BusyError
 from headrace.storage.threads import in_thread, stop
+
+
+def load_kernels() -> None:
+    """For the process that shards are forked from. The first kernel takes half a second."""
+    kernels.prepare("write")
 
 
 class Shard(ShardCalls):

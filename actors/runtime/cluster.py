@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from headrace.actors.runtime.ray_head import Head
 from headrace.storage.errors import WorkerError
 from headrace.storage.shm.machine import usable_cpus
 
@@ -29,6 +30,10 @@ LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED":
 # Under `uv run`, Ray would copy the project and start each worker through uv, which a cluster on
 # this machine and this Python doesn't need.
 UV_HOOK = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+# With this program's path, so that the workers' modules are the very ones that it has.
+_HOST = (
+    "import sys; sys.path = {path!a}; import headrace.actors.runtime.cluster_host as h; h.main()"
+)
 _START_TIMEOUT = 120.0
 _REPLY_TIMEOUT = 20.0
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -106,11 +111,16 @@ def running() -> Iterator[Access]:
 
 
 class Cluster:
-    """A private cluster. It starts now, and ends with `stop` or with this process."""
+    """A private cluster. It starts now, and ends with `stop` or with this process.
 
-    def __init__(self, options: Mapping[str, Any], *, forwards_logs: bool) -> None:
+    Its workers begin with `modules` imported.
+    """
+
+    def __init__(
+        self, options: Mapping[str, Any], modules: list[str], *, forwards_logs: bool
+    ) -> None:
         options = {"include_dashboard": False, "num_cpus": usable_cpus(), **options}
-        message = pickle.dumps((options, forwards_logs, str(Path.home())))
+        message = pickle.dumps(Head(options, forwards_logs, str(Path.home()), modules))
         self._folder = Path(tempfile.mkdtemp(prefix="headrace-", dir=_root()))
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by stop())
         environment = {
@@ -124,10 +134,13 @@ class Cluster:
             "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
             # It keeps dead actors' log files open until it has this many, by default 200.
             "RAY_LOG_MONITOR_MAX_OPEN_FILES": "16",
+            # A fork is quick, so none is made before it is needed.
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
         }
-        script = Path(__file__).with_name("cluster_host.py")
+        program = _HOST.format(path=[os.path.abspath(entry) for entry in sys.path])
         self._process = subprocess.Popen(
-            [sys.executable, "-P", script, self._folder, str(os.getpid())],
+            [sys.executable, "-P", "-c", program, self._folder, str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=subprocess.STDOUT,

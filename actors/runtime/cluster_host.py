@@ -1,13 +1,13 @@
 """The process that runs an embedded Ray cluster, and ends all of it when the driver goes.
 
 Ray started in the driver would block it for seconds, die with the thread that started it, and
-leave its agents behind for a minute after a SIGKILL. This file is run as a script, with the
+leave its agents behind for a minute after a SIGKILL. The arguments of `main` are the
 cluster's folder and the driver's pid. The driver holds the other end of standard input.
 """
 
 import contextlib
 import ctypes
-import functools
+import gc
 import json
 import os
 import pickle
@@ -15,40 +15,19 @@ import select
 import shutil
 import sys
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import psutil
+
+from headrace.actors.runtime import ray_head
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def _adjust(ray: Any, forwards_logs: bool, home: str) -> None:
-    """Set what `ray.init` has no option for. `test_ray_connection.py` checks it."""
-    # The autoscaler and the log monitor each cost most of a second to start.
-    parameter, services = ray._private.parameter, ray._private.services
-    parameter.RayParams = functools.partial(
-        parameter.RayParams, no_monitor=True, include_log_monitor=forwards_logs
-    )
-    start_raylet = services.start_raylet
-
-    # Only the head's processes need the quiet home. Workers inherit the raylet's environment; a
-    # runtime_env would do too, but makes each import Ray twice.
-    def start_at_home(*args: Any, **options: Any) -> Any:
-        with mock.patch.dict(os.environ, HOME=home):
-            return start_raylet(*args, **options)
-
-    services.start_raylet = start_at_home
-
-
 def _serve(folder: Path, driver: int) -> None:
-    options, forwards_logs, home = pickle.load(sys.stdin.buffer)
-    import ray
-
-    _adjust(ray, forwards_logs, home)
-    # Ray opens the folder that it is given to all users, so it gets one inside the private one.
-    context: Any = ray.init(address="local", _temp_dir=str(folder / "r"), **options)
-    address = context.address_info["gcs_address"]
+    gc.disable()  # It would slow Ray's import by a fifth.
+    address = ray_head.start(pickle.load(sys.stdin.buffer), folder)
+    gc.freeze()
+    gc.enable()
     partial = folder / "access.partial"
     partial.touch(0o600)
     partial.write_text(json.dumps({"address": address, "token": os.environ["RAY_AUTH_TOKEN"]}))
@@ -78,7 +57,3 @@ def main() -> None:
     _end_descendants()
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

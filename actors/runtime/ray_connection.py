@@ -1,6 +1,6 @@
 """This process's one connection to Ray, shared by every buffer and pipeline in it.
 
-This is the one module that uses Ray's private names, but for `cluster_host.py`. Ray reads its
+This is the one module that uses Ray's private names, but for `ray_head.py`. Ray reads its
 loopback and token settings once, so `_reload_settings` makes a process that has already imported it
 read them again. `tests/actors/runtime/test_ray_connection.py` fails if those names change.
 """
@@ -23,7 +23,7 @@ from typing import Any
 
 import psutil
 
-from headrace.actors.runtime import cluster
+from headrace.actors.runtime import cluster, fork_server
 from headrace.storage.errors import OptionError, WorkerError
 
 # Options of ray.init that concern the connecting program rather than the cluster.
@@ -46,6 +46,7 @@ class _Connection:
         self.undo = contextlib.ExitStack()
         self.access: cluster.Access | None = None
         self.address: str | None = None
+        self.modules: list[str] = []  # For the workers of a cluster that is about to start.
         self.inherited = False
 
 
@@ -96,6 +97,13 @@ def private_cluster() -> cluster.Access | None:
     return _connection.access
 
 
+def preload(modules: list[str]) -> None:
+    """Have a private cluster import these once for all its workers, now or when it starts."""
+    _connection.modules = [*dict.fromkeys(_connection.modules + modules)]
+    if access := _connection.access:
+        fork_server.preload(access.folder, modules)
+
+
 def acquire(address: str | None, options: Mapping[str, Any]) -> None:
     with _connection.lock:
         if not usable():
@@ -120,6 +128,7 @@ def release() -> None:
         _connection.users -= 1
         if not (_connection.users or _connection.inherited):
             _connection.access = _connection.address = None
+            _connection.modules = []
             _connection.undo.close()
 
 
@@ -171,7 +180,9 @@ def _connect(address: str | None, options: Mapping[str, Any], undo: contextlib.E
     job = {"log_to_driver": False, "logging_level": logging.ERROR, **options}
     if address is None:
         own = {key: value for key, value in options.items() if key not in _JOB_OPTIONS}
-        started = cluster.Cluster(own, forwards_logs=bool(job["log_to_driver"]))
+        started = cluster.Cluster(
+            own, _connection.modules, forwards_logs=bool(job["log_to_driver"])
+        )
         undo.callback(started.stop)
         import_ray()
         access: cluster.Access | None = started.wait()
@@ -194,6 +205,7 @@ def _connect(address: str | None, options: Mapping[str, Any], undo: contextlib.E
         undo.callback(setattr, ray._private.worker, "_worker_logs_enabled", True)
     undo.callback(_undisturbed()(ray.shutdown))  # It runs first, as it prints repeated deaths.
     _connection.access, _connection.address = access, address
+    preload(_connection.modules)
 
 
 def import_ray() -> Any:

@@ -17,7 +17,7 @@ import cloudpickle
 from headrace.actors.runtime import gpus, output, ray_connection, ray_room
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.actors.runtime.ray_calls import Receipts, deliver
-from headrace.actors.runtime.ray_host import Request, remote_class
+from headrace.actors.runtime.ray_host import HeadraceActor, Request, remote_class
 from headrace.actors.runtime.runtime import Actor, Answer, Demand, OnPending, Role, Runtime
 from headrace.storage import checks
 from headrace.storage.errors import OptionError, WorkerError
@@ -129,6 +129,9 @@ class Ray(Runtime):
             return ray_connection.private_cluster() is None
         return self.address != "local" and bool(self.address or ray_connection.users_cluster())
 
+    def preload(self, *modules: str) -> None:
+        ray_connection.preload([HeadraceActor.__module__, *modules])
+
     def acquire(self) -> None:
         ray_connection.acquire(self.address, self.init_options or {})
 
@@ -227,6 +230,10 @@ class Ray(Runtime):
         variables = gpus.variables(device, stores=role in ("keeper", "shard"), booked=booked)
         if role in ("shard", "collector") and not ray_connection.private_cluster():
             variables |= BULKY_RESULTS
+        cpus = given.get("num_cpus") or 0
+        if (cpus > 1 or booked or device != "cpu") and ray_connection.private_cluster():
+            # With a runtime_env it is no fork, whose libraries would have read their settings.
+            variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(int(cpus) or 1))
         if variables:
             runtime_env = options["runtime_env"] = dict(options.get("runtime_env") or {})
             runtime_env["env_vars"] = variables | dict(runtime_env.get("env_vars", {}))

@@ -111,6 +111,12 @@ class Runtime(ABC):
                 f"is available. {remedy}"
             )
 
+    def preload(self, *modules: str) -> None:  # noqa: B027
+        """Say what the next actors will import, or as `module:function`, call.
+
+        That may then be done once for all of them, so it must start no thread, nor CUDA.
+        """
+
     @abstractmethod
     def acquire(self) -> None:
         """Connect, if this is the first user. Blocks."""

@@ -101,6 +101,7 @@ class BufferService(Service):
         about = self.about = replace(self.about, runtime=runtime)
         if not self._is_copy:
             runtime.check_room("shards", about.config.spec.shards, "Use fewer.")
+            runtime.preload("headrace.actors.replay.shard:load_kernels")
         imported = await import_tensordict(runtime)
         compiled = in_thread(allocation.prepare_kernels, about.config.spec, "write", "read")
         if self._coordinator is None:

@@ -83,6 +83,12 @@ class Plan:
         return given if given == "cuda" else cuda.name_of(device)
 
     @property
+    def modules(self) -> list[str]:
+        """What its actors will import, as far as that can be done once for all."""
+        policy = ["headrace.actors.policy.policy"] * (self.policy is not None)
+        return [Job.__module__, *policy]
+
+    @property
     def _overlap(self) -> bool:
         """With no core to spare for the policy, halves only double the number of batches."""
         if self.central is None or self.central.overlap is not None:

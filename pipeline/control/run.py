@@ -116,6 +116,7 @@ class Run(Service):
     async def _launch(self) -> None:
         """Start the buffer and the actors side by side."""
         runtime, buffer = self.plan.runtime, self.buffer
+        runtime.preload(*self.plan.modules)
         imported = await import_tensordict(runtime)
         acquired = asyncio.ensure_future(self.acquire(runtime))
         await asyncio.sleep(0)  # It registers its undoing first, so that Ray is released last.

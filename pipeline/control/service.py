@@ -7,9 +7,11 @@ always runs to its end, even through Ctrl-C, and the interpreter waits for it be
 import asyncio
 import atexit
 import contextlib
+import gc
 import importlib
 import logging
 import os
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
@@ -156,8 +158,18 @@ async def import_tensordict(runtime: Runtime) -> Future[object]:
 
     Actors that share this process would import alongside it, so for them it comes first.
     """
-    name = "headrace.storage.tensors.tensordicts"
-    imported: Future[object] = start_thread(importlib.import_module, name)
+    imported = start_thread(_import_uncollected, "headrace.storage.tensors.tensordicts")
     if runtime.shares_process:
         await shielded(imported)
     return imported
+
+
+def _import_uncollected(name: str) -> object:
+    """The garbage collector would take a third of the time, and find nothing."""
+    if pauses := gc.isenabled() and name not in sys.modules:
+        gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        if pauses:
+            gc.enable()

@@ -23,6 +23,7 @@ class Prefetcher(Generic[T]):
         self, fetch: Callable[[Deadline], Awaitable[T]], give_back: Callable[[T], None], depth: int
     ) -> None:
         self._fetch, self._give_back = fetch, give_back
+        self._adopt_stream = cuda.lend_stream()
         self._thread = LoopThread("headrace-prefetch")
         self._thread.loop.call_soon_threadsafe(cuda.lend_stream())
         self._one_at_a_time, self._taking = asyncio.Lock(), threading.Lock()
@@ -33,6 +34,7 @@ class Prefetcher(Generic[T]):
         async with self._one_at_a_time:
             # The timeout is the taker's. One that never comes has the fetch name what it waits for.
             self._fetching = Deadline("A learner", float("inf"))
+            self._adopt_stream()
             return await self._fetch(self._fetching)
 
     async def take(self, timeout: float | None) -> T:

@@ -16,7 +16,7 @@ from tests.faults import DEADLINE, ended, outputs, program
 
 def test_connecting_leaves_the_callers_process_as_it_was():
     source = """
-        import asyncio, logging, os, random, signal, sys
+        import asyncio, gc, logging, os, random, signal, sys
         import numpy, torch
         import headrace as hr
 
@@ -34,6 +34,7 @@ def test_connecting_leaves_the_callers_process_as_it_was():
                 "numpy": numpy.random.get_state()[1].tolist(),
                 "torch": (torch.get_rng_state().tolist(), torch.get_num_threads()),
                 "excepthook": sys.excepthook,
+                "collects garbage": gc.isenabled(),
                 "logging": (root.level, list(root.handlers), logging.getLogRecordFactory()),
                 "loop policy": asyncio.get_event_loop_policy(),
             }
@@ -101,18 +102,19 @@ async def test_the_private_cluster_uses_loopback_only(ray_runtime):
     assert [end for end in ends if not _is_loopback(end[1])] == []
 
 
-def test_the_private_cluster_runs_no_autoscaler_and_no_log_monitor(ray_runtime):
+def test_the_private_cluster_runs_no_autoscaler_no_log_monitor_and_no_dashboard(ray_runtime):
     children = psutil.Process().children(recursive=True)
     commands = [" ".join(child.cmdline()) for child in children if not ended(child)]
     assert any("gcs_server" in command for command in commands)
-    assert not any("monitor.py" in command for command in commands)
+    programs = [command.split(" --")[0] for command in commands]
+    assert not any("monitor.py" in name or "dashboard" in name.lower() for name in programs)
 
 
 def test_workers_have_the_users_home_and_the_head_one_that_keeps_it_quiet(ray_runtime):
     ray = ray_connection.import_ray()
     assert ray.get(ray.remote(lambda: Path.home()).remote()) == Path.home()
     children = [child for child in psutil.Process().children(recursive=True) if not ended(child)]
-    (head,) = [child for child in children if "dashboard.py" in " ".join(child.cmdline())]
+    (head,) = [child for child in children if child.name() == "gcs_server"]
     assert Path(head.environ()["HOME"]) == ray_connection.private_cluster().folder / "home"
 
 

@@ -1,0 +1,102 @@
+"""Forking a private cluster's workers from one process, which has done their imports.
+
+A worker would take seconds to import Ray, numba and PyTorch, and hold a copy of each. The server
+has one thread, and runs no PyTorch, CUDA or user's code, so a fork is as good as a new process.
+
+The raylet runs this file in place of Ray's worker script. It then asks the server for a fork, and
+ends. A worker with a `runtime_env`, or one that finds no server, starts as Ray would start it.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import marshal
+import os
+import pkgutil
+import runpy
+import signal
+import socket
+import sys
+
+_FOLDER, _SCRIPT = "HEADRACE_CLUSTER_FOLDER", "HEADRACE_WORKER_SCRIPT"
+_SOCKET = "fork-server"  # In the cluster's folder, which only its user can enter.
+_PR_SET_PDEATHSIG = 1
+
+Worker = tuple[list[str], dict[str, str]]
+"""Its arguments and its environment."""
+
+
+def start(folder: os.PathLike[str], script: os.PathLike[str], modules: list[str]) -> dict[str, str]:
+    """Fork the server from this process. Returns the variables that lead the raylet to it."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(os.path.join(folder, _SOCKET))
+        listener.listen(socket.SOMAXCONN)
+        if not os.fork():
+            try:
+                _become(*_serve(listener, modules))
+            except Exception:
+                sys.excepthook(*sys.exc_info())
+            finally:  # A worker's exit hooks still run, but none of this process's callers.
+                atexit._run_exitfuncs()
+                os._exit(0)
+    return {_FOLDER: os.fspath(folder), _SCRIPT: os.fspath(script)}
+
+
+def preload(folder: os.PathLike[str], modules: list[str]) -> None:
+    """Have the server import these before it forks again. This doesn't wait for it."""
+    _send(os.fspath(folder), modules, None)
+
+
+def _send(folder: str, modules: list[str], worker: Worker | None) -> bool:
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(os.path.join(folder, _SOCKET))
+        connection.sendall(marshal.dumps((modules, worker)))
+        return True
+    return False
+
+
+def _serve(listener: socket.socket, modules: list[str]) -> Worker:
+    """Returns only in a fork."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # As Ray sets it for an actor of up to one CPU.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the workers.
+    gc.disable()
+    worker: Worker | None = None
+    with listener:
+        while True:
+            for module in modules:
+                with contextlib.suppress(Exception):  # The worker that needs it will say why.
+                    if callable(found := pkgutil.resolve_name(module)):
+                        found()
+            gc.freeze()  # Or each fork's collections would copy the pages that they all share.
+            if worker and not os.fork():
+                return worker
+            with listener.accept()[0] as connection, connection.makefile("rb") as message:
+                modules, worker = marshal.load(message)
+
+
+def _become(arguments: list[str], environment: dict[str, str]) -> None:
+    os.setpgid(0, 0)  # The raylet ends a worker together with its group.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    gc.enable()
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")  # As the raylet does, so that the kernel kills workers before it.
+    os.environ.clear()
+    os.environ.update(environment)
+    for name in {"numpy.random", "torch"} & sys.modules.keys():
+        sys.modules[name].seed()
+    sys.argv = arguments
+    runpy.run_path(arguments[0], run_name="__main__")
+
+
+def _ask_for_fork() -> None:
+    folder, arguments = os.environ.pop(_FOLDER), [os.environ.pop(_SCRIPT), *sys.argv[1:]]
+    plain = "--runtime-env-hash=0" in arguments
+    if not (plain and _send(folder, [], (arguments, dict(os.environ)))):
+        os.execv(sys.executable, [sys.executable, *arguments])
+
+
+if __name__ == "__main__":
+    _ask_for_fork()
