@@ -21,6 +21,7 @@ from headrace.buffer import ReplayBuffer
 from headrace.calls import ReplayCalls
 from headrace.control.buffer_service import BufferService
 from headrace.control.evaluating import Evaluate, EvaluatingCalls
+from headrace.control.evaluations import Order, Outcome
 from headrace.control.gateway import Notice
 from headrace.control.handle import Handle
 from headrace.control.service import Service
@@ -60,11 +61,11 @@ class _Connection(Service):
             self.undo.push_async_callback(self.buffer.close)
             await self.buffer.start()
 
-    async def ask(self, call: Callable[[Actor[Gateway]], Awaitable[T]]) -> T:
+    async def ask(self, call: Callable[[Actor[Gateway]], Awaitable[T]], to: str = "answer") -> T:
         if not self.running:
             raise self.not_running()
         try:
-            return await Deadline("A call").wait(call(self._gateway), "the pipeline to answer.")
+            return await Deadline("A call").wait(call(self._gateway), f"the pipeline to {to}.")
         except ActorLostError:
             raise ClosedError(
                 "The pipeline is closed. If it still runs, its gateway was replaced: connect again."
@@ -93,11 +94,11 @@ class AttachedPipeline(Handle[_Connection], ReplayCalls, SteeringCalls, Evaluati
 
     def _evaluating(self) -> tuple[Runtime, Fields, Evaluate]:
         connection = self._service
-        return (
-            connection.runtime,
-            connection.address.fields,
-            lambda order: connection.ask(lambda gateway: gateway.call(Gateway.ask_driver, order)),
-        )
+
+        async def evaluate(order: Order) -> Outcome:
+            return await connection.ask(lambda at: at.call(Gateway.ask_driver, order), "evaluate")
+
+        return connection.runtime, connection.address.fields, evaluate
 
     async def update_policy(self, weights: Any) -> int:
         """`Pipeline.update_policy`. All publishers share one series of versions."""

@@ -21,6 +21,10 @@ _TRACKS = 1 << 20  # Past this many returns under way, the one that has waited l
 _log = logging.getLogger("headrace")
 
 
+def _tensor(values: Any) -> torch.Tensor:
+    return values if isinstance(values, torch.Tensor) else torch.as_tensor(values)
+
+
 class _Moments(torch.nn.Module):
     """The mean and variance of all finite values so far, for each element of `shape`."""
 
@@ -101,8 +105,8 @@ class RunningNorm(_Moments):
     ) -> None:
         super().__init__(shape, epsilon, clip)
 
-    def forward(self, values: torch.Tensor) -> torch.Tensor:
-        self._check_shape(values)
+    def forward(self, values: Any) -> torch.Tensor:
+        self._check_shape(values := _tensor(values))
         return self._scaled(values, self.mean)
 
     def update(self, values: Any) -> None:
@@ -131,8 +135,8 @@ class ReturnScale(_Moments):
         self.gamma = checks.number("gamma", gamma, maximum=1)
         self._carried: dict[Hashable, Array] = {}  # The returns so far, by a name of their track.
 
-    def forward(self, rewards: torch.Tensor) -> torch.Tensor:
-        return self._scaled(rewards, None)
+    def forward(self, rewards: Any) -> torch.Tensor:
+        return self._scaled(_tensor(rewards), None)
 
     def update(self, rollout: Any, terminated: Any = None, *, key: str | Key = REWARD) -> None:
         """Count a rollout's returns. Give each rollout once, in the order that they came.

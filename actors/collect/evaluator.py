@@ -8,7 +8,7 @@ first episode counts. Each match has new envs and a new policy, so none affects 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
 from typing import NamedTuple
@@ -105,7 +105,8 @@ class Evaluator:
         for request in match.attributes:
             for env in envs:
                 steering.assign(env, request, job.warnings)
-        if not is_a(envs[0], "torchrl.envs", "EnvBase"):  # Others don't draw from PyTorch's own.
+        self._torchrl = is_a(envs[0], "torchrl.envs", "EnvBase")
+        if not self._torchrl:  # The scope costs time, and other envs have generators of their own.
             self._scope = contextlib.nullcontext
 
     def _seeds(self, count: int) -> list[int]:
@@ -116,7 +117,10 @@ class Evaluator:
         settings = Settings(job.recording, job.reset_options(), job.shares_process, job.warnings)
         envs = self._opened.envs[:left]
         seeds = self._seeds(len(envs))
-        with self._outside, self._scope(), _callers_seed_kept(job.shares_process):
+        # Seeding a TorchRL env seeds PyTorch, which would make a learner here repeat its draws.
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        kept = torch.random.fork_rng(gpus, enabled=self._torchrl and job.shares_process)
+        with self._outside, self._scope(), kept:
             self._envs = self._kind.adapter(envs, seeds, SEEDS - 1 - seeds[0], settings)
         self._resets += self._envs.count
         self._board = Scoreboard(self._envs, left, self._match.max_steps)
@@ -174,14 +178,3 @@ class Evaluator:
                     self._opened.close_one()
             except Exception:
                 _log.warning("An env raised while it was closed.", exc_info=True)
-
-
-@contextlib.contextmanager
-def _callers_seed_kept(shares_process: bool) -> Iterator[None]:
-    """Seeding a TorchRL env seeds PyTorch, which would make a learner repeat its draws."""
-    state, seed = torch.get_rng_state(), torch.initial_seed()
-    try:
-        yield
-    finally:
-        if shares_process and torch.initial_seed() != seed:
-            torch.set_rng_state(state)

@@ -166,7 +166,7 @@ async def test_a_seed_gives_one_result_and_leaves_the_callers_generators_alone()
         await pipe.update_policy({"noise": 1.0})
         before = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].tolist()
         first, *others = [await pipe.evaluate(5, seed=seed) for seed in (1, None, None, 1)]
-    await hr.evaluate(Torch)
+    await hr.evaluate(Torch, episodes=1, seed=torch.initial_seed())
     assert [found == first for found in others] == [False, False, True]
     assert others[0] != others[1]
     assert torch.equal(torch.get_rng_state(), before[0])

@@ -28,7 +28,7 @@ def test_step_by_step_they_give_what_gymnasiums_wrappers_give(name):
         expected, scaled, *_ = wrapped.step(action)
         norm.update(seen)
         scale.update(reward, terminated)
-        assert norm(torch.from_numpy(seen)).numpy() == pytest.approx(expected, abs=2e-3)
+        assert norm(seen).numpy() == pytest.approx(expected, abs=2e-3)
         assert scale(torch.tensor(reward)).item() == pytest.approx(scaled, rel=1e-5)
         over = terminated or truncated
 

@@ -35,7 +35,8 @@ async def test_on_ray_the_actor_is_kept_and_a_killed_one_is_replaced(ray_runtime
             third = await attached.evaluate(3, seed=5, env=die_once)
         stats = await pipe.stats()
     assert first == second
-    assert third.returns == first.returns == (await hr.evaluate(Telling, None, 3, seed=5)).returns
+    inline = await hr.evaluate(Telling, episodes=3, seed=5, num_envs=2)
+    assert third.returns == first.returns == inline.returns
     pids = {found.infos[0]["pid"] for found in (first, third)}
     assert len(pids - {os.getpid(), stats.actors[0].pid}) == 2
     assert stats.restarts == 0
