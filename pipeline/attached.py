@@ -96,7 +96,9 @@ class AttachedPipeline(Handle[_Connection], ReplayCalls, SteeringCalls, Evaluati
         connection = self._service
 
         async def evaluate(order: Order) -> Outcome:
-            return await connection.ask(lambda at: at.call(Gateway.ask_driver, order), "evaluate")
+            return Outcome(
+                *await connection.ask(lambda at: at.call(Gateway.ask_driver, order), "evaluate")
+            )
 
         return connection.runtime, connection.address.fields, evaluate
 

@@ -59,7 +59,7 @@ class _Moments(torch.nn.Module):
         return rows.reshape(-1, *self.shape)
 
     def _check_shape(self, values: torch.Tensor) -> None:
-        if torch.jit.is_tracing():
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return
         if self.shape and values.shape[-len(self.shape) :] != self.shape:
             raise SchemaError(

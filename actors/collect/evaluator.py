@@ -84,7 +84,7 @@ class Evaluator:
             self._undo.callback(self._video.close)
         self._reset_envs()
         self._signature = Signature(self._envs.observation.schema, self._envs.action.unrounded)
-        self._policy = job.policy and Policy(job.policy, match.context)
+        self._policy = Policy(job.policy, match.context) if job.policy else None
         if self._policy:
             self._signature = self._policy.probe(self._envs.interface())
         return self._signature.weights

@@ -59,6 +59,10 @@ class Video:
             frame = steering.answer(_RENDER, [self._env], envs, shares_process=True)()[0]
         except (AttributeError, NotImplementedError) as error:
             raise cannot_render(f"it raised {error!r}") from error
+        except Exception as error:
+            if "OpenGL" in str(error):
+                error.add_note("With no display, set MUJOCO_GL=egl or osmesa, and install that.")
+            raise
         frame = np.asarray(on_host(frame))
         frame = frame[0] if frame.ndim == 4 else frame
         if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:

@@ -129,7 +129,8 @@ class Packed:
 
     def _entry(self, array: torch.Tensor | Array, dtype: str) -> Entry:
         """It stays empty until the array has its place in an archive."""
-        self._arrays.append((entry := {}, array, dtype))
+        entry: Entry = {}
+        self._arrays.append((entry, array, dtype))
         return entry
 
 
