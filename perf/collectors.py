@@ -6,8 +6,8 @@ All of them stand still between their turns, so that one's values never hold ano
 import multiprocessing
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import gymnasium as gym
@@ -19,8 +19,10 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 
 import headrace as hr
+from headrace.actors.policy.onnx import without_telemetry
+from headrace.actors.policy.onnx.export import quietly
 from headrace.actors.runtime.ray_host import keep_freed_memory
-from perf.benchmark import Measure, Unavailable, check
+from perf.benchmark import Measure, Unavailable, check, require
 from perf.buffers import start_torchrl
 from perf.envs import ROLLOUT, Task
 from perf.timing import at_once, per_call, per_step, reach, wait
@@ -37,16 +39,55 @@ def check_actions(task: Task, batch: TensorDictBase) -> None:
     check(not torch.equal(observation, batch["next", "observation"]), "the envs did not move")
 
 
-def _bare_rollout(task: Task, index: int) -> Callable[[], None]:
-    policy = task.policy()
+Act = Callable[[np.ndarray], np.ndarray]
+
+
+def _eager(task: Task, observations: np.ndarray) -> Act:
+    policy, inputs = task.policy(), torch.from_numpy(observations)
+    return lambda seen: policy(inputs if seen is observations else torch.from_numpy(seen)).numpy()
+
+
+@cache
+def _exported(make_net: Callable[[], torch.nn.Module], shape: tuple, dtype: np.dtype) -> bytes:
+    torch.manual_seed(0)
+    example = torch.from_numpy(np.zeros(shape, dtype))
+    with quietly():
+        program = torch.onnx.export(make_net().eval(), (example,), verbose=False)
+    return program.model_proto.SerializeToString()
+
+
+def _onnx(model: bytes, observations: np.ndarray) -> Act:
+    """ONNX Runtime at its best: the weights are constants, and the arrays are bound."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model, options)
+    [given], [taken] = session.get_inputs(), session.get_outputs()
+    [actions], binding = session.run(None, {given.name: observations}), session.io_binding()
+    binding.bind_cpu_input(given.name, observations)
+    binding.bind_ortvalue_output(taken.name, onnxruntime.OrtValue.ortvalue_from_numpy(actions))
+
+    def act(seen: np.ndarray) -> np.ndarray:
+        if seen is not observations:
+            observations[...] = seen
+        session.run_with_iobinding(binding)
+        return actions
+
+    return act
+
+
+def _bare_rollout(
+    task: Task, index: int, back_end: Callable[[np.ndarray], Act]
+) -> Callable[[], None]:
     envs = [task.make_env() for _ in range(task.envs)]
     first = np.stack([env.reset(seed=index * task.envs + i)[0] for i, env in enumerate(envs)])
     observations = first.astype(np.float32) if first.dtype == np.float64 else first
-    inputs = torch.from_numpy(observations)
+    act = back_end(observations)
 
     def rollout() -> None:
         for _ in range(ROLLOUT):
-            actions = policy(inputs).numpy()
+            actions = act(observations)
             for i, env in enumerate(envs):
                 observation, _, terminated, truncated, _ = env.step(actions[i])
                 observations[i] = env.reset()[0] if terminated or truncated else observation
@@ -54,21 +95,24 @@ def _bare_rollout(task: Task, index: int) -> Callable[[], None]:
     return rollout
 
 
-def _bare_native_rollout(task: Task, index: int) -> Callable[[], None]:
-    policy, env = task.policy(), task.make_env()
-    observations, _ = env.reset(seed=index)
+def _bare_native_rollout(
+    task: Task, index: int, back_end: Callable[[np.ndarray], Act]
+) -> Callable[[], None]:
+    env = task.make_env()
+    observations, _ = env.reset()
+    act = back_end(observations.copy())
 
     def rollout() -> None:
         nonlocal observations
         for _ in range(ROLLOUT):
-            observations = env.step(policy(torch.from_numpy(observations)).numpy())[0]
+            observations = env.step(act(observations))[0]
 
     return rollout
 
 
-def _bare_worker(task: Task, index: int, steps: Any) -> None:
+def _bare_worker(task: Task, index: int, back_end: Callable[[np.ndarray], Act], steps: Any) -> None:
     keep_freed_memory()  # As Headrace's actors do, or they could beat their own limit.
-    rollout = (_bare_native_rollout if task.native else _bare_rollout)(task, index)
+    rollout = (_bare_native_rollout if task.native else _bare_rollout)(task, index, back_end)
     with torch.inference_mode():
         while True:
             rollout()
@@ -77,11 +121,30 @@ def _bare_worker(task: Task, index: int, steps: Any) -> None:
 
 def bare(task: Task, stack: ExitStack) -> Measure:
     """Processes that step the envs with the policy and store nothing."""
+    return _bare(task, partial(_eager, task), stack)
+
+
+def bare_onnx(task: Task, stack: ExitStack) -> Measure:
+    without_telemetry()
+    require("onnxruntime", "onnxscript")
+    with closing(task.make_env()) as env:
+        seen = env.reset()[0]
+    shape = seen.shape if task.native else (task.envs, *seen.shape)
+    return _bare(task, partial(_onnx, _exported(task.make_net, shape, seen.dtype)), stack)
+
+
+def headrace_onnx(task: Task, stack: ExitStack, **options: Any) -> Measure:
+    without_telemetry()
+    require("onnxruntime", "onnxscript")
+    return headrace(task, stack, acting=hr.Acting(compile="onnx"), **options)
+
+
+def _bare(task: Task, back_end: Callable[[np.ndarray], Act], stack: ExitStack) -> Measure:
     steps = multiprocessing.RawArray("q", task.collectors)
     workers = []
     for index in range(task.collectors):
         worker = multiprocessing.Process(
-            target=_bare_worker, args=(task, index, steps), daemon=True
+            target=_bare_worker, args=(task, index, back_end, steps), daemon=True
         )
         worker.start()
         stack.callback(worker.join)

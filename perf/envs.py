@@ -1,8 +1,9 @@
 """The envs and policies that collectors run. Every contender gets the same weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import gymnasium as gym
 import torch
@@ -68,6 +69,20 @@ def pong() -> gym.Env:
     return gym.wrappers.FrameStackObservation(env, 4)
 
 
+def envpool_pong(context: Any = None) -> Any:
+    import envpool
+
+    seed = context.seed if context else 0
+    return envpool.make_gymnasium("Pong-v5", num_envs=16, num_threads=1, seed=seed)
+
+
+def ale_pong() -> gym.vector.VectorEnv:
+    import ale_py
+
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    return gym.make_vec("ALE/Pong-v5", 16, num_threads=1, use_fire_reset=False)
+
+
 @dataclass(frozen=True)
 class Task:
     """What the collectors do.
@@ -99,6 +114,8 @@ class Task:
 CARTPOLE = Task(partial(gym.make, "CartPole-v1"), partial(MLP, 4, 2, True))
 CHEETAH = Task(half_cheetah, partial(MLP, 17, 6, False), row_bytes=400)
 PONG = Task(pong, partial(DQN, 6), capacity=20_000, row_bytes=57_000)
+ENVPOOL_PONG = replace(PONG, make_env=envpool_pong, native=True)
+ALE_PONG = replace(PONG, make_env=ale_pong, native=True)
 NATIVE_CARTPOLE = Task(
     partial(gym.make_vec, "CartPole-v1", 1024, vectorization_mode="vector_entry_point"),
     CARTPOLE.make_net,

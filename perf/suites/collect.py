@@ -6,7 +6,7 @@ from functools import partial
 
 from perf import collectors
 from perf.benchmark import Plan, Row, Target, require
-from perf.envs import CARTPOLE, CHEETAH, NATIVE_CARTPOLE, PONG, Task
+from perf.envs import ALE_PONG, CARTPOLE, CHEETAH, ENVPOOL_PONG, NATIVE_CARTPOLE, PONG, Task
 
 
 def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
@@ -21,12 +21,28 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
             peers["torchrl-ray"] = partial(collectors.torchrl_ray, task)
         return own if plan.mode == "smoke" else own | peers
 
-    row = partial(Row, unit="rate", stretch=6, rounds=11 if plan.mode == "full" else 3)
+    def with_onnx(task: Task) -> dict:
+        both = {
+            "onnx-bare": partial(collectors.bare_onnx, task),
+            "headrace-onnx": partial(collectors.headrace_onnx, task),
+        }
+        return contenders(task) | ({} if plan.mode == "smoke" else both)
+
+    def onnx_targets(must: float, goal: float) -> list[Target]:
+        speed = partial(Target, "speed", subject="headrace-onnx")
+        return [] if plan.mode == "smoke" else [speed("bare", must, goal), speed("onnx-bare")]
+
+    row = partial(Row, unit="rate", stretch=5, rounds=5 if plan.mode == "full" else 3)
+    pong_row = partial(row, mode="full", stretch=10, rounds=3)
     yield row(
         "collect-cartpole",
         "Collect CartPole, steps",
-        contenders(CARTPOLE),
-        [Target("speed", "bare", 0.75, 0.9), Target("speed", "torchrl", 4)],
+        with_onnx(CARTPOLE),
+        [
+            Target("speed", "bare", 0.85, 0.92),
+            Target("speed", "torchrl", 4),
+            *onnx_targets(1, 1.25),
+        ],
         mode="smoke",
     )
     yield row(
@@ -36,22 +52,33 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
         [Target("speed", "bare", 0.85, 0.95), Target("speed", "torchrl")],
         needs=partial(require, "mujoco"),
     )
-    yield row(
+    yield pong_row(
         "collect-pong",
         "Collect Pong, steps",
-        contenders(PONG),
-        [Target("speed", "bare", 0.9, 0.97), Target("speed", "torchrl")],
+        with_onnx(PONG),
+        [Target("speed", "bare", 0.9, 0.97), Target("speed", "torchrl"), *onnx_targets(1.15, 1.4)],
         needs=partial(require, "ale_py", "cv2"),
-        mode="full",
-        stretch=15,
-        rounds=5,
     )
+    for name, title, task, package in (
+        ("envpool", "EnvPool", ENVPOOL_PONG, "envpool"),
+        ("ale", "ALE's vector env", ALE_PONG, "ale_py"),
+    ):
+        yield pong_row(
+            f"collect-pong-{name}",
+            f"Collect Pong from {title}, steps",
+            {
+                "bare": partial(collectors.bare, task),
+                "headrace": partial(collectors.headrace, task),
+            },
+            [Target("speed", "bare")],
+            needs=partial(require, package),
+        )
     yield row(
         "collect-native",
         "Collect native vector CartPole, 1,024 envs a collector, steps",
-        contenders(NATIVE_CARTPOLE),
-        [Target("speed", "bare", 0.5, 0.8), Target("speed", "torchrl")],
-        stretch=15,  # Its rollouts are long, and a value needs a few dozen.
+        with_onnx(NATIVE_CARTPOLE),
+        [Target("speed", "bare", 0.7, 0.85), Target("speed", "torchrl"), *onnx_targets(0.9, 1.25)],
+        stretch=8,  # Its rollouts are long, and a value needs a few dozen.
     )
     yield row(
         "collect-central",
@@ -62,5 +89,5 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
             "torchrl-threads": partial(collectors.torchrl_central, CARTPOLE, "threading"),
             "torchrl-processes": partial(collectors.torchrl_central, CARTPOLE, "multiprocessing"),
         },
-        [Target("speed", "bare", 0.4, 0.7), Target("speed", "torchrl", 20)],
+        [Target("speed", "bare", 0.6, 0.8), Target("speed", "torchrl", 20)],
     )
