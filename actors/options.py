@@ -60,7 +60,8 @@ class Acting:
     Attributes:
         device: Where the policy runs: `"cpu"`, `"cuda"` or `"cuda:N"`.
         exploration: tensordict's interaction type, which its probabilistic modules follow.
-        compile: True, or a dict of its options, to run the policy through `torch.compile`.
+        compile: `"onnx"` runs the policy through ONNX Runtime, on the CPU. True, or a dict of its
+            options, runs it through `torch.compile`.
         initial_state: One env's recurrent state at a reset, by key. Without it the state is
             zeros, and the policy must accept its absence once, so that its shape can be seen.
         training: Put the policy in train mode rather than eval mode, as noisy nets need.
@@ -68,14 +69,21 @@ class Acting:
 
     device: str = "cpu"
     exploration: Literal["random", "deterministic"] = "random"
-    compile: bool | Mapping[str, Any] = False
+    compile: bool | Literal["onnx"] | Mapping[str, Any] = False
     initial_state: Mapping[Any, Any] | None = None
     training: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", str(self.device))
         checks.one_of("exploration", self.exploration, ("random", "deterministic"))
-        checks.instance("compile", self.compile, (bool, Mapping), "True, False or a dict")
+        if self.compile != "onnx":
+            forms = "True, False or a dict, or 'onnx'"
+            checks.instance("compile", self.compile, (bool, Mapping), forms)
+        elif self.device.partition(":")[0] != "cpu":
+            raise OptionError(
+                f"compile='onnx' runs the policy on the CPU, but device={self.device!r}. Leave one "
+                "of them out."
+            )
         checks.instance("initial_state", self.initial_state, (Mapping, type(None)), "a dict")
         checks.instance("training", self.training, bool, "True or False")
         for key in self.initial_state or ():
@@ -183,3 +191,7 @@ class PolicyRecipe:
     acting: Acting
     seed: int
     shares_process: bool
+
+    @property
+    def onnx(self) -> bool:
+        return self.acting.compile == "onnx"

@@ -9,7 +9,7 @@ import asyncio
 import functools
 import logging
 import random
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -34,6 +34,7 @@ from headrace.actors.collect.stopwatch import Stopwatch
 from headrace.actors.collect.turns import group_of
 from headrace.actors.options import Context, PolicyRecipe, Recording, call, wants_context
 from headrace.actors.policy import weight_store
+from headrace.actors.policy.onnx.session import OnnxPolicy
 from headrace.actors.policy.signature import Interface, Signature
 from headrace.actors.policy.weight_store import Address, WeightStore
 from headrace.actors.runtime.failure import Failure
@@ -77,9 +78,13 @@ class Job:
 
 @dataclass(frozen=True)
 class Ready:
-    """A collector that is set up. `signature` is None until an inference actor gives one."""
+    """A collector that is set up. `signature` is None if it has not tried the policy itself.
+
+    `groups` has the size of each group of its `envs` that acts together.
+    """
 
     envs: int
+    groups: list[int]
     interface: Interface
     signature: Signature | None
     addresses: dict[str, str]
@@ -167,19 +172,28 @@ class Collector(Producer):
             self.outlets["requests"] = Outlet(len(self._envs), eager=not job.shares_process)
         self._postprocess: Any = job.postprocess and job.postprocess()
         wants_policy = self._postprocess is not None and wants_context(self._postprocess)
-        if job.policy and (wants_policy or not job.central):
+        acts = job.policy and not (job.central or job.policy.onnx)
+        if job.policy and (wants_policy or acts):
             from headrace.actors.policy.policy import Policy
 
             self._policy = Policy(job.policy, self._context)
             probed = self._policy.probe(self._interface)
-            signature = None if job.central else probed
+            signature = probed if acts else None
             self._scope = self._policy.scope
         elif self._postprocess is not None:
             from headrace.actors.policy.randomness import seeded
 
             self._scope = seeded(self._context.seed, shares_process=job.shares_process)
         addresses = {name: outlet.address for name, outlet in self.outlets.items()}
-        return Ready(self._count, self._interface, signature, addresses)
+        groups = [envs.count for envs in self._envs]
+        return Ready(self._count, groups, self._interface, signature, addresses)
+
+    async def export(self, sizes: Collection[int]) -> Signature:
+        """Export the policy to ONNX, for collectors with so many envs."""
+        from headrace.actors.policy.onnx.export import export
+
+        assert self._job.policy is not None
+        return export(self._job.policy, self._context, self._interface, sizes)
 
     def _build_envs(self, seeds: list[int], attributes: Sequence[steering.Request]) -> list[Envs]:
         """One adapter for each group of envs that acts together."""
@@ -202,7 +216,7 @@ class Collector(Producer):
         """Get ready to collect. Returns what a row will hold, if that is known before a step."""
         self._position = self._committed = assignment.position
         self._quota = assignment.quota
-        if self._job.central:
+        if self._job.central or assignment.signature.exported:
             assignment.signature.check_serves(self._interface, self._context.index)
         store, groups, first = WeightStore.open(assignment.store), [], self._envs[0]
         for envs, start in zip(self._envs, (0, first.count), strict=False):
@@ -211,15 +225,18 @@ class Collector(Producer):
                 group_of(envs, places, assignment.first_env + start, assignment.signature)
             )
         self._store = store
-        if self._policy:
-            self._policy.store = store
+        policy: Policy | OnnxPolicy | None = None if self._job.central else self._policy
+        if assignment.signature.exported:
+            policy = OnnxPolicy(assignment.signature, self._context.seed)
+        for each in filter(None, (policy, self._policy)):
+            each.store = store
         tracker = EpisodeTracker(
             self._count, assignment.first_env, assignment.stream, list(first.rewards), first.players
         )
         self._recorder = Recorder(
             groups,
             assignment.signature,
-            None if self._job.central else self._policy,
+            policy,
             self.outlets.get("requests"),
             store,
             assignment.random_steps - assignment.position,

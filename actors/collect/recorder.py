@@ -10,6 +10,7 @@ from headrace.actors.collect.outside import OutsideLoop
 from headrace.actors.collect.rollout import FLAGS
 from headrace.actors.collect.stopwatch import Stopwatch
 from headrace.actors.policy import weight_store
+from headrace.actors.policy.onnx.session import OnnxPolicy
 from headrace.actors.policy.signature import Signature
 from headrace.actors.policy.weight_store import WeightStore
 from headrace.actors.transport.queue import Outlet
@@ -31,7 +32,7 @@ class Recorder:
         self,
         groups: list[Group],
         signature: Signature,
-        policy: "Policy | None",
+        policy: "Policy | OnnxPolicy | None",
         requests: Outlet | None,
         store: WeightStore,
         random_steps: int,

@@ -1,26 +1,31 @@
 """Saying why a call of the policy went wrong, and whose fault that is."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
 from headrace.storage.errors import MissingKeyError, SchemaError, key_name, missing_key
-from headrace.storage.schema import Arrays, Key
+from headrace.storage.schema import Array, Arrays, Key
 
+POLICY = "The policy"
 _NOT_FINITE = "The policy gave NaN or infinite values"
 
 
 def unknown_input(key: Key, offered: Iterable[Key]) -> MissingKeyError:
-    error = missing_key(key, "The policy", offered)
+    error = missing_key(key, POLICY, offered)
     if "info" not in key[:-1]:
         return error
     return MissingKeyError(
         f"{error} If the info of a reset lacks it, give it a default: "
         f"hr.Recording(info_keys={{{key[-1]!r}: 0.0}})."
     )
+
+
+def is_finite(values: Array) -> bool:
+    return math.isfinite(values.sum()) or bool(np.isfinite(values).all())
 
 
 def not_finite(key: Key, version: int) -> SchemaError:
@@ -39,7 +44,7 @@ def with_hint(error: SchemaError, returned: Any, space: Any) -> SchemaError:
             "Wrap it to return the first item, or to store the others too, in a TensorDictModule "
             "with an out_key for each."
         )
-    if isinstance(returned, torch.distributions.Distribution):
+    if hasattr(returned, "log_prob"):
         return SchemaError(f"{error} Return the distribution's sample().")
     if isinstance(space, spaces.Discrete) and getattr(returned, "shape", ())[-1:] == (space.n,):
         return SchemaError(
@@ -51,7 +56,9 @@ def with_hint(error: SchemaError, returned: Any, space: Any) -> SchemaError:
     return error
 
 
-def explain_call(error: Exception, inputs: Arrays, module: Any, version: int) -> None:
+def explain_call(
+    error: Exception, inputs: Arrays, weights: Iterable[tuple[str, Any]], version: int
+) -> None:
     """Raise a better error if NaN went into the call that failed, which no restart would mend."""
     if isinstance(error, SchemaError) and not hasattr(error, "not_finite"):
         return
@@ -64,9 +71,9 @@ def explain_call(error: Exception, inputs: Arrays, module: Any, version: int) ->
                 f"{what}, as its input {key_name(key)} has {odd[0]}. If that is an observation, "
                 "mend the env, or wrap it to replace such values."
             ) from error
-    if isinstance(module, torch.nn.Module) and not isinstance(error, SchemaError):
-        for name, weight in module.named_parameters():
-            if not torch.nn.parameter.is_lazy(weight) and weight.isnan().any():
+    if not isinstance(error, SchemaError):
+        for name, weight in weights:
+            if (weight != weight).any():  # For tensors and arrays alike.
                 raise SchemaError(
                     f"{what}, as the weight {name!r} of version {version} has NaN. The learner may "
                     "have diverged."

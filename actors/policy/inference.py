@@ -5,11 +5,14 @@ its successor takes the unanswered requests and no step is lost.
 """
 
 import asyncio
+from collections.abc import Collection
 from time import monotonic
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from headrace.actors.options import Central, Context, PolicyRecipe
+from headrace.actors.policy.onnx.session import OnnxPolicy
 from headrace.actors.policy.signature import Interface, Signature
 from headrace.actors.policy.weight_store import Address, WeightStore
 from headrace.actors.runtime.failure import Failure
@@ -17,10 +20,16 @@ from headrace.actors.runtime.heartbeat import Heartbeat
 from headrace.actors.transport.polling import Polling
 from headrace.actors.transport.queue import Inlet, LocalInlet, Slot, Source
 
+if TYPE_CHECKING:
+    from headrace.actors.policy.policy import Policy
+
+_LARGE_BATCH = 256  # Envs. On a CPU, a larger batch costs no less for each.
 _TURN = 0.01  # Seconds of answering after which the actor's other calls get their turn.
 
 
 class Inference:
+    _policy: "Policy | OnnxPolicy"
+
     def __init__(self, recipe: PolicyRecipe, central: Central, context: Context) -> None:
         self._recipe, self._context = recipe, context
         self._max_batch = central.max_batch or 1 << 62
@@ -37,14 +46,27 @@ class Inference:
         self._heartbeat = Heartbeat()
 
     async def setup(self) -> None:
-        from headrace.actors.policy.policy import Policy
+        if not self._recipe.onnx:
+            from headrace.actors.policy.policy import Policy
 
-        self._policy = Policy(self._recipe, self._context)
+            self._policy = Policy(self._recipe, self._context)
 
     async def probe(self, interface: Interface) -> Signature:
+        assert not isinstance(self._policy, OnnxPolicy)
         return self._policy.probe(interface)
 
-    async def start(self, store: Address) -> None:
+    async def export(self, interface: Interface, requests: Collection[int]) -> Signature:
+        """Export the policy for requests of these sizes, alone and in batches of 2, 4, 8..."""
+        from headrace.actors.policy.onnx.export import export
+
+        sizes, most = set(requests), min(sum(requests), self._max_batch, _LARGE_BATCH)
+        while 2 * max(sizes) <= most:
+            sizes.add(2 * max(sizes))
+        return export(self._recipe, self._context, interface, sizes)
+
+    async def start(self, store: Address, signature: Signature) -> None:
+        if signature.exported:
+            self._policy = OnnxPolicy(signature, self._context.seed)
         self._policy.store = WeightStore.open(store)
 
     async def serve(self, collector: int, source: Source, node: str) -> None:

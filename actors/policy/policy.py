@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import math
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,6 @@ from headrace.storage.schema import (
 from headrace.storage.tensors import cuda
 from headrace.storage.tensors.arrays import field_of, to_array, to_tensor
 
-_POLICY = "The policy"
 _DERIVED = (DONE, TRAJ_IDS, POLICY_VERSION, ("next", *OBSERVATION))
 
 
@@ -65,7 +63,7 @@ class Policy:
             module = self.module.to(self._device)
             self.module = module.train() if recipe.acting.training else module.eval()
         self._forward = self.module
-        if options := recipe.acting.compile:
+        if (options := recipe.acting.compile) and options != "onnx":
             self._forward = torch.compile(self.module, **({} if options is True else options))
         self._keyed = hasattr(self.module, "in_keys") and hasattr(self.module, "out_keys")
         _explore(recipe.acting.exploration)
@@ -98,6 +96,7 @@ class Policy:
             self._bare_action = interface.action.schema[ACTION]  # One array in, and one out.
             types = self._bare_action.dtype, interface.action.unrounded[ACTION].dtype
             self._action_types = [getattr(torch, name) for name in types]
+        self.example = {key: array.copy() for key, array in example.items()}
         self.act(example)
         self.signature.weights = weights_of(self.module)  # Lazy modules have them only now.
         if not self._is_factory and (late := self.signature.weights.keys() - early.keys()):
@@ -137,7 +136,7 @@ class Policy:
         absent = [k for k in self._carried if not any(under(s, k) for s in signature.state)]
         try:
             with self._no_grad:
-                outputs = self._call_keyed(example, count)
+                outputs = self.call(self._tensors({k: a.copy() for k, a in example.items()}))
         except (TypeError, AttributeError, KeyError) as error:
             if not absent:
                 raise
@@ -170,11 +169,11 @@ class Policy:
     def refresh(self) -> None:
         """Load the newest weights, if there are newer ones."""
         if self.store.words[weight_store.VERSION] != self.version:
-            self.version = self.store.load(self.version, self._load)
+            self.version = self.store.load(self.version, self.load)
 
-    def _load(self, weights: dict[str, Any]) -> None:
+    def load(self, weights: dict[str, Any]) -> None:
         if weights:
-            loaded, fields = self.module.state_dict(), self.store.fields
+            loaded, fields = self.module.state_dict(), self.signature.weights
             loaded.update({name: to_tensor(array, fields[name]) for name, array in weights.items()})
             with self._no_grad:
                 self.module.load_state_dict(loaded)
@@ -185,8 +184,12 @@ class Policy:
             with self._no_grad:
                 return self._act(inputs)
         except Exception as error:
-            blame.explain_call(error, inputs, self.module, max(self.version, 0))
+            blame.explain_call(error, inputs, self._parameters(), max(self.version, 0))
             raise
+
+    def _parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        named = self.module.named_parameters() if isinstance(self.module, torch.nn.Module) else ()
+        return (each for each in named if not torch.nn.parameter.is_lazy(each[1]))
 
     def _act(self, inputs: Arrays) -> Arrays:
         if field := self._bare_action:
@@ -199,23 +202,25 @@ class Policy:
             if type(value) is torch.Tensor and value.dtype in self._action_types:
                 array = to_array(value)
                 fits = array.shape == (len(seen), *field.shape)
-                if fits and (array.dtype.kind != "f" or _finite(array)):
+                if fits and (array.dtype.kind != "f" or blame.is_finite(array)):
                     return {ACTION: array}
             return self._checked({ACTION: value}, len(seen))
-        count = len(next(iter(inputs.values())))
+        return self._checked(self.call(self._tensors(inputs)), len(next(iter(inputs.values()))))
+
+    def call(self, tensors: dict[Key, torch.Tensor]) -> dict[Key, Any]:
+        """What the module gives for these inputs, by key and as yet unchecked."""
         if self._keyed:
-            return self._checked(self._call_keyed(inputs, count), count)
-        tensors, shape = self._tensors(inputs), self._interface.observation
+            return self._call_keyed(tensors)
+        shape = self._interface.observation
         nested = shape.build(lambda key, _: tensors[key])
         if not shape.root:  # All keys of a row's root, of which one may be the observation.
             nested = nested.get("observation", nested)
         with self.scope():
             value = self._forward(nested)
         try:
-            given = self._interface.action.split(value, "the policy")
+            return self._interface.action.split(value, "the policy")
         except SchemaError as error:
             raise blame.with_hint(error, value, None) from None
-        return self._checked(given, count)
 
     def _checked(self, given: Mapping[Key, Any], count: int) -> Arrays:
         outputs, action = {}, self._interface.action
@@ -228,10 +233,10 @@ class Policy:
                 value = to_array(value.float() if half else value)
             if type(value) is not np.ndarray or value.shape != shape or value.dtype != field.numpy:
                 try:
-                    value = exact(value, shape, field.numpy, key, _POLICY).astype(field.numpy)
+                    value = exact(value, shape, field.numpy, key, blame.POLICY).astype(field.numpy)
                 except SchemaError as error:
                     raise blame.with_hint(error, returned, action.leaves.get(key)) from None
-            if value.dtype.kind == "f" and key in action.schema and not _finite(value):
+            if value.dtype.kind == "f" and key in action.schema and not blame.is_finite(value):
                 raise blame.not_finite(key, max(self.version, 0))
             outputs[key] = value
         return outputs
@@ -242,19 +247,16 @@ class Policy:
             return {key: to_tensor(inputs[key], field) for key, field in fields.items()}
         return self._staging.send({key: inputs[key] for key in fields}, fields)
 
-    def _call_keyed(self, inputs: Arrays, count: int) -> dict[Key, Any]:
+    def _call_keyed(self, tensors: dict[Key, torch.Tensor]) -> dict[Key, Any]:
         from headrace.storage.tensors import tensordicts
 
-        data = tensordicts.nest(self._tensors(inputs), (count,))
+        count = len(next(iter(tensors.values())))
+        data = tensordicts.nest(tensors, (count,))
         for name, size in self._interface.agents.items():
             if name in data:
                 data[name].batch_size = (count, size)
         with self.scope():
             return tensordicts.flatten(self._forward(data))
-
-
-def _finite(values: Any) -> bool:
-    return math.isfinite(values.sum()) or bool(np.isfinite(values).all())
 
 
 def weights_of(module: Any) -> dict[str, Field]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from headrace.actors.collect.collector import Job
 from headrace.actors.collect.mistakes import Warnings
 from headrace.actors.collect.source import EnvSource
-from headrace.actors.options import Acting, Central, PolicyRecipe, Recording
+from headrace.actors.options import Acting, Central, PolicyRecipe, Recording, wants_context
+from headrace.actors.policy import onnx
 from headrace.actors.runtime.runtime import Runtime
 from headrace.control import sources
 from headrace.storage import checks, limits
@@ -89,6 +90,13 @@ class Plan:
         return [Job.__module__, *policy]
 
     @property
+    def exports(self) -> Literal["once", "in each actor"] | None:
+        """Where the policy is exported to ONNX. A factory that reads its context may vary it."""
+        if self.policy is None or self.acting.compile != "onnx":
+            return None
+        return "in each actor" if self.is_factory and wants_context(self.policy) else "once"
+
+    @property
     def _overlap(self) -> bool:
         """With no core to spare for the policy, halves only double the number of batches."""
         if self.central is None or self.central.overlap is not None:
@@ -99,6 +107,8 @@ class Plan:
     def jobs(self) -> list[Job]:
         """Take copies of the user's objects, as they are now, for the actors. Blocks."""
         runtime, recipe = self.runtime, None
+        if self.exports:
+            onnx.require()
         if self.policy is not None:
             recipe = PolicyRecipe(
                 runtime.copier(sources.on_host(self.policy), "The policy"),

@@ -6,12 +6,14 @@ A successor gets the current weights, a fresh seed, and the steps that its prede
 import contextlib
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from headrace.actors.collect.collector import Collector, Job
 from headrace.actors.options import Context
 from headrace.actors.policy.inference import Inference
+from headrace.actors.policy.signature import Signature
 from headrace.actors.policy.weight_store import Address
 from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import ActorLostError, Failure
@@ -119,6 +121,7 @@ class Member(Worker, Generic[A]):
 
 class InferenceWorker(Member[Inference]):
     role = "inference"
+    signature: Signature
 
     def __init__(self, crew: "Crew", index: int, job: Job) -> None:
         super().__init__(crew, index)
@@ -133,13 +136,20 @@ class InferenceWorker(Member[Inference]):
         await self.ask(self.actor.call(Inference.setup), "set up")
 
     async def probe(self) -> None:
-        call = self.actor.call(Inference.probe, self._crew.collectors[0].ready.interface)
-        self._crew.signature = await self.ask(call, "try the policy")
+        crew, interface = self._crew, self._crew.collectors[0].ready.interface
+        if self._plan.exports:
+            requests = [size for each in crew.collectors for size in each.ready.groups]
+            call = self.actor.call(Inference.export, interface, requests)
+        else:
+            call = self.actor.call(Inference.probe, interface)
+        self.signature = await self.ask(call, "try the policy")
+        crew.signature = replace(self.signature, exported=None)  # For the collectors.
 
     async def connect(self) -> None:
         crew = self._crew
         self.store = await crew.stores.on(self.actor.node)
-        await self.ask(self.actor.call(Inference.start, self.store), "start")
+        signature = (crew.servers[0] if self._plan.exports == "once" else self).signature
+        await self.ask(self.actor.call(Inference.start, self.store, signature), "start")
         self._serves = True
         stepping = [each for each in crew.leaving if each.started and not each.ended]
         for collector in stepping + crew.collectors:
@@ -156,7 +166,8 @@ class InferenceWorker(Member[Inference]):
 
     async def restart(self) -> None:
         await self.launch()
-        await self.probe()
+        if self._plan.exports != "once":
+            await self.probe()
         await self.connect()
 
     async def heartbeat(self) -> None:
