@@ -86,8 +86,8 @@ class Plan:
     @property
     def modules(self) -> list[str]:
         """What its actors will import, as far as that can be done once for all."""
-        policy = ["headrace.actors.policy.policy"] * (self.policy is not None)
-        return [Job.__module__, *policy]
+        needs_torch = self.policy is not None and self.exports != "once"
+        return [Job.__module__, *["headrace.actors.policy.policy"] * needs_torch]
 
     @property
     def exports(self) -> Literal["once", "in each actor"] | None:
