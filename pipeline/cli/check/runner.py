@@ -22,7 +22,7 @@ from headrace.storage import checks
 HOST_PATHS = ("shared memory", "Ray")
 GPU_PATHS = ("pinned memory", "GPU storage", "GPU inference")
 _WORKER = (sys.executable, "-P", "-m", "headrace.cli.check")
-_HEAD_START = 0.2  # The share of the time that a path has its device to itself.
+_HEAD_START = 0.15  # The share of the time that a path has its device to itself.
 
 
 class Outcome(NamedTuple):

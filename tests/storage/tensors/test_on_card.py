@@ -102,6 +102,16 @@ async def test_keys_may_come_from_the_host_another_card_a_graph_or_a_narrower_ty
         assert_same((await all_rows(replay))[[5, 4, 3, 2, 1, 0]], data, but=["index"])
 
 
+async def test_a_first_call_in_inference_mode_spoils_no_later_one(device):
+    async with buffer(4, device=device) as replay:
+        for first, mode in ((0, torch.inference_mode), (4, torch.enable_grad)):
+            with mode():
+                await replay.extend(to(numbered(0, 4), device))
+                index = (await all_rows(replay))["index"]
+                await replay.update(index, to(new := numbered(first, first + 4), device))
+                assert_same(await replay.get(index), new, but=["index"])
+
+
 async def test_every_type_is_stored_selected_and_joined_on_a_card(device):
     raw = torch.arange(4 * 48, dtype=torch.uint8).view(4, 48)
     data = {
