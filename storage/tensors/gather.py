@@ -47,7 +47,7 @@ class DeviceGather:
         shares: list[tuple[Array, Words, cuda.Stream]] = []
         for home, columns in enumerate(self._allocations):
             if len(own := np.flatnonzero(homes == home)):
-                shares.append((real[own], out := {}, columns.stream))
+                shares.append((real[own], out := Words(), columns.stream))
                 columns.stream.run(
                     partial(self._select, columns, shards[own], slots[own], keys, out)
                 )
@@ -79,7 +79,8 @@ class DeviceGather:
         for shard in np.unique(shards).tolist():
             own = shards == shard
             numbers[own] = np.hsplit(self._refs[shard][key][slots[own]], 2)[is_next]
-        return (numbers + self._seats[shards, None] * pool.limit).ravel()
+        numbers += self._seats[shards, None] * pool.limit
+        return numbers.ravel()
 
     def _merge(self, shares: list[tuple[Array, Words, cuda.Stream]], count: int) -> Words:
         merged = {key: rows.new_zeros(count, rows.shape[1]) for key, rows in shares[0][1].items()}

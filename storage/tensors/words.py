@@ -20,7 +20,7 @@ def word_for(*nbytes: int) -> torch.dtype:
 
 
 def of_array(rows: Array, word: torch.dtype) -> torch.Tensor:
-    flat = np.require(rows, requirements="CWA").reshape(-1).view(np.uint8)
+    flat = np.require(rows, requirements=["C", "W", "A"]).reshape(-1).view(np.uint8)
     return torch.from_numpy(flat).view(word).view(len(rows), -1)
 
 
@@ -34,7 +34,8 @@ def typed(words: torch.Tensor, shape: tuple[int, ...], field: Field) -> torch.Te
 
 def sent(array: Array, device: torch.device) -> torch.Tensor:
     """Start copying positions, or other small arrays, to a device."""
-    return torch.from_numpy(np.require(array, requirements="CW")).to(device, non_blocking=True)
+    array = np.require(array, requirements=["C", "W"])
+    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 def _signed(tensor: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ class CheckError(Exception):
 
 
 def _images(states: Array) -> Array:
-    images = _IMAGES[states % len(_IMAGES)]
+    images: Array = _IMAGES[states % len(_IMAGES)]
     images[:, :8] = states.view(np.uint8).reshape(-1, 8)
     return images.reshape(-1, *_SHAPE)
 
