@@ -26,7 +26,7 @@ test-slow: install
 test-matrix:
 	$(PYTHON) tests/matrix.py
 
-# PYTEST=pytest uses an environment of your own, which needs no Ray.
+# PYTEST=pytest uses an environment of your own, which needs Ray only for `headrace check`.
 PYTEST ?= $(BIN)/pytest
 test-cuda: $(if $(findstring $(BIN),$(PYTEST)),install)
 	$(PYTEST) -m cuda

@@ -45,7 +45,7 @@ class Items:
         if len(self) == count:
             return [self]
         spans = [slice(first, first + count) for first in range(0, len(self), count)]
-        return [self.select(np.r_[span] if self.on_gpu else span) for span in spans]
+        return [self.select(span) for span in spans]
 
     def on_host(self) -> "Items":
         return Items(self.ids, self.masses, {k: on_host(v) for k, v in self.leaves.items()})
@@ -91,9 +91,9 @@ def _writable(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, np.ndarray) and not leaf.flags.writeable else leaf
 
 
-def _take(leaf: Any, places: Array) -> Any:
+def _take(leaf: Any, places: Array | slice) -> Any:
     if isinstance(leaf, np.ndarray):
         return leaf[places]
     from headrace.storage.tensors import words
 
-    return words.take(leaf, places)
+    return words.take(leaf, np.arange(len(leaf))[places])
