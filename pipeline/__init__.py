@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from headrace.buffer import ReplayBuffer
     from headrace.checkpoint import Checkpoint, read_checkpoint
     from headrace.evaluation import evaluate
+    from headrace.learner import Learner
     from headrace.mixing import Mix, mix
     from headrace.normalization import ReturnScale, RunningNorm
     from headrace.pipeline import Pipeline
@@ -78,6 +79,7 @@ __all__ = [
     "HeadraceError",
     "Hindsight",
     "Inline",
+    "Learner",
     "MissingKeyError",
     "Mix",
     "OptionError",
@@ -114,6 +116,7 @@ _MODULES = {
     "buffer": ("ReplayBuffer",),
     "checkpoint": ("Checkpoint", "read_checkpoint"),
     "evaluation": ("evaluate",),
+    "learner": ("Learner",),
     "mixing": ("Mix", "mix"),
     "normalization": ("ReturnScale", "RunningNorm"),
     "pipeline": ("Pipeline",),

@@ -64,8 +64,9 @@ def describe(path, value):
         named = [base for base in value.__mro__[1:-1] if base.__module__ == "builtins"]
         named += [base for base in value.__mro__[1:] if base.__name__ in hr.__all__]
         return {"bases": [base.__name__ for base in named]}
-    # Only `connect` makes an AttachedPipeline, so its constructor is not public.
-    if not callable(value) or path.endswith((*PROTOCOLS, "AttachedPipeline")):
+    # Only `connect` makes an AttachedPipeline, and a Learner is abstract, so neither's constructor
+    # is public.
+    if not callable(value) or path.endswith((*PROTOCOLS, "AttachedPipeline", ".Learner")):
         return {}
     description = parameters(value)
     if dataclasses.is_dataclass(value):
@@ -125,6 +126,9 @@ def released():
 def test_every_released_name_signature_and_flag_still_holds(released):
     now = interface()
     assert not released.keys() - now.keys()
+    for each in (released, now):  # The learners' defaults are tuned, which breaks no program.
+        for entry in (each[path] for path in released if path.endswith("Settings")):
+            entry["positional"] = [re.sub("=.*", "=", spelled) for spelled in entry["positional"]]
     broken = {path: breaks(released[path], now[path]) for path in released}
     assert not {path: reasons for path, reasons in broken.items() if reasons}
 

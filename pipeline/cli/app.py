@@ -10,8 +10,9 @@ import typer
 
 from headrace import __version__
 from headrace.cli.config import resolve
-from headrace.cli.options import GROUPS, Options, RunOptions, ServeOptions, value_type
-from headrace.cli.terminal import plain_errors
+from headrace.cli.options import GROUPS, Options, RunOptions, ServeOptions, options_of, value_type
+from headrace.cli.settings import settings_in
+from headrace.cli.terminal import log_to_stderr, plain_errors, print_result, stdout_to_stderr
 
 app = typer.Typer(
     help="Carry experience from Gymnasium environments to PyTorch learners.",
@@ -30,7 +31,7 @@ Config = Annotated[
 
 def _flags_of(kind: type[Options]) -> Callable[[Function], Function]:
     """Give a command, as its `**flags`, a flag for each option. One that isn't given is `None`."""
-    fields = sorted(dataclasses.fields(kind), key=lambda f: GROUPS.index(f.metadata["group"]))
+    fields = sorted(options_of(kind).values(), key=lambda f: GROUPS.index(f.metadata["group"]))
 
     def parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
         default = field.metadata["shown"] or field.default
@@ -45,8 +46,8 @@ def _flags_of(kind: type[Options]) -> Callable[[Function], Function]:
         )
 
     def decorate(command: Function) -> Function:
-        config = inspect.signature(command).parameters["config"]
-        command.__signature__ = inspect.Signature([config, *map(parameter, fields)])  # type: ignore[attr-defined]
+        *named, _ = inspect.signature(command).parameters.values()
+        command.__signature__ = inspect.Signature([*named, *map(parameter, fields)])  # type: ignore[attr-defined]
         return command
 
     return decorate
@@ -67,15 +68,35 @@ def _top(
     """Holds the flags that come before a command."""
 
 
-@app.command()
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 @_flags_of(RunOptions)
-def run(config: Config = None, **flags: Any) -> None:
-    """Train an agent: DQN for discrete actions, SAC for continuous ones."""
+def run(context: typer.Context, config: Config = None, **flags: Any) -> None:
+    """Train an agent with DQN, SAC, PPO or a learner of your own, whose settings are flags too."""
     with plain_errors(verbose=flags["verbose"]):
+        flags["settings"] = settings_in(context.args)
         options = resolve(RunOptions, flags, config)
         from headrace.cli.run import Run
 
         raise typer.Exit(Run(options).execute())
+
+
+@app.command("eval")
+def evaluate(
+    run_dir: Annotated[str, typer.Argument(help="The folder of a `headrace run`.")],
+    episodes: Annotated[int, typer.Option(min=1, max=100_000, help="Episodes to play.")] = 20,
+    seed: Annotated[int | None, typer.Option(min=0, help="Repeats the same episodes.")] = None,
+    video: Annotated[str | None, typer.Option(metavar="FILE", help="Film it, as .mp4.")] = None,
+    last: Annotated[bool, typer.Option("--last", help="The last policy, not the best.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show tracebacks.")] = False,
+) -> None:
+    """Score a run's best policy."""
+    with plain_errors(verbose=verbose):
+        from headrace.cli.evaluate import score
+
+        with log_to_stderr(verbose), stdout_to_stderr(json):
+            result = score(run_dir, episodes, seed, video, last)
+        print_result(result, as_json=json)
 
 
 @app.command()

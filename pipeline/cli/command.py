@@ -14,7 +14,7 @@ import headrace as hr
 from headrace.cli.config import expand
 from headrace.cli.factories import ATARI_FRAMES, EnvFactory
 from headrace.cli.folder import RunFolder, checkpoint_to_resume
-from headrace.cli.options import RunOptions, ServeOptions
+from headrace.cli.options import RunOptions, ServeOptions, env_arguments
 from headrace.cli.progress import Progress
 from headrace.cli.terminal import (
     Interruption,
@@ -27,6 +27,8 @@ from headrace.cli.terminal import (
 from headrace.cli.view import REFRESH_INTERVAL, display
 
 ItsOptions = TypeVar("ItsOptions", RunOptions, ServeOptions)
+
+_COMPILE: dict[str, Any] = {"none": False, "onnx": "onnx", "torch": True}
 
 
 class Command(ABC, Generic[ItsOptions]):
@@ -41,7 +43,7 @@ class Command(ABC, Generic[ItsOptions]):
     def __init__(self, options: ItsOptions) -> None:
         self.options: ItsOptions = options
         self.cwd = Path.cwd()  # Before any of the user's code can change it.
-        self.make_env = EnvFactory(options.env, str(self.cwd))
+        self.make_env = EnvFactory(options.env, str(self.cwd), env_arguments(options.env_kwargs))
         # The command's own envs and network are made as if in a lone collector.
         self.context = hr.Context(index=0, count=1, seed=options.seed)
         self.undo = contextlib.AsyncExitStack()
@@ -108,41 +110,40 @@ class Command(ABC, Generic[ItsOptions]):
             self._events = SummaryWriter(str(self.folder.path), flush_secs=10)
             self.undo.callback(self._events.close)
 
-    def log(self, scalars: dict[str, float | None]) -> None:
+    def log(self, scalars: dict[str, float | None], steps: int) -> None:
         """Write figures for TensorBoard, if there is a run folder."""
         for tag, value in scalars.items():
             if self._events and value is not None:
-                self._events.add_scalar(tag, value, self.progress.stats.steps)
+                self._events.add_scalar(tag, value, steps)
 
-    def build_pipeline(self, sizes: Any, min_size: int, **more: Any) -> hr.Pipeline:
-        """`sizes` has the options whose defaults depend on the command, or on its learner."""
+    def build_buffer(self, min_size: int, samples_per_insert: float | None) -> hr.ReplayBuffer:
         options = self.options
         stacks_frames = self.make_env.is_atari and options.compact is not False
         frame_stack = options.frame_stack or (ATARI_FRAMES if stacks_frames else 1)
         prioritized = hr.Prioritized(alpha=options.alpha, beta=options.beta)
-        buffer = hr.ReplayBuffer(
+        return hr.ReplayBuffer(
             options.capacity,
             shards=options.shards,
             sampler=prioritized if options.prioritized else hr.Uniform(),
             min_size=min_size,
             seed=options.seed,
-            samples_per_insert=sizes.samples_per_insert,
+            samples_per_insert=samples_per_insert,
             device=options.buffer_device,
             directory=options.buffer_directory and self.cwd / expand(options.buffer_directory),
             compact=frame_stack > 1 if options.compact is None else options.compact,
             frame_stack=frame_stack,
         )
+
+    def build_pipeline(self, **more: Any) -> hr.Pipeline:
+        """`more` has the arguments that depend on the command, or on its learner."""
+        options = self.options
         return hr.Pipeline(
             self.make_env,
-            buffer=buffer,
             num_collectors=options.num_collectors,
-            envs_per_collector=sizes.envs_per_collector,
-            rollout_length=sizes.rollout_length,
             inference=options.inference,
             total_steps=options.total_steps,
-            random_steps=sizes.random_steps,
             seed=options.seed,
-            acting=hr.Acting(device=options.policy_device),
+            acting=hr.Acting(device=options.policy_device, compile=_COMPILE[options.compile]),
             max_restarts=options.max_restarts,
             step_timeout=options.step_timeout,
             restore_from=checkpoint_to_resume(options, self.cwd),
@@ -160,7 +161,7 @@ class Command(ABC, Generic[ItsOptions]):
                 while not work.done():
                     await asyncio.wait([work], timeout=REFRESH_INTERVAL)
                     self.progress.add(await self.pipe.stats())
-                    self.log(self.progress.scalars)
+                    self.log(self.progress.scalars, self.progress.stats.steps)
                     redraw()
                     if not work.done() and time.monotonic() - saved >= interval:
                         await self.save()

@@ -3,10 +3,11 @@
 import dataclasses
 import difflib
 import io
+import json
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +15,15 @@ import tomli_w
 import webencodings
 
 from headrace import OptionError
-from headrace.cli.options import Options, RunOptions, ServeOptions, check, value_type
+from headrace.cli.options import (
+    Given,
+    Options,
+    RunOptions,
+    ServeOptions,
+    check,
+    options_of,
+    value_type,
+)
 
 LARGEST_CONFIG = 1_000_000
 SAVED_CONFIG = "config.toml"
@@ -34,37 +43,68 @@ def expand(path: str | Path) -> Path:
 def resolve(kind: type[AnyOptions], flags: Mapping[str, Any], config: Path | None) -> AnyOptions:
     """Flags win over the config file, which wins over a resumed run's own options."""
     values = read(kind, config) if config else {}
-    values |= {name: value for name, value in flags.items() if value is not None}
+    values = _merged(values, {name: value for name, value in flags.items() if value is not None})
     if resume := values.get("resume"):
-        folder = expand(resume)
-        if not (folder / SAVED_CONFIG).is_file():
-            raise OptionError(f"Can't resume {resume}: it isn't a folder with a {SAVED_CONFIG}.")
-        values = read(kind, folder / SAVED_CONFIG) | {"run_dir": resume} | values
+        values = _merged(saved_in(kind, resume, "resume") | {"run_dir": resume}, values)
     return kind(**values)
 
 
+def saved_in(kind: type[Options], folder: str, purpose: str) -> dict[str, Any]:
+    """The options of the run in this folder."""
+    if not (path := expand(folder) / SAVED_CONFIG).is_file():
+        raise OptionError(f"Can't {purpose} {folder}: it isn't a folder with a {SAVED_CONFIG}.")
+    return read(kind, path)
+
+
 def read(kind: type[Options], path: Path) -> dict[str, Any]:
-    """Read and check a TOML file. Every error names the file."""
-    fields = {field.name: field for field in dataclasses.fields(kind)}
+    """Read and check a TOML file. Every error names the file.
+
+    For `run`, keys that are no command's options are left for the learner, as `settings`.
+    """
+    fields, values, settings = options_of(kind), {}, {}
     try:
-        values = _parse(_text(path))
-        for key, value in values.items():
-            if key not in fields:
-                raise OptionError(_unknown(key, value, list(fields)))
-            if value_type(fields[key]) is int and isinstance(value, float) and value.is_integer():
-                values[key] = int(value)  # As in `total_steps = 1e6`.
-            check(fields[key], values[key])
+        for key, value in _parse(_text(path)).items():
+            if key in fields:
+                values[key] = _value(fields[key], value)
+                continue
+            _refuse_misplaced(key, value)
+            if kind is not RunOptions:
+                raise OptionError(unknown_key(key, fields))
+            settings[key] = Given(value, path)
     except OSError as error:
         raise OptionError(f"Can't read the config {path}: {error.strerror}.") from None
     except OptionError as error:
         raise OptionError(f"{path}: {error}") from None
-    return values
+    return values | ({"settings": settings} if settings else {})
 
 
 def to_toml(options: Options) -> str:
     """The options that are set, as `read` takes them."""
     saved = {name: value for name, value in vars(options).items() if name not in _NOT_SAVED}
+    saved |= {name: given.value for name, given in saved.pop("settings", {}).items()}
     return tomli_w.dumps({name: value for name, value in saved.items() if value is not None})
+
+
+def unknown_key(key: str, known: Collection[str]) -> str:
+    return f"unknown key {key!r}. Did you mean {nearest(key, known)!r}?"
+
+
+def nearest(name: str, known: Collection[str]) -> str:
+    return difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)[0]
+
+
+def _merged(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    settings = earlier.get("settings", {}) | later.get("settings", {})
+    return earlier | later | ({"settings": settings} if settings else {})
+
+
+def _value(field: dataclasses.Field[Any], value: Any) -> Any:
+    if value_type(field) is int and isinstance(value, float) and value.is_integer():
+        value = int(value)  # As in `total_steps = 1e6`.
+    if field.name == "env_kwargs" and isinstance(value, dict):
+        value = json.dumps(value, default=str)  # Dates are all that TOML has and JSON lacks.
+    check(field, value)
+    return value
 
 
 def _text(path: Path) -> str:
@@ -90,11 +130,9 @@ def _parse(text: str) -> dict[str, Any]:
         raise OptionError(f"this isn't valid TOML. {error}{line}") from None
 
 
-def _unknown(key: str, value: object, known: list[str]) -> str:
+def _refuse_misplaced(key: str, value: object) -> None:
     if isinstance(value, dict):
-        return f"unknown table [{key}]. Options go at the top level, as in: seed = 1"
+        raise OptionError(f"unknown table [{key}]. Options go at the top level, as in: seed = 1")
     for command, kind in _COMMANDS.items():
-        if key in (field.name for field in dataclasses.fields(kind)):
-            return f"the key {key!r} is an option of `headrace {command}` only."
-    (nearest,) = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)
-    return f"unknown key {key!r}. Did you mean {nearest!r}?"
+        if key in options_of(kind):
+            raise OptionError(f"the key {key!r} is an option of `headrace {command}` only.")

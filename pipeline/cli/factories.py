@@ -11,7 +11,7 @@ import inspect
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,20 +32,22 @@ class EnvFactory:
 
     name: str
     folder: str
+    arguments: Mapping[str, Any]
 
     @property
     def is_atari(self) -> bool:
         return _ATARI_ID.fullmatch(self.name) is not None
 
     def __call__(self, context: "hr.Context") -> Any:
-        with _users_code(self.folder, f"env {self.name!r}"):
+        with users_code(self.folder, f"env {self.name!r}"):
             if self.is_atari:
                 return self._atari()
             _, colon, last = self.name.partition(":")
             if colon and all(map(str.isidentifier, last.split("."))):
-                env = _call(self.name, context=context)
+                function = find(self.name)
+                env = function(**self.arguments, **taken_by(function, {"context": context}))
             else:
-                env = gym.make(self.name)
+                env = gym.make(self.name, **self.arguments)
             if not isinstance(env, gym.Env | gym.vector.VectorEnv):
                 raise TypeError(f"it gave a {type(env).__name__}, not a Gymnasium env")
             return env
@@ -54,7 +56,7 @@ class EnvFactory:
         """The usual preprocessing: every fourth frame, grey, 84 by 84, in stacks of four."""
         ale_py = importlib.import_module("ale_py")
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-        env = AtariPreprocessing(gym.make(self.name, frameskip=1))
+        env = AtariPreprocessing(gym.make(self.name, **{"frameskip": 1, **self.arguments}))
         return FrameStackObservation(env, ATARI_FRAMES)
 
 
@@ -68,13 +70,13 @@ class PolicyFactory:
     action_space: gym.Space[Any]
 
     def __call__(self, context: "hr.Context") -> Any:
-        with _users_code(self.folder, f"policy {self.name!r}"):
-            policy = _call(
-                self.name,
-                context=context,
-                observation_space=self.observation_space,
-                action_space=self.action_space,
-            )
+        with users_code(self.folder, f"policy {self.name!r}"):
+            function = find(self.name)
+            spaces = {
+                "observation_space": self.observation_space,
+                "action_space": self.action_space,
+            }
+            policy = function(**taken_by(function, {"context": context, **spaces}))
             if not callable(policy):
                 raise TypeError(f"it gave a {type(policy).__name__}, not a module")
             return policy
@@ -87,8 +89,13 @@ def spaces_of(env: Any) -> tuple[gym.Space[Any], gym.Space[Any]]:
     return env.observation_space, env.action_space
 
 
-def _call(name: str, **offered: Any) -> Any:
-    """Call `module:function` with those arguments that it takes."""
+def longest_episode(env: Any) -> int:
+    """Where an evaluation cuts an episode off, as a greedy policy can walk in a circle for ever."""
+    return max(getattr(env.spec, "max_episode_steps", None) or 0, 10_000)
+
+
+def find(name: str) -> Any:
+    """The function or class `module:name`."""
     module, _, attribute = name.partition(":")
     if not attribute or "/" in module:
         raise ValueError("expected module:function, as in my_package.my_module:make")
@@ -96,12 +103,17 @@ def _call(name: str, **offered: Any) -> Any:
     function: Any = functools.reduce(getattr, attribute.split("."), imported)
     if not callable(function):
         raise TypeError(f"{attribute} is a {type(function).__name__}, not a function or class")
+    return function
+
+
+def taken_by(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the arguments that the function names."""
     wanted = inspect.signature(function).parameters
-    return function(**{key: value for key, value in offered.items() if key in wanted})
+    return {key: value for key, value in offered.items() if key in wanted}
 
 
 @contextlib.contextmanager
-def _users_code(folder: str, what: str) -> Iterator[None]:
+def users_code(folder: str, what: str) -> Iterator[None]:
     """Import from `folder`, and turn whatever is raised into one line that says what to do."""
     if folder not in sys.path:
         sys.path.insert(0, folder)
@@ -110,7 +122,7 @@ def _users_code(folder: str, what: str) -> Iterator[None]:
             warnings.filterwarnings("ignore", ".*is out of date")  # Or once for each env.
             yield
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
+        cause = f"{type(error).__name__}: {error}".removeprefix("OptionError: ")
         if isinstance(error, ImportError | gym.error.DependencyNotInstalled):
             for package, extra in _EXTRAS.items():
                 if re.search(rf"\b{package}\b", str(error), re.IGNORECASE):

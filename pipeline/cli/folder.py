@@ -1,15 +1,18 @@
-"""The folder that holds a run's options, checkpoint, policy and TensorBoard events."""
+"""The folder that holds a run's options, checkpoint, policies and TensorBoard events."""
 
+import contextlib
+import io
 import itertools
 import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 
-from headrace import DiskError, OptionError
+from headrace import CheckpointError, DiskError, OptionError
 from headrace.cli.config import SAVED_CONFIG, expand, to_toml
 from headrace.cli.options import Options
 
@@ -27,19 +30,43 @@ class RunFolder:
         self.path = cwd / self.shown
         self.checkpoint = self.path / "checkpoint"
         self.policy = self.path / "policy.pt"
+        self.best = self.path / "best.pt"
+        self.best_record = self.path / "best.json"
 
     def save_options(self, options: Options) -> None:
         (self.path / SAVED_CONFIG).write_text(to_toml(options), encoding="utf-8")
 
-    def save_policy(self, weights: Mapping[str, torch.Tensor]) -> None:
-        """Replace the policy's file in one step. A link to it stays, and so does its mode."""
-        policy = self.policy.resolve()
-        partial = policy.with_name(f"{policy.name}.partial")
-        with partial.open("wb") as file:
-            if policy.exists():
-                shutil.copymode(policy, partial)
-            torch.save(weights, file)
-        partial.replace(policy)
+    @property
+    def best_or_last(self) -> Path:
+        """The folder of a run that was never evaluated, or of version 0.1.0, has no best policy."""
+        return self.best if self.best.exists() else self.policy
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Replace a file in one step. A link to it stays, and so does its mode."""
+    path = path.resolve()
+    partial = path.with_name(f"{path.name}.partial")
+    with partial.open("wb") as file:
+        if path.exists():
+            shutil.copymode(path, partial)
+        yield file
+    partial.replace(path)
+
+
+def save_weights(weights: Mapping[str, torch.Tensor], path: Path) -> None:
+    with replacing(path) as file:
+        torch.save(weights, file)
+
+
+def load_weights(path: Path) -> dict[str, torch.Tensor]:
+    """Read a state dict, and run no code."""
+    data = path.read_bytes()
+    try:
+        weights: dict[str, torch.Tensor] = torch.load(io.BytesIO(data), "cpu", weights_only=True)
+    except Exception as error:
+        raise CheckpointError(f"{path} is damaged, or isn't a state dict.") from error
+    return weights
 
 
 def checkpoint_to_resume(options: Options, cwd: Path) -> Path | None:

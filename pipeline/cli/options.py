@@ -6,10 +6,13 @@ runs, and refuse a slip of the keyboard before anything is built. Nothing here i
 
 import dataclasses
 import functools
+import json
 import math
 import types
 import typing
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from headrace import OptionError
@@ -29,10 +32,21 @@ tuned = functools.partial(option, None, shown="the learner's")
 
 
 @dataclass(frozen=True)
+class Given:
+    """A learner's setting: its value in the config `file`, or else the words after its flag."""
+
+    value: Any
+    file: Path | None = dataclasses.field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
 class Options:
     """What `run` and `serve` share. Types and ranges are checked when it is made."""
 
     env: str = option("CartPole-v1", ENV, "A Gymnasium id, or module:function that makes an env.")
+    env_kwargs: str | None = option(
+        None, ENV, """The env's arguments as JSON, such as '{"is_slippery": false}'."""
+    )
     seed: int = option(0, ENV, "Seeds the envs, the policy and sampling.", least=0, most=2**32 - 1)
 
     num_collectors: int = option(2, COLLECTION, "Processes that step envs.", least=1, most=10_000)
@@ -40,6 +54,9 @@ class Options:
         "local", COLLECTION, "Run the policy in each collector, or batched in one actor."
     )
     policy_device: str = option("cpu", COLLECTION, "Where the actors run the policy.")
+    compile: Literal["none", "onnx", "torch"] = option(
+        "none", COLLECTION, "Run the actors' policy through ONNX Runtime or torch.compile."
+    )
     max_restarts: int = option(3, COLLECTION, "Restarts before a failure is final.", least=0)
     step_timeout: float = option(120.0, COLLECTION, "Seconds until a step counts as hung.", above=0)
 
@@ -68,16 +85,19 @@ class Options:
     )
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            check(field, getattr(self, field.name))
+        for name, field in options_of(type(self)).items():
+            check(field, getattr(self, name))
         if self.runtime == "inline" and self.address is not None:
             raise OptionError("address names a Ray cluster, which runtime 'inline' doesn't use.")
 
 
 @dataclass(frozen=True)
 class RunOptions(Options):
-    """The options of `headrace run`."""
+    """The options of `headrace run`. `settings` are the learner's that aren't among them."""
 
+    learner: str | None = option(
+        None, LEARNER, "dqn, sac, ppo, or module:Class of your own.", shown="by the action space"
+    )
     policy: str | None = option(
         None, ENV, "module:function that makes the network to train.", shown="an MLP or a CNN"
     )
@@ -105,6 +125,7 @@ class RunOptions(Options):
         None, FILES, "Folder for the checkpoint, policy and logs.", shown="runs/ENV-TIME"
     )
     name: str | None = option(None, RUNTIME, "A name for `headrace status`.")
+    settings: Mapping[str, Given] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -136,6 +157,30 @@ class ServeOptions(Options):
             raise OptionError("Other programs can't attach to runtime 'inline'. Use 'ray'.")
 
 
+def options_of(kind: type[Options]) -> dict[str, dataclasses.Field[Any]]:
+    """The fields that are flags."""
+    return {field.name: field for field in dataclasses.fields(kind) if field.metadata}
+
+
+# The options that are settings of the learner, if it has one of that name.
+TUNED = [
+    name for name, f in options_of(RunOptions).items() if f.metadata["shown"] == "the learner's"
+]
+
+
+def env_arguments(text: str | None) -> dict[str, Any]:
+    """The keyword arguments in `env_kwargs`."""
+    try:
+        arguments = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise OptionError(
+            f"""env_kwargs must be a JSON object, as in '{{"is_slippery": false}}', not {text!r}."""
+        )
+    return arguments
+
+
 def value_type(field: dataclasses.Field[Any]) -> Any:
     """An option's type, without its `| None`."""
     optional = isinstance(field.type, types.UnionType)
@@ -154,16 +199,27 @@ def check(field: dataclasses.Field[Any], value: object) -> None:
     """Raise `OptionError` unless the option can take this value."""
     if value is not None and (wanted := _fault(field, value)):
         raise OptionError(f"{field.name} must be {wanted}, not {value!r}.")
+    if field.name == "env_kwargs":
+        env_arguments(typing.cast(str | None, value))
+
+
+def type_fault(kind: Any, value: Any) -> str | None:
+    """What the value should have been, if it isn't of this type."""
+    if typing.get_origin(kind) is Literal:
+        choices = typing.get_args(kind)
+        return None if value in choices else " or ".join(map(repr, choices))
+    if kind not in _KINDS:
+        return f"set in the code, because a flag or a config can't give a {kind}"
+    words, accepted = _KINDS[kind]
+    wrong = type(value) not in accepted or (isinstance(value, float) and math.isnan(value))
+    return words if wrong else None
 
 
 def _fault(field: dataclasses.Field[Any], value: Any) -> str | None:
     """What the value should have been, if it is wrong."""
     kind = value_type(field)
-    if choices := typing.get_args(kind):
-        return None if value in choices else " or ".join(map(repr, choices))
-    words, accepted = _KINDS[kind]
-    if type(value) not in accepted or (isinstance(value, float) and math.isnan(value)):
-        return words
+    if wanted := type_fault(kind, value):
+        return wanted
     if kind is str and (not value.strip() or "\0" in value):
         return "some text"
     least, above, most = map(field.metadata.get, ("least", "above", "most"))

@@ -1,126 +1,135 @@
-"""`headrace run`: a learner's loop around a pipeline."""
+"""`headrace run`: a learner's loop around a pipeline, with evaluations beside it."""
 
+import asyncio
 import contextlib
-import copy
-import dataclasses
 import time
 
+import numpy as np
 import torch
-from torch import Tensor, nn
 
 import headrace as hr
+from headrace.cli.best import Best
 from headrace.cli.command import Command
-from headrace.cli.factories import PolicyFactory, spaces_of
-from headrace.cli.folder import RunFolder, create_folder
+from headrace.cli.factories import longest_episode, spaces_of
+from headrace.cli.folder import RunFolder, create_folder, save_weights
+from headrace.cli.learner import Replay, build
 from headrace.cli.options import RunOptions
+from headrace.cli.snapshots import Snapshot, snapshot, snapshot_with
 from headrace.cli.terminal import Result, note
-from headrace.learners import DQNSettings, Learner, make_learner
-from headrace.learners.evaluation import Evaluator
-from headrace.learners.state import flat_state, load_flat_state
+from headrace.cli.training import Training
+from headrace.learners.state import load_state, state_of
 
-_UPDATES_PER_VERSION = 16
-_UPDATES_PER_EVALUATION = 200
-_TRAINING_PER_EVALUATION = 4  # Train at least this many times as long as evaluating took.
+# The pause after an evaluation, as a multiple of its length. Inline, it competes for the GIL.
+_REST = {"ray": 1, "inline": 4}
 _CUSTOMARY_TARGETS = {"Pendulum-v1": -200.0}  # Gymnasium gives it no threshold.
 
 
 class Run(Command[RunOptions]):
-    """Trains until the target, the budget or a signal, and saves the policy evaluated last."""
+    """Trains until the target, the budget or a signal. Keeps the best and the last policy."""
 
     name = "run"
     folder: RunFolder
     _stopped_by = "signal"
-    _evaluated: dict[str, Tensor] | None = None
+    _evaluated: Snapshot | None = None
 
     def prepare(self) -> None:
         options = self.options
         torch.set_num_threads(options.threads)
         torch.manual_seed(options.seed)
-        self._evaluator = Evaluator(
-            lambda: self.make_env(self.context), options.eval_episodes, options.seed
+        with contextlib.closing(self.make_env(self.context)) as env:
+            spaces, self._spec, self._max_steps = spaces_of(env), env.spec, longest_episode(env)
+        self._built = built = build(options, *spaces, self.cwd)
+        self._learner, self.options, feeding = built.learner, built.options, built.feeding
+        source: dict[str, object] = {"max_policy_lag": 0}
+        if isinstance(feeding, Replay):
+            min_size = min(max(feeding.random_steps, feeding.batch_size), options.capacity)
+            buffer = self.build_buffer(min_size, feeding.samples_per_insert)
+            source = {"buffer": buffer, "random_steps": feeding.random_steps}
+        self.pipe = self.build_pipeline(
+            policy=self._learner.policy,
+            envs_per_collector=feeding.envs_per_collector,
+            rollout_length=feeding.rollout_length,
+            **source,
         )
-        self.undo.callback(self._evaluator.close)
-        self._learner = self._build_learner()
-        settings = self._learner.settings
-        min_size = min(max(settings.random_steps, settings.batch_size), options.capacity)
-        self.pipe = self.build_pipeline(settings, min_size, policy=self._learner.policy)
         self.title = f"{type(self._learner).__name__} on {options.env}"
         self.folder = create_folder(options.run_dir, options, self.cwd)
         note(f"Starting {options.env}. Files go to {self.folder.shown}")
 
     def begin(self) -> None:
-        if self.options.resume:
-            load_flat_state(self._learner, self.pipe.restored_extra)
-        target, spec = self.options.target_return, self._evaluator.spec
+        options, spec = self.options, self._spec
+        resumed = RunFolder(options.resume, self.cwd) if options.resume else None
+        updates = load_state(self._learner, self.pipe.restored_extra) if resumed else 0
+        self._training = Training(self._built, self.pipe, self.progress, updates)
+        self._best = Best(self.folder, options, resumed)
+        self._seeds = np.random.default_rng([options.seed, updates])
+        target = options.target_return
         if target is None and spec is not None:
             target = _CUSTOMARY_TARGETS.get(spec.id, spec.reward_threshold)
         self.progress.target_return = target
         super().begin()
 
     async def work(self) -> None:
-        pipe, learner, settings = self.pipe, self._learner, self._learner.settings
-        batches = pipe.batches(
-            settings.batch_size, n_step=settings.n_step, gamma=settings.gamma, device=learner.device
-        )
-        evaluate_after = 0.0
-        async with contextlib.aclosing(batches):
-            async for batch in batches:
-                error, self.progress.metrics = learner.update(batch)
-                if self.options.prioritized:
-                    await pipe.update_priority(batch["index"], error + 1e-6)
-                updates = int(learner.updates)
-                if updates % _UPDATES_PER_VERSION == 0:
-                    await pipe.update_policy(learner.policy)
-                if updates % _UPDATES_PER_EVALUATION == 0 and time.monotonic() >= evaluate_after:
-                    began = time.monotonic()
-                    # A second, fresh evaluation is the one reported: the first was picked for
-                    # being high.
-                    if await self._reaches_target() and await self._reaches_target():
-                        self._stopped_by = "target"
-                        return
-                    ended = time.monotonic()
-                    evaluate_after = ended + _TRAINING_PER_EVALUATION * (ended - began)
-        await self._reaches_target()
-        self._stopped_by = "budget"
+        if (earlier := self._best.unscored) is not None:
+            policy, steps = snapshot_with(self._learner, earlier), self.progress.stats.steps
+            self._best.offer(earlier, await self._mean_return(policy, steps), steps)
+        training = asyncio.create_task(self._training.run())
+        reaching = asyncio.create_task(self._evaluate_until_target())
+        try:
+            done, _ = await asyncio.wait([training, reaching], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            training.cancel()
+            reaching.cancel()
+            await asyncio.gather(training, reaching, return_exceptions=True)
+        for task in done:
+            task.result()
+        if reaching not in done:
+            await self._reaches_target()
+        self._stopped_by = "target" if reaching in done else "budget"
 
     async def save(self) -> None:
-        self.folder.save_policy(self._evaluated or self._weights())
-        await self.pipe.save(self.folder.checkpoint, extra=flat_state(self._learner))
+        if self._best.unscored is None:
+            save_weights((self._evaluated or snapshot(self._learner)).saved, self.folder.policy)
+        extra = state_of(self._learner, self._training.updates)
+        await self.pipe.save(self.folder.checkpoint, extra=extra)
 
     def result(self, stats: hr.PipelineStats) -> Result:
+        best = self._best.mean_return
         return {
             "learner": type(self._learner).__name__,
             "stopped_by": self._stopped_by,
             "eval_return": self.progress.eval_return,
-            "updates": int(self._learner.updates),
+            "best_return": best,
+            "updates": self._training.updates,
             "policy": str(self.folder.shown / self.folder.policy.name),
+            "best_policy": None if best is None else str(self.folder.shown / self.folder.best.name),
         }
 
-    def _build_learner(self) -> Learner:
-        options, spaces, network = self.options, spaces_of(self._evaluator.envs), None
-        try:
-            torch.empty(0, device=options.device)
-        except (RuntimeError, AssertionError, ImportError) as error:
-            cause = str(error).splitlines()[0]
-            raise hr.OptionError(f"The device {options.device!r} can't be used: {cause}") from error
-        if options.policy is not None:
-            network = PolicyFactory(options.policy, str(self.cwd), *spaces)(self.context)
-            if not isinstance(network, nn.Module):
-                raise hr.OptionError(
-                    f"To be trained, {options.policy!r} must give a torch.nn.Module."
-                )
-        # The options that are settings of one learner are settings of both.
-        names = {field.name for field in dataclasses.fields(DQNSettings)}
-        given = {name: value for name, value in vars(options).items() if value is not None}
-        settings = {name: given[name] for name in names & given.keys()}
-        return make_learner(*spaces, network, options.device, **settings)
+    async def _evaluate_until_target(self) -> None:
+        published, rest = self._training.published, 0  # The first one starts an actor too.
+        while True:
+            began = time.monotonic()
+            published.clear()
+            if await self._reaches_target():
+                return
+            await asyncio.sleep(rest * (time.monotonic() - began))
+            await published.wait()
+            rest = _REST[self.options.runtime]
 
     async def _reaches_target(self) -> bool:
-        progress = self.progress
-        progress.eval_return = await self._evaluator.mean_return(self._learner)
-        self._evaluated = self._weights()
-        self.log({"return/eval": progress.eval_return})
-        return progress.target_return is not None and progress.eval_return >= progress.target_return
+        policy, target = snapshot(self._learner), self.progress.target_return
+        steps = (await self.pipe.stats()).steps
+        mean = await self._mean_return(policy, steps)
+        if target is not None and mean >= target:
+            # A second, fresh evaluation counts, because the first was picked for being high.
+            mean = await self._mean_return(policy, steps)
+        self._evaluated, self.progress.eval_return = policy, mean
+        self._best.offer(policy.saved, mean, steps)
+        return target is not None and mean >= target
 
-    def _weights(self) -> dict[str, Tensor]:
-        return copy.deepcopy(self._learner.policy.network).cpu().state_dict()
+    async def _mean_return(self, policy: Snapshot, steps: int) -> float:
+        seed = int(self._seeds.integers(2**30))
+        played = await self.pipe.evaluate(
+            self.options.eval_episodes, weights=policy.greedy, seed=seed, max_steps=self._max_steps
+        )
+        self.log({"return/eval": played.mean_return}, steps)
+        return played.mean_return

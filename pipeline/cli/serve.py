@@ -24,7 +24,12 @@ class Serve(Command[ServeOptions]):
             factory = PolicyFactory(options.policy, str(self.cwd), *spaces)
             factory(self.context)
         self.pipe = self.build_pipeline(
-            options, options.min_size, policy_factory=factory, max_policy_lag=options.max_policy_lag
+            policy_factory=factory,
+            buffer=self.build_buffer(options.min_size, options.samples_per_insert),
+            envs_per_collector=options.envs_per_collector,
+            rollout_length=options.rollout_length,
+            random_steps=options.random_steps,
+            max_policy_lag=options.max_policy_lag,
         )
         self.title = f"Serving {options.env} as {options.name}"
         if options.run_dir:

@@ -1,18 +1,35 @@
-"""The small learners behind `headrace run`: DQN for discrete actions, SAC for continuous ones."""
+"""The learners that come with `headrace run`. Each is an `hr.Learner`, as a user's own is."""
 
 from typing import Any
 
-import numpy as np
 from gymnasium import Space, spaces
 from torch import nn
 
 from headrace import OptionError
+from headrace.learner import Learner
 from headrace.learners.dqn import DQN, DQNSettings
-from headrace.learners.sac import SAC, SACSettings
+from headrace.learners.ppo import PPO, PPOSettings
+from headrace.learners.sac import SAC, SACSettings, is_bounded_box
 
-__all__ = ["DQN", "SAC", "DQNSettings", "Learner", "SACSettings", "make_learner"]
+__all__ = [
+    "DQN",
+    "PPO",
+    "SAC",
+    "DQNSettings",
+    "Learner",
+    "PPOSettings",
+    "SACSettings",
+    "make_learner",
+]
 
-Learner = DQN | SAC
+BUILT_IN: dict[str, type[Learner]] = {"dqn": DQN, "sac": SAC, "ppo": PPO}
+
+
+def default_for(action_space: Space[Any]) -> str:
+    """The name of the learner that `headrace run` picks."""
+    if isinstance(action_space, spaces.Discrete):
+        return "dqn"
+    return "sac" if is_bounded_box(action_space) else "ppo"
 
 
 def make_learner(
@@ -21,8 +38,8 @@ def make_learner(
     network: nn.Module | None = None,
     device: str = "cpu",
     **settings: Any,
-) -> Learner:
-    """Build the learner that suits the action space.
+) -> DQN | SAC:
+    """Build the off-policy learner that suits the action space.
 
     Args:
         observation_space: One env's observations.
@@ -36,14 +53,10 @@ def make_learner(
     """
     if isinstance(action_space, spaces.Discrete):
         return DQN(observation_space, action_space, DQNSettings(**settings), network, device)
-    if (
-        isinstance(action_space, spaces.Box)
-        and action_space.is_bounded()
-        and np.issubdtype(action_space.dtype, np.floating)
-    ):
+    if is_bounded_box(action_space):
         return SAC(observation_space, action_space, SACSettings(**settings), network, device)
     raise OptionError(
-        f"No built-in learner acts in {action_space}: DQN needs a Discrete space, and SAC a Box of "
-        "floats with finite bounds. Wrap the env, or collect with `headrace serve` and attach a "
-        "learner of your own."
+        f"Neither DQN nor SAC acts in {action_space}: DQN needs a Discrete space, and SAC a Box of "
+        "floats with finite bounds. Use PPO, wrap the env, or collect with `headrace serve` and "
+        "attach a learner of your own."
     )

@@ -8,13 +8,21 @@ from gymnasium import Space, spaces
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from headrace.learners.networks import Observations, default_network
+from headrace import OptionError
+from headrace.learners.networks import check_network, default_network, is_greedy
+from headrace.learners.novelty import Novelty
+from headrace.learners.observations import Observations
 from headrace.learners.off_policy import OffPolicyLearner, Settings, descend, td_loss, td_target
+from headrace.storage import checks
 
 
 @dataclass(frozen=True)
 class DQNSettings(Settings):
-    """Epsilon falls from 1 to `final_epsilon` over `exploration_updates` updates."""
+    """Epsilon falls from 1 to `final_epsilon` over `exploration_updates` updates.
+
+    `novelty` is the bonus for a new observation, as a multiple of the mean size of a reward. It
+    makes an agent leave its valley where every step costs the same.
+    """
 
     final_epsilon: float = 0.05
     exploration_updates: int = 2_000
@@ -22,15 +30,28 @@ class DQNSettings(Settings):
     random_steps: int = 1_000
     envs_per_collector: int = 8
     rollout_length: int = 32
+    novelty: float = 6.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.number("final_epsilon", self.final_epsilon, maximum=1)
+        checks.number("novelty", self.novelty)
+        checks.whole("exploration_updates", self.exploration_updates)
 
 
 class Dueling(nn.Module):
     """Reads outputs as the state's value, then each action's advantage (Wang et al., 2016)."""
 
-    def forward(self, outputs: Tensor) -> Tensor:
-        value, advantage = outputs[:, :1], outputs[:, 1:]
+    mixture: Tensor
+
+    def __init__(self, actions: int) -> None:
+        super().__init__()
         # Values are much larger than the gaps between actions, so they get a coarser scale.
-        return 10 * value + advantage - advantage.mean(dim=1, keepdim=True)
+        value, centred = torch.full((1, actions), 10.0), torch.eye(actions) - 1 / actions
+        self.register_buffer("mixture", torch.cat([value, centred]), persistent=False)
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        return outputs @ self.mixture
 
 
 class EpsilonGreedy(nn.Module):
@@ -45,10 +66,12 @@ class EpsilonGreedy(nn.Module):
         self.register_buffer("epsilon", torch.tensor(1.0))
 
     def forward(self, observations: Observations) -> Tensor:
+        if is_greedy():
+            return self.greedy(observations)
         values: Tensor = self.network(observations)
         best = values.argmax(dim=1)
-        explore = torch.rand(len(best), device=best.device) < self.epsilon
-        return self.first_action + torch.randint_like(best, values.shape[1]).where(explore, best)
+        explore = torch.rand_like(values[:, 0]) < self.epsilon
+        return self.first_action + torch.rand_like(values).argmax(dim=1).where(explore, best)
 
     def greedy(self, observations: Observations) -> Tensor:
         """The actions of highest value."""
@@ -59,29 +82,33 @@ class EpsilonGreedy(nn.Module):
 class DQN(OffPolicyLearner):
     """Trains `network`, which gives each action's value: `[batch, actions]`."""
 
+    Settings = DQNSettings
     settings: DQNSettings
+    policy: EpsilonGreedy
 
     def __init__(
         self,
         observation_space: Space[Any],
-        action_space: spaces.Discrete[Any],
+        action_space: Space[Any],
         settings: DQNSettings,
         network: nn.Module | None = None,
         device: str = "cpu",
     ) -> None:
         super().__init__(observation_space, settings, device)
+        if not isinstance(action_space, spaces.Discrete):
+            raise OptionError(f"DQN needs Discrete actions, not {action_space}.")
         actions = int(action_space.n)
         if network is None:
             body = default_network(observation_space, settings.hidden_size, 1 + actions)
-            network = nn.Sequential(body, Dueling())
-        self._adopt(network, [actions], "each action's value")
+            network = nn.Sequential(body, Dueling(actions))
+        check_network(network, observation_space, [actions], "each action's value", device)
 
         self.policy = EpsilonGreedy(network, int(action_space.start)).to(device)
+        self.novelty = Novelty(observation_space, settings.samples_per_insert).to(device)
         self._add_target(network)
         self._optimizer = self._add_optimizer(network.parameters())
 
     def update(self, batch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """Take one gradient step. Returns each row's absolute TD error, and metrics to log."""
         network = self.policy.network
         observation, following = self._observations(batch)
         action = batch["action"].long().unsqueeze(1) - self.policy.first_action
@@ -89,6 +116,11 @@ class DQN(OffPolicyLearner):
         with torch.no_grad():
             best = network(following).argmax(dim=1, keepdim=True)
             target = td_target(batch, self.target(following).gather(1, best).squeeze(1))
+            target += (
+                self.settings.novelty
+                * batch["next", "reward"].abs().mean()
+                * self.novelty(following)
+            )
         error = network(observation).gather(1, action).squeeze(1) - target
         loss = td_loss(batch, error)
         descend(self._optimizer, loss)

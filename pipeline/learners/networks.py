@@ -1,20 +1,35 @@
 """Networks that fit an observation space."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import Space, spaces
+from tensordict.nn import InteractionType
+from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
+import headrace as hr
 from headrace import OptionError
-
-# A batch: a tensor, or for Dict and Tuple spaces a dict, tuple or TensorDict of batches.
-Observations = Any
+from headrace.learners.observations import Observations, examples
 
 _SMALLEST_IMAGE = 36  # The convolutions of `Pixels` leave nothing of a smaller side.
 _WIDEST_RANGE = 1e4  # Envs declare wider bounds to mean "unbounded".
+
+
+def is_greedy() -> bool:
+    """Whether the policy is being evaluated, or otherwise asked not to explore."""
+    return interaction_type() is InteractionType.DETERMINISTIC
+
+
+def centre_and_radius(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The middle and half the width of each range, flattened. An unbounded one gets 0 and 1."""
+    low, high = low.astype(np.float64).ravel(), high.astype(np.float64).ravel()
+    bounded = (low > -_WIDEST_RANGE) & (high < _WIDEST_RANGE) & (low < high)
+    low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+    return (high + low) / 2, (high - low) / 2
 
 
 class Vector(nn.Module):
@@ -25,12 +40,10 @@ class Vector(nn.Module):
 
     def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
         super().__init__()
-        low, high = low.astype(np.float64).ravel(), high.astype(np.float64).ravel()
-        bounded = (low > -_WIDEST_RANGE) & (high < _WIDEST_RANGE) & (low < high)
-        low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
-        self.register_buffer("centre", torch.tensor((high + low) / 2, dtype=torch.float32))
-        self.register_buffer("radius", torch.tensor((high - low) / 2, dtype=torch.float32))
-        self.width = len(low)
+        centre, radius = centre_and_radius(low, high)
+        self.register_buffer("centre", torch.tensor(centre, dtype=torch.float32))
+        self.register_buffer("radius", torch.tensor(radius, dtype=torch.float32))
+        self.width = len(centre)
 
     def forward(self, values: Tensor) -> Tensor:
         return (values.reshape(-1, self.width).float() - self.centre) / self.radius
@@ -48,8 +61,9 @@ class OneHot(nn.Module):
         self.width = int(counts.sum())
 
     def forward(self, values: Tensor) -> Tensor:
-        columns = values.reshape(len(values), -1).long() + self.offsets
-        return torch.zeros(len(values), self.width, device=values.device).scatter_(1, columns, 1.0)
+        columns = values.reshape(-1, len(self.offsets)).long() + self.offsets
+        zeros = torch.zeros(columns.shape[0], self.width, device=values.device)
+        return zeros.scatter_(1, columns, 1.0)
 
 
 class Pixels(nn.Module):
@@ -70,7 +84,7 @@ class Pixels(nn.Module):
     def forward(self, frames: Tensor) -> Tensor:
         if self.channels_last:
             frames = frames.movedim(-1, -3)
-        features: Tensor = self.layers(frames.reshape(len(frames), -1, *self.sides) / 255)
+        features: Tensor = self.layers(frames.reshape(frames.shape[0], -1, *self.sides) / 255)
         return features
 
 
@@ -113,11 +127,20 @@ def encoder(space: Space[Any]) -> Vector | OneHot | Pixels | Fields:
     )
 
 
-def mlp(inputs: int, hidden_size: int, outputs: int) -> nn.Sequential:
+def normalization(space: Space[Any]) -> tuple[nn.Module, Space[Any]]:
+    """A module that normalises a Box of floats and leaves others alone, and its outputs' space."""
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+        return hr.RunningNorm(space.shape, clip=10), spaces.Box(-np.inf, np.inf, space.shape)
+    return nn.Identity(), space
+
+
+def mlp(
+    inputs: int, hidden_size: int, outputs: int, activation: type[nn.Module] = nn.ReLU
+) -> nn.Sequential:
     """Two hidden layers."""
     return nn.Sequential(
-        *(nn.Linear(inputs, hidden_size), nn.ReLU()),
-        *(nn.Linear(hidden_size, hidden_size), nn.ReLU()),
+        *(nn.Linear(inputs, hidden_size), activation()),
+        *(nn.Linear(hidden_size, hidden_size), activation()),
         nn.Linear(hidden_size, outputs),
     )
 
@@ -126,3 +149,35 @@ def default_network(space: Space[Any], hidden_size: int, outputs: int) -> nn.Mod
     """A network from observations of `space` to `[batch, outputs]`."""
     features = encoder(space)
     return nn.Sequential(features, mlp(features.width, hidden_size, outputs))
+
+
+def tanh_network(space: Space[Any], hidden_size: int, outputs: int, gain: float) -> nn.Module:
+    """The same with tanh and orthogonal weights, as is usual for PPO. `gain` scales the outputs."""
+    features = encoder(space)
+    layers = mlp(features.width, hidden_size, outputs, nn.Tanh)
+    linear = [layer for layer in layers if isinstance(layer, nn.Linear)]
+    for layer in linear:
+        nn.init.orthogonal_(layer.weight, gain if layer is linear[-1] else math.sqrt(2))
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(features, layers)
+
+
+def check_network(
+    network: nn.Module, space: Space[Any], widths: Sequence[int], meaning: str, device: str
+) -> None:
+    """Move it to the device. Refuse one that fails, gives other widths, or can't learn."""
+    network.to(device).eval()
+    try:
+        with torch.no_grad():
+            outputs = network(examples(space, 3, device))
+    except Exception as error:
+        raise OptionError(f"The policy fails on observations of {space}: {error!r}") from error
+    shape = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+    if shape not in [[3, width] for width in widths]:
+        wanted = " or ".join(f"[3, {width}]" for width in widths)
+        raise OptionError(
+            f"To be trained, the policy must give {meaning}: {wanted} for 3 observations. "
+            f"It gave {shape}."
+        )
+    if not any(weight.requires_grad for weight in network.parameters()):
+        raise OptionError("The policy has no parameters to train.")

@@ -5,8 +5,15 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space, spaces
+from gymnasium.vector.utils import batch_space
 
-from headrace.learners.networks import Observations
+# A batch: a tensor, or for Dict and Tuple spaces a dict, tuple or TensorDict of batches.
+Observations = Any
+
+
+def examples(space: Space[Any], count: int, device: str) -> Observations:
+    """Random observations, to try a network on."""
+    return from_envs(batch_space(space, count).sample(), torch.device(device))
 
 
 def from_envs(value: Any, device: torch.device) -> Observations:

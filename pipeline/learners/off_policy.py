@@ -1,19 +1,19 @@
 """What DQN and SAC share: their settings, a target network, and the steps of an update."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from gymnasium import Space
-from gymnasium.vector.utils import batch_space
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from headrace import OptionError
-from headrace.learners.networks import Observations
-from headrace.learners.observations import from_batch, from_envs
+import headrace as hr
+from headrace.learners.observations import Observations, from_batch
+from headrace.storage import checks
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,16 @@ class Settings:
 
     learning_rate: float = 1e-3
     gamma: float = 0.99
-    n_step: int = 8
+    n_step: int = 3
     batch_size: int = 128
     hidden_size: int = 128
     tau: float = 0.1
 
+    def __post_init__(self) -> None:
+        checks.number("tau", self.tau, maximum=1)
 
-class OffPolicyLearner(nn.Module):
+
+class OffPolicyLearner(hr.Learner):
     """A learner whose `target` network trails the one that estimates values."""
 
     updates: Tensor
@@ -50,24 +53,21 @@ class OffPolicyLearner(nn.Module):
         self.optimizers: list[torch.optim.Optimizer] = []
         self.register_buffer("updates", torch.tensor(0))
 
-    def _adopt(self, network: nn.Module, widths: Sequence[int], meaning: str) -> None:
-        """Move it to the device. Refuse one that fails, gives other widths, or can't learn."""
-        network.to(self.device).eval()
-        space = self.observation_space
-        try:
-            with torch.no_grad():
-                outputs = network(from_envs(batch_space(space, 3).sample(), self.device))
-        except Exception as error:
-            raise OptionError(f"The policy fails on observations of {space}: {error!r}") from error
-        shape = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-        if shape not in [[3, width] for width in widths]:
-            wanted = " or ".join(f"[3, {width}]" for width in widths)
-            raise OptionError(
-                f"To be trained, the policy must give {meaning}: {wanted} for 3 observations. "
-                f"It gave {shape}."
-            )
-        if not any(weight.requires_grad for weight in network.parameters()):
-            raise OptionError("The policy has no parameters to train.")
+    @abstractmethod
+    def update(self, batch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """Take one gradient step. Returns each row's absolute TD error, and metrics to log."""
+
+    def learn(self, batch: TensorDictBase) -> dict[str, Tensor]:
+        error, metrics = self.update(batch)
+        if "priority_weight" in batch:
+            batch["td_error"] = error
+        return metrics
+
+    def sample_options(self) -> dict[str, float]:
+        return {"n_step": self.settings.n_step, "gamma": self.settings.gamma}
+
+    def policy_to_save(self) -> nn.Module:
+        return self.policy.get_submodule("network")
 
     def _add_target(self, trained: nn.Module) -> None:
         self.target = copy.deepcopy(trained).requires_grad_(False)

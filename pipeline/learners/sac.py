@@ -2,28 +2,38 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from gymnasium import Space, spaces
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from headrace.learners.networks import Observations, default_network, encoder, mlp
+from headrace import OptionError
+from headrace.learners.networks import check_network, default_network, encoder, is_greedy, mlp
+from headrace.learners.observations import Observations
 from headrace.learners.off_policy import OffPolicyLearner, Settings, descend, td_loss, td_target
+from headrace.storage import checks
 
 
 @dataclass(frozen=True)
 class SACSettings(Settings):
     """`initial_alpha` is the entropy's weight at the start."""
 
-    n_step: int = 3
     tau: float = 0.01
     initial_alpha: float = 0.2
     samples_per_insert: float = 32.0
     random_steps: int = 1_000
     envs_per_collector: int = 4
     rollout_length: int = 32
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.number("initial_alpha", self.initial_alpha, zero=False)
+
+
+def is_bounded_box(space: Space[Any]) -> TypeGuard[spaces.Box]:
+    return isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded()
 
 
 class SquashedGaussian(nn.Module):
@@ -42,6 +52,8 @@ class SquashedGaussian(nn.Module):
         self.register_buffer("high", torch.tensor(space.high, dtype=torch.float32).flatten())
 
     def forward(self, observations: Observations) -> Tensor:
+        if is_greedy():
+            return self.greedy(observations)
         return self.stretch(self.draw(observations)[0])
 
     def greedy(self, observations: Observations) -> Tensor:
@@ -86,22 +98,26 @@ class Critics(nn.Module):
 class SAC(OffPolicyLearner):
     """Trains `network`, which gives the means, then optionally the log standard deviations."""
 
+    Settings = SACSettings
     settings: SACSettings
+    policy: SquashedGaussian
 
     def __init__(
         self,
         observation_space: Space[Any],
-        action_space: spaces.Box,
+        action_space: Space[Any],
         settings: SACSettings,
         network: nn.Module | None = None,
         device: str = "cpu",
     ) -> None:
         super().__init__(observation_space, settings, device)
+        if not is_bounded_box(action_space):
+            raise OptionError(f"SAC needs a Box of floats with finite bounds, not {action_space}.")
         size = math.prod(action_space.shape)
         if network is None:
             network = default_network(observation_space, settings.hidden_size, 2 * size)
         meaning = "the action's means, or its means and then log standard deviations"
-        self._adopt(network, [size, 2 * size], meaning)
+        check_network(network, observation_space, [size, 2 * size], meaning, device)
 
         self.policy = SquashedGaussian(network, action_space).to(device)
         self.critics = Critics(observation_space, size, settings.hidden_size).to(device)
@@ -112,7 +128,6 @@ class SAC(OffPolicyLearner):
         self._actor_optimizer = self._add_optimizer([*trainable, self.log_alpha])
 
     def update(self, batch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """Take one gradient step. Returns each row's absolute TD error, and metrics to log."""
         observation, following = self._observations(batch)
         alpha = self.log_alpha.detach().exp()
 

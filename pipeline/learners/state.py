@@ -1,40 +1,68 @@
-"""A learner's whole state as flat tensors, the form that a checkpoint's `extra` takes."""
+"""A learner's whole state, in the form that a checkpoint's `extra` takes."""
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from headrace import CheckpointError
-from headrace.learners import Learner
+from headrace.learner import Learner
 
 
-def flat_state(learner: Learner) -> dict[str, Tensor]:
-    """Copy the networks, the counters and the optimizers' moments to the CPU."""
-    state = {f"module/{name}": value for name, value in learner.state_dict().items()}
-    for number, optimizer in enumerate(learner.optimizers):
-        for weight, moments in optimizer.state_dict()["state"].items():
-            state |= {f"optimizer{number}/{weight}/{name}": moments[name] for name in moments}
-    return {name: value.detach().to("cpu", copy=True) for name, value in state.items()}
+def state_of(learner: Learner, updates: int) -> dict[str, Any]:
+    """The state shares the learner's memory."""
+    optimizers = {name: each.state_dict() for name, each in _optimizers(learner).items()}
+    return {"module": learner.state_dict(), "optimizers": optimizers, "updates": updates}
 
 
-def load_flat_state(learner: Learner, state: Mapping[str, Tensor]) -> None:
-    """Undo `flat_state`. The learner keeps its own learning rate.
+def load_state(learner: Learner, state: Mapping[str, Any]) -> int:
+    """Undo `state_of`, and return the updates. Only a scheduled learning rate is restored.
 
     Raises:
         CheckpointError: The state is that of another learner or network.
     """
+    if "module/updates" in state:
+        state = _nested(state)
+    optimizers = _optimizers(learner)
+    scheduled = [each.optimizer for each in optimizers.values() if isinstance(each, LRScheduler)]
     try:
-        learner.load_state_dict(_under("module/", state))
-    except RuntimeError as error:
-        raise CheckpointError(f"The checkpoint is of another learner or network. {error}") from None
-    for number, optimizer in enumerate(learner.optimizers):
-        moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for key, value in _under(f"optimizer{number}/", state).items():
-            weight, name = key.split("/")
-            moments[int(weight)][name] = value.clone()
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+        learner.load_state_dict(state["module"])
+        for name, each in optimizers.items():
+            saved = state["optimizers"][name]
+            if isinstance(each, Optimizer) and each not in scheduled:
+                saved = each.state_dict() | {"state": saved["state"]}
+            each.load_state_dict(saved)
+    except (KeyError, RuntimeError, ValueError) as error:
+        cause = f"It lacks {error}." if isinstance(error, KeyError) else error
+        raise CheckpointError(f"The checkpoint is of another learner or network. {cause}") from None
+    return int(state["updates"])
 
 
-def _under(prefix: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+def _optimizers(learner: Learner) -> dict[str, Optimizer | LRScheduler]:
+    """The optimizers and schedulers, each under the first attribute or entry that holds it."""
+    found: dict[str, Optimizer | LRScheduler] = {}
+    for name, value in vars(learner).items():
+        entries = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+        held = {f"{name}/{k}": v for k, v in entries.items()} if isinstance(entries, dict) else {}
+        for path, each in (held or {name: value}).items():
+            if isinstance(each, Optimizer | LRScheduler) and each not in found.values():
+                found[path] = each
+    return found
+
+
+def _nested(flat: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Checkpoint format 1 holds DQN or SAC as `module/NAME` and `optimizerN/WEIGHT/MOMENT`."""
+    module = {}
+    optimizers: dict[str, Any] = defaultdict(lambda: {"state": defaultdict(dict)})
+    for key, value in flat.items():
+        owner, name = key.split("/", 1)
+        if owner == "module":
+            module[name] = value
+        else:
+            weight, moment = name.split("/")
+            moments = optimizers[f"optimizers/{owner.removeprefix('optimizer')}"]["state"]
+            moments[int(weight)][moment] = value.clone()
+    return {"module": module, "optimizers": optimizers, "updates": module["updates"]}

@@ -27,6 +27,12 @@ class Echo(gym.Env):
         self.time, self.shown = self.time + 1, int(self.np_random.integers(2))
         return self.shown, reward, self.time == 10, False, {}
 
+class Pairs(Echo):
+    action_space = gym.spaces.MultiDiscrete([2, 2])
+
+    def step(self, action):
+        return super().step(action[0])
+
 class Table(nn.Embedding):
     pass
 

@@ -7,7 +7,8 @@ import pytest
 
 import headrace as hr
 from headrace.cli.config import resolve, to_toml
-from headrace.cli.options import RunOptions, ServeOptions
+from headrace.cli.options import RunOptions, ServeOptions, options_of
+from headrace.learners import BUILT_IN
 
 CLEAN = '# Größe\nenv = "Acrobot-v1"\nnum_collectors = 3\nprioritized = true\ntotal_steps = 1e5\n'
 EXPECTED = RunOptions(env="Acrobot-v1", num_collectors=3, prioritized=True, total_steps=100_000)
@@ -69,8 +70,8 @@ def test_saved_options_read_back(config):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("num_colectors = 2", "unknown key 'num_colectors'. Did you mean 'num_collectors'?"),
-        ("total-steps = 2", "Did you mean 'total_steps'?"),
+        ("env_kwargs = 3", "env_kwargs must be text"),
+        ('env_kwargs = "g=3"', "env_kwargs must be a JSON object"),
         ("min_size = 2", "an option of `headrace serve` only"),
         ("[run]\nseed = 2", "unknown table [run]"),
         ('seed = "one"', "seed must be a whole number, not 'one'"),
@@ -94,7 +95,26 @@ def test_a_wrong_config_is_named_with_its_fault(config, content, message):
     assert message in str(caught.value)
 
 
+@pytest.mark.parametrize("command", ["run", "serve --name a"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("num_colectors = 2", "unknown key 'num_colectors'. Did you mean 'num_collectors'?"),
+        ("total-steps = 2", "Did you mean 'total_steps'?"),
+    ],
+)
+def test_an_unknown_key_is_named_with_the_nearest(headrace, config, command, content, message):
+    status, _, err = headrace(command, "--config", str(config(content)))
+    assert status == 2
+    assert "run.toml" in err
+    assert message in err
+
+
 def test_the_manual_lists_every_flag():
     manual = (Path(__file__).parents[3] / "docs/reference/command-line.md").read_text()
-    for field in dataclasses.fields(RunOptions) + dataclasses.fields(ServeOptions):
-        assert re.search(f"`--{field.name.replace('_', '-')}[ `]", manual), field.name
+    names = [*options_of(RunOptions), *options_of(ServeOptions)]
+    names += [
+        field.name for kind in BUILT_IN.values() for field in dataclasses.fields(kind.Settings)
+    ]
+    for name in names:
+        assert re.search(f"`--{name.replace('_', '-')}[ `]", manual), name

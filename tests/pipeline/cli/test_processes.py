@@ -33,7 +33,7 @@ def wait_for(condition, process):
         time.sleep(0.05)
 
 
-@pytest.mark.parametrize("command", [[], ["run"], ["serve"], ["status"]], ids=str)
+@pytest.mark.parametrize("command", [[], ["run"], ["eval"], ["serve"], ["status"]], ids=str)
 def test_help_imports_nothing_slow(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "headrace", *command, "--help"]
     shown = subprocess.run(arguments, capture_output=True, text=True, check=True)

@@ -52,6 +52,31 @@ def test_a_run_ends_at_its_budget(headrace, flags, learner):
     assert math.isfinite(result["eval_return"])
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--learner ppo --env Pendulum-v1",
+        "--learner ppo --env Blackjack-v1 --inference central",
+        "--env lab:Pairs",  # Only PPO has MultiDiscrete actions.
+    ],
+)
+def test_ppo_learns_from_each_rollout_once_also_after_a_resume(headrace, flags):
+    brief = "run --runtime inline --json --envs-per-collector 2 --rollout-length 16 --epochs 1"
+    first = result_of(headrace(f"{brief} --eval-episodes 1 --total-steps 128 --run-dir a {flags}"))
+    assert (first["learner"], first["steps"], first["updates"]) == ("PPO", 128, 2)
+    second = result_of(headrace("run --resume a --total-steps 256 --json"))
+    assert (second["steps"], second["updates"]) == (256, 4)
+    assert second["best_return"] >= first["best_return"]
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", "gymnasium:make"])
+def test_an_env_gets_its_arguments_from_a_flag_and_again_on_a_resume(headrace, env):
+    arguments = {"max_episode_steps": 1} | ({"id": "Pendulum-v1"} if ":" in env else {})
+    flags = ["--env", env, "--env-kwargs", json.dumps(arguments), "--target-return", "inf"]
+    assert result_of(headrace(f"{BRIEF} --total-steps 1 --run-dir a", *flags))["eval_return"] > -17
+    assert result_of(headrace("run --resume a --total-steps 64 --json"))["eval_return"] > -17
+
+
 def test_a_budget_too_small_to_learn_from_is_still_evaluated(headrace):
     status, out, _ = headrace(f"{BRIEF} --total-steps 1 --no-json")
     printed = dict(line.split(maxsplit=1) for line in out.splitlines())

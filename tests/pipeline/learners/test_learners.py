@@ -1,3 +1,5 @@
+import copy
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from torch import nn
 import headrace as hr
 from headrace.learners import DQN, SAC, make_learner
 from headrace.learners.observations import from_envs
-from headrace.learners.state import flat_state, load_flat_state
+from headrace.learners.state import load_state, state_of
 
 STATE = spaces.Box(-1, 1, (2,))
 ACTIONS = {"dqn": spaces.Discrete(3, start=5), "sac": spaces.Box(2, 6, (1,))}
@@ -106,17 +108,17 @@ def test_a_restored_learner_takes_the_same_next_step(kind):
     first, second = (make_learner(STATE, ACTIONS[kind], hidden_size=8) for _ in range(2))
     batch = transitions(first.policy(torch.zeros(8, 2)).detach(), torch.randn(8), discount=0.9)
     first.update(batch)
-    load_flat_state(second, flat_state(first))
+    assert load_state(second, copy.deepcopy(state_of(first, 1))) == 1
     for learner in (first, second):
         torch.manual_seed(1)
         learner.update(batch)
-    torch.testing.assert_close(flat_state(second), flat_state(first), atol=0, rtol=0)
+    torch.testing.assert_close(second.state_dict(), first.state_dict(), atol=0, rtol=0)
 
 
 def test_another_networks_state_is_refused():
-    state = flat_state(make_learner(STATE, ACTIONS["dqn"], hidden_size=8))
+    state = state_of(make_learner(STATE, ACTIONS["dqn"], hidden_size=8), 0)
     with pytest.raises(hr.CheckpointError, match="another learner or network"):
-        load_flat_state(make_learner(STATE, ACTIONS["dqn"], hidden_size=16), state)
+        load_state(make_learner(STATE, ACTIONS["dqn"], hidden_size=16), state)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,105 @@
+"""A learner's settings, from the flags and config keys that aren't options of the command."""
+
+import dataclasses
+import json
+import types
+import typing
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from headrace import OptionError
+from headrace.cli.config import nearest, unknown_key
+from headrace.cli.options import Given, type_fault
+
+
+def settings_in(words: Sequence[str]) -> dict[str, Given]:
+    """Read `--name value ...` and `--name=value`."""
+    found: dict[str, Given] = {}
+    values: list[str] | None = None
+    for word in words:
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            values = [value] if equals else []
+            found[name] = Given(values)
+        elif values is None:
+            raise OptionError(f"{word!r} follows no flag. Options are given as in --seed 1.")
+        else:
+            values.append(word)
+    return found
+
+
+def types_of(settings: type) -> dict[str, Any]:
+    """The type of each field of a `Settings` dataclass."""
+    hints = typing.get_type_hints(settings)
+    return {each.name: hints[each.name] for each in dataclasses.fields(settings) if each.init}
+
+
+def convert(
+    given: Mapping[str, Given], kinds: Mapping[str, Any], options: Collection[str], learner: str
+) -> dict[str, Any]:
+    """The values as the types in `kinds`. Any other name is refused, with the nearest."""
+    values = {}
+    for typed, each in given.items():
+        name = typed if each.file else typed.replace("-", "_")
+        value, negated = each.value, name.removeprefix("no_")
+        if name not in kinds and not each.file and not value and kinds.get(negated) is bool:
+            name, value = negated, ["false"]
+        try:
+            if name not in kinds:
+                raise OptionError(_unknown(typed, each, kinds, options, learner))
+            kind = _without_none(kinds[name])
+            values[name] = _checked(name, kind, value if each.file else _parsed(kind, value))
+        except OptionError as error:
+            raise OptionError(f"{each.file}: {error}" if each.file else str(error)) from None
+    return values
+
+
+def _without_none(kind: Any) -> Any:
+    optional = typing.get_origin(kind) in (types.UnionType, typing.Union)
+    return typing.get_args(kind)[0] if optional else kind
+
+
+def _item_type(kind: Any) -> Any:
+    """The type of a list's or tuple's items, or None if it is neither."""
+    listed = typing.get_origin(kind) in (list, tuple, Sequence)
+    return typing.get_args(kind)[0] if listed else None
+
+
+def _parsed(kind: Any, words: list[str]) -> Any:
+    """What a config would hold in place of these words."""
+    if item := _item_type(kind):
+        return [_parsed(item, [word]) for word in words]
+    if len(words) != 1:
+        return True if kind is bool and not words else words
+    if kind is str or words[0] in typing.get_args(kind):
+        return words[0]
+    try:
+        return float(words[0]) if kind is float else json.loads(words[0].lower())
+    except ValueError:
+        return words[0]
+
+
+def _checked(name: str, kind: Any, value: Any) -> Any:
+    if item := _item_type(kind):
+        if not isinstance(value, list):
+            raise OptionError(f"{name} must be a list, not {value!r}.")
+        items = [_checked(f"Each of {name}", item, each) for each in value]
+        return items if typing.get_origin(kind) is list else tuple(items)
+    if kind is int and isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if wanted := type_fault(kind, value):
+        raise OptionError(f"{name} must be {wanted}, not {value!r}.")
+    return float(value) if kind is float else value
+
+
+def _unknown(
+    name: str, given: Given, settings: Collection[str], options: Collection[str], learner: str
+) -> str:
+    known = [*options, *settings]
+    if given.file:
+        fault = unknown_key(name, known)
+    else:
+        fault = (
+            f"There is no flag --{name}. Did you mean --{nearest(name, known).replace('_', '-')}?"
+        )
+    return f"{fault} The settings of {learner} are: {', '.join(settings)}."

@@ -1,0 +1,221 @@
+"""`headrace run --learner module:Class`."""
+
+import json
+import sys
+import tomllib
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import headrace as hr
+
+BRIEF = "run --runtime inline --json --num-collectors 1 --eval-episodes 4 --env lab:Echo"
+
+LEARNERS = """
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import nn
+
+import headrace as hr
+
+class Guess(nn.Module):
+    def __init__(self, states, actions):
+        super().__init__()
+        self.values = nn.Parameter(torch.zeros(states, actions))
+        self.register_buffer("noise", torch.tensor(100.0))
+
+    def forward(self, observation):
+        values = self.values[observation]
+        return (values + self.noise * torch.rand_like(values)).argmax(dim=1)
+
+class Bandit(hr.Learner):
+    made = []
+
+    @dataclass
+    class Settings:
+        learning_rate: float = 0.1
+        batch_size: int = 16
+        random_steps: int = 32
+        sign: int = 1
+        widths: tuple[int, ...] = (8,)
+        shuffle: bool = True
+        mode: Literal["a", "b"] = "a"
+        label: str | None = None
+        hook: object = None
+
+    def __init__(self, observation_space, action_space, settings):
+        super().__init__()
+        self.settings, self.sizes = settings, set()
+        self.policy = Guess(observation_space.n, action_space.n)
+        self.optimizer = torch.optim.Adam(self.policy.parameters(), settings.learning_rate)
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.999)
+        self.made.append(self)
+
+    def learn(self, batch):
+        self.sizes.add(batch.shape)
+        value = self.policy.values[batch["observation"], batch["action"]]
+        error = value - self.settings.sign * batch["next", "reward"].squeeze(-1)
+        self.optimizer.zero_grad()
+        error.square().mean().backward()
+        self.optimizer.step()
+        self.schedule.step()
+        return {"error": error.detach().abs().mean()}
+
+    def greedy_weights(self):
+        return {"noise": torch.tensor(0.0)}
+
+class OnPolicy(Bandit):
+    on_policy = True
+
+    @dataclass
+    class Settings:
+        learning_rate: float = 0.1
+        sign: int = 1
+
+class Forgetful(hr.Learner):
+    pass
+
+class Idle(hr.Learner):
+    def learn(self, batch):
+        return 3
+
+class Chatty(Idle):
+    def __init__(self):
+        super().__init__()
+        self.policy = Guess(2, 2)
+
+class Continuous(Idle):
+    def __init__(self):
+        super().__init__()
+        self.policy = nn.Linear(4, 1)
+
+class Clashing(Bandit):
+    @dataclass
+    class Settings:
+        alpha: float = 0.2
+
+class Plain(Bandit):
+    class Settings:
+        sign: int = 1
+"""
+
+
+@pytest.fixture(autouse=True)
+def learners(project):
+    (project / "mine.py").write_text(LEARNERS)
+    yield
+    sys.modules.pop("mine", None)
+
+
+def result_of(outcome):
+    assert outcome.status == 0, outcome.err
+    return json.loads(outcome.out)
+
+
+def last_made():
+    return sys.modules["mine"].Bandit.made[-1]
+
+
+@pytest.mark.parametrize(("name", "size"), [("Bandit", (16,)), ("OnPolicy", (8, 32))])
+def test_a_users_learner_is_fed_evaluated_logged_and_scored(headrace, name, size):
+    result = result_of(headrace(f"{BRIEF} --learner mine:{name} --total-steps 2048 --run-dir a"))
+    assert (result["learner"], result["eval_return"], result["best_return"]) == (name, 10, 10)
+    assert last_made().sizes == {size}
+    assert last_made().policy.noise == 100
+    assert "learner/error" in EventAccumulator("a").Reload().Tags()["scalars"]
+
+    scored = result_of(headrace("eval a --episodes 7 --json"))
+    assert (scored["episodes"], scored["mean_return"], scored["policy"]) == (7, 10, "a/best.pt")
+
+
+def test_a_resume_restores_the_optimizer_its_schedule_and_the_settings(headrace):
+    flags = "--learner mine:Bandit --total-steps 256 --run-dir a --widths 3 4 --no-shuffle"
+    first = result_of(headrace(f"{BRIEF} {flags}"))
+    before = last_made()
+    assert result_of(headrace("run --resume a --json"))["updates"] == first["updates"] > 0
+    after = last_made()
+    assert after is not before
+    assert after.settings == before.settings
+    assert after.schedule.last_epoch == first["updates"]
+    assert after.optimizer.param_groups[0]["lr"] == before.optimizer.param_groups[0]["lr"] < 0.1
+    states = [each.optimizer.state_dict()["state"] for each in (before, after)]
+    torch.testing.assert_close(*states, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("then", ["as it is", "in a new folder", "with no best policy"])
+def test_a_resume_that_gets_worse_keeps_the_best_policy(headrace, project, then):
+    result_of(headrace(f"{BRIEF} --learner mine:Bandit --total-steps 1024 --run-dir a"))
+    if then == "with no best policy":
+        (project / "a/best.pt").unlink()
+    folder = "b" if then == "in a new folder" else "a"
+    result = result_of(
+        headrace(f"run --resume a --run-dir {folder} --sign -1 --total-steps 2048 --json")
+    )
+    assert (result["eval_return"], result["best_return"]) == (0, 10)
+    assert result_of(headrace(f"eval {folder} --json"))["mean_return"] == 10
+    assert result_of(headrace(f"eval {folder} --json --last"))["mean_return"] == 0
+
+
+def test_settings_come_from_the_config_and_flags_win(headrace, project):
+    (project / "a.toml").write_text(
+        'learner = "mine:Bandit"\nsign = 2\nwidths = [1, 2]\nshuffle = false\nbatch_size = 8'
+    )
+    flags = "--config a.toml --total-steps 1 --run-dir a --sign=-1e1 --shuffle --mode b --label 007"
+    result_of(headrace(f"{BRIEF} {flags} --learning-rate 0.5"))
+    given = {"sign": -10, "widths": (1, 2), "shuffle": True, "mode": "b", "label": "007"}
+    given |= {"learning_rate": 0.5, "batch_size": 8}
+    assert last_made().settings == last_made().Settings(**given)
+    saved = tomllib.loads((project / "a/config.toml").read_text())
+    assert {name: saved[name] for name in given} == given | {"widths": [1, 2]}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--learner td3", "learner must be dqn, sac, ppo or module:Class, not 'td3'"),
+        ("--learner absent:Mine", "No module named 'absent'"),
+        ("--learner mine:Guess", "must be a subclass of hr.Learner"),
+        ("--learner mine:Forgetful", "lacks a method: learn"),
+        ("--learner mine:Idle", "must set self.policy"),
+        ("--learner mine:Plain", "must be a dataclass"),
+        ("--learner mine:Clashing", "setting alpha has the name of"),
+        ("--learner mine:Continuous --env CartPole-v1", "doesn't suit the action space Discrete"),
+        ("--learner mine:Bandit --env Pendulum-v1", "for actions of Box(-2.0, 2.0"),
+        ("--learner sac", "SAC needs a Box"),
+        ("--learner dqn --env Pendulum-v1", "DQN needs Discrete actions"),
+        ("--learner mine:Bandit --policy lab:make_network", "takes no argument `network`"),
+        ("--learner mine:Bandit --gamma 0.5", "Bandit has no setting gamma"),
+        ("--learner mine:Bandit --sing 1", "no flag --sing. Did you mean --sign?"),
+        ("--learner mine:Bandit --sign 1.5", "sign must be a whole number, not 1.5"),
+        ("--learner mine:Bandit --sign", "sign must be a whole number"),
+        ("--learner mine:Bandit --widths 1 x", "Each of widths must be a whole number, not 'x'"),
+        ("--learner mine:Bandit --mode c", "mode must be 'a' or 'b'"),
+        ("--learner mine:Bandit --hook c", "set in the code"),
+        ("--learner ppo --prioritized", "has no buffer"),
+        ("--learner ppo --clip 0", "clip must be a finite number above 0"),
+        ("--tau 2", "tau must be"),
+        ("--num_collectors 2", "no flag --num_collectors. Did you mean --num-collectors?"),
+        ("CartPole-v1", "follows no flag"),
+    ],
+)
+def test_a_wrong_learner_is_refused_before_a_pipeline_is_made(
+    headrace, project, monkeypatch, flags, message
+):
+    monkeypatch.setattr(hr, "Pipeline", None)
+    status, _, err = headrace(f"{BRIEF} {flags}")
+    assert status == 2
+    assert message in err
+    assert not (project / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("mine:Chatty", "must return a dict"), ("mine:Bandit --prioritized", 'batch["td_error"]')],
+)
+def test_a_learner_that_gives_too_little_is_told_what_to_give(headrace, flags, message):
+    status, _, err = headrace(f"{BRIEF} --learner {flags}")
+    assert status == 2
+    assert message in err

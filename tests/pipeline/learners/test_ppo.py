@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from scipy import stats
+from tensordict import TensorDict
+from tensordict.nn import InteractionType, set_interaction_type
+
+import headrace as hr
+from headrace.learners import PPO, PPOSettings, make_learner
+from headrace.learners.distributions import distribution_for
+
+STATE = spaces.Box(-1, 1, (2,))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        yield
+
+
+def rollout(observation, action, reward, terminated=None, done=None):
+    shape = reward.shape
+    done = torch.ones(shape, dtype=torch.bool) if done is None else done
+    flags = {"terminated": done if terminated is None else terminated, "done": done}
+    following = {name: value.unsqueeze(2) for name, value in {"reward": reward, **flags}.items()}
+    fields = {"observation": observation, "action": action}
+    fields |= {"is_init": done.roll(1, 1).unsqueeze(2)}
+    fields |= {"collector": {"traj_ids": done.flatten().cumsum(0).view(shape) - done.long()}}
+    return TensorDict({**fields, "next": {"observation": observation, **following}}, shape)
+
+
+@pytest.mark.parametrize(
+    ("space", "best"),
+    [
+        (spaces.Discrete(3, start=5), 6),
+        (spaces.MultiDiscrete([[2, 3]], start=[[1, -1]]), [[2, -1]]),
+        (spaces.Box(2, 6, (2,)), [3.0, 6.0]),
+        (spaces.Box(-np.inf, np.inf, (1,)), [-1.0]),
+    ],
+    ids=["Discrete", "MultiDiscrete", "bounded", "unbounded"],
+)
+def test_ppo_finds_the_best_action(space, best):
+    learner = PPO(STATE, space, PPOSettings(learning_rate=0.01, epochs=4, hidden_size=8))
+    best, observation = torch.tensor(best), torch.zeros(256, 2)
+    for _ in range(20):
+        action = learner.policy(observation).detach()
+        assert all(space.contains(each) for each in action[:4].numpy())
+        reward = -(action - best).abs().reshape(1, 256, -1).sum(2).float()
+        learner.learn(rollout(observation[None], action[None], reward))
+    torch.testing.assert_close(learner.policy.greedy(observation)[0], best, atol=0.3, rtol=0)
+
+
+def test_a_time_limit_bootstraps_and_no_advantage_crosses_an_episodes_end(monkeypatch):
+    learner = PPO(STATE, spaces.Discrete(2), PPOSettings(gamma=0.5, gae_lambda=1))
+    monkeypatch.setattr(learner.critic, "forward", lambda rows: torch.full((len(rows), 1), 8.0))
+    monkeypatch.setattr(learner.return_scale, "forward", lambda reward: reward)
+    terminated, done = torch.tensor([[[0, 1, 0, 0, 0]], [[0, 1, 0, 1, 0]]]).bool()
+    steps = rollout(torch.zeros(1, 5, 2), torch.zeros(1, 5), torch.ones(1, 5), terminated, done)
+    assert learner._with_advantages(steps)["value_target"].tolist() == [1.5, 1, 3.5, 5, 5]
+
+
+def test_choices_are_drawn_as_often_as_their_log_prob_says():
+    distribution = distribution_for(spaces.MultiDiscrete([2, 3]), std=1)
+    logits = torch.tensor([0.0, 1.0, -1.0, 0.0, 2.0]).expand(20_000, 5)
+    actions, counts = distribution(logits, greedy=False).unique(dim=0, return_counts=True)
+    expected = 20_000 * distribution.log_prob(logits[:6], actions).exp()
+    assert stats.chisquare(counts, expected, sum_check=False).pvalue > 1e-3
+
+
+def test_an_action_on_a_bound_has_its_whole_tails_probability():
+    distribution = distribution_for(spaces.Box(2, 6, (1,)), std=1)
+    mean = torch.full((20_000, 1), 0.5)
+    drawn = distribution(mean, greedy=False)
+    shares = [(drawn == bound).float().mean().item() for bound in (2, 6)]
+    tails = distribution.log_prob(mean[:2], torch.tensor([[2.0], [6.0]])).exp().tolist()
+    assert tails == pytest.approx([stats.norm.cdf(-1.5), stats.norm.cdf(-0.5)], abs=1e-5)
+    assert shares == pytest.approx(tails, abs=0.01)
+
+
+def test_actions_that_ppo_cannot_draw_are_refused():
+    with pytest.raises(hr.OptionError, match="PPO needs"):
+        PPO(STATE, spaces.Tuple([spaces.Discrete(2)]), PPOSettings())
+
+
+@pytest.mark.parametrize("space", [spaces.Discrete(9), spaces.Box(-1, 1, (1,))], ids=str)
+def test_the_built_in_policies_explore_except_in_an_evaluation(space):
+    observations = torch.randn(50, 2)
+    for policy in (make_learner(STATE, space).policy, PPO(STATE, space, PPOSettings()).policy):
+        assert not torch.equal(policy(observations), policy.greedy(observations))
+        with set_interaction_type(InteractionType.DETERMINISTIC):
+            assert torch.equal(policy(observations), policy.greedy(observations))
