@@ -3,7 +3,7 @@ BIN := .venv/bin
 # tests/conftest.py makes the groups, and puts the longest first.
 TWO_WORKERS := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install run test test-slow test-matrix test-cuda lint types links soak
+.PHONY: install run test test-slow test-matrix test-cuda lint types links scores soak
 
 install: .venv/installed
 
@@ -45,6 +45,10 @@ links:
 	mkdir -p build/links
 	cp -rs "$(CURDIR)/pipeline" build/links/headrace
 	cp -rs "$(CURDIR)/actors" "$(CURDIR)/storage" build/links/headrace/
+
+# make scores [TASKS="dqn_acrobot ppo_hopper"]
+scores: install
+	$(BIN)/python -m perf.scores $(TASKS)
 
 soak: install
 	MODEL_GAMES=100 $(BIN)/pytest tests/pipeline/test_pipeline_model.py
