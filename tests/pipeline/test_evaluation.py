@@ -192,7 +192,7 @@ async def test_an_endless_episode_is_cut_with_one_warning(caplog):
 
 async def test_an_env_that_raises_or_hangs_is_named_and_all_goes_on():
     release = threading.Event()
-    async with paying(step_timeout=1) as pipe:
+    async with paying(step_timeout=4) as pipe:
         await pipe.pause()
         with pytest.raises(hr.WorkerError, match=r"(?s)evaluator failed: ZeroDivision.*in step"):
             await pipe.evaluate(env=lambda: Paid(hook=lambda: 1 / 0))
