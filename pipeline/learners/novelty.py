@@ -32,7 +32,7 @@ class Novelty(nn.Module):
         self.register_buffer("offsets", torch.randn(_BITS) / 2)
         self.register_buffer("places", 2 ** torch.arange(_BITS))
         self.register_buffer("counts", torch.ones(2**_BITS))
-        self.register_load_state_dict_pre_hook(_keep_what_is_absent)
+        self.register_load_state_dict_pre_hook(_keep_what_is_absent)  # type: ignore[no-untyped-call]
 
     def forward(self, observations: Observations) -> Tensor | float:
         """Each row's bonus, `[batch]`. Their mean is 0, so staying alive earns none."""
