@@ -15,6 +15,8 @@ if __name__ == "__main__":
 
     for pool in ("OMP", "MKL", "OPENBLAS"):
         os.environ[f"{pool}_NUM_THREADS"] = "1"
+    # Flashbax keeps the rows' types, and runs a call on the caller's thread, which is fastest.
+    os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_X64="1", JAX_CPU_ENABLE_ASYNC_DISPATCH="0")
     # Ray's workers import the workloads by name.
     paths = [str(Path(__file__).resolve().parent.parent), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

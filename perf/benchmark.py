@@ -105,7 +105,7 @@ class Row:
     needs: Callable[[], None] = lambda: None
 
 
-PEERS = ("torchrl", "cpprb", "ray-queue")
+PEERS = ("torchrl", "cpprb", "flashbax", "ray-queue")
 
 
 def role(contender: str) -> Literal["headrace", "peer", "limit"]:

@@ -133,3 +133,33 @@ def cpprb_sample(work: Workload, stack: ExitStack) -> Measure:
     sample = partial(buffer.sample, work.batch)
     check_draws(lambda: as_tensordict(sample()), work.data, work.batch)
     return per_call(sample)
+
+
+def flashbax_sample(work: Workload, stack: ExitStack) -> Measure:
+    """One jitted call, which also makes the next key. Its results stay JAX's arrays."""
+    require("jax", "flashbax")
+    import flashbax
+    import jax
+
+    columns = columns_of(work.data)
+    buffer = flashbax.make_item_buffer(work.rows, 1, work.batch, add_batches=True)
+    state = buffer.init([column[0] for column in columns.values()])
+    state = jax.jit(buffer.add, donate_argnums=0)(state, list(columns.values()))
+    key = jax.random.key(0)
+
+    @jax.jit
+    def draw(state: Any, key: Any) -> tuple[Any, Any]:
+        key, own = jax.random.split(key)
+        return key, buffer.sample(state, own).experience
+
+    def sample() -> list[Any]:
+        nonlocal key
+        key, leaves = draw(state, key)
+        key.block_until_ready()
+        return leaves
+
+    def as_tensordict(leaves: list[Any]) -> TensorDict:
+        return TensorDict(dict(zip(columns, map(np.array, leaves), strict=True)), [work.batch])
+
+    check_draws(lambda: as_tensordict(sample()), work.data, work.batch)
+    return per_call(sample)

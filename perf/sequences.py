@@ -7,13 +7,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
+import numpy as np
 import ray
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
 import headrace as hr
 from perf.benchmark import Measure, check, require
 from perf.buffers import start_headrace, start_torchrl
-from perf.data import EPISODE, Workload, check_batch, check_draws
+from perf.data import EPISODE, Workload, check_batch, check_draws, columns_of
 from perf.timing import per_await, per_call, reach, wait
 
 COUNT = LENGTH = 16
@@ -52,6 +53,20 @@ def _check(work: Workload, sample: Callable[[], TensorDictBase]) -> None:
     numbers = check_batch(sample(), work.data, COUNT, LENGTH)
     check((numbers.diff() == 1).all(), "a sequence's steps are not consecutive")
     check(((numbers // EPISODE).diff() == 0).all(), "a sequence crosses episodes")
+
+
+def bare(work: Workload, stack: ExitStack) -> Measure:
+    """Draws starts within episodes, and takes the rows that follow them from each column."""
+    columns, steps = columns_of(work.data).items(), np.arange(LENGTH)
+    firsts = np.flatnonzero(np.arange(work.rows) % EPISODE <= EPISODE - LENGTH)[:, None]
+    draw = np.random.default_rng(0).integers
+
+    def gather() -> dict[object, np.ndarray]:
+        index = firsts[draw(len(firsts), size=COUNT)] + steps
+        return {key: column.take(index, 0) for key, column in columns}
+
+    _check(work, lambda: TensorDict(gather(), [COUNT, LENGTH]))
+    return per_call(gather)
 
 
 def headrace(work: Workload, stack: ExitStack) -> Measure:

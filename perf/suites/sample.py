@@ -16,6 +16,7 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
             "bare": partial(buffers.bare_gather, work),
             "headrace": partial(buffers.headrace_sample, work),
             "cpprb": partial(buffers.cpprb_sample, work),
+            "flashbax": partial(buffers.flashbax_sample, work),
         } | {
             f"torchrl-{where}": partial(buffers.torchrl_sample, work, where)
             for where in places.get(plan.mode, ("local", "shared", "ray", "ray-gloo"))
@@ -27,10 +28,11 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
         "Sample 256 vector rows",
         uniform(vector),
         [
-            Target("cost", "bare", 2, 1),
+            Target("cost", "bare", 1.2, 0.7),
             Target("speed", "torchrl-ray", 25),
             Target("speed", "torchrl"),
             Target("speed", "cpprb"),
+            Target("speed", "flashbax"),
         ],
         mode="smoke",
     )
@@ -42,7 +44,8 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
             Target("cost", "bare", 1.4, 1.1),
             Target("speed", "torchrl-ray"),
             Target("speed", "torchrl"),
-            Target("speed", "cpprb"),
+            Target("cost", "cpprb", 1, 0.8),
+            Target("speed", "flashbax"),
         ],
     )
     yield Row(
@@ -60,7 +63,7 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
         "sample-sequences",
         "Sample 16 sequences of 16 vector rows, while they are written",
         {
-            "bare": partial(buffers.bare_gather, vector),
+            "bare": partial(sequences.bare, vector),
             "headrace": partial(sequences.headrace, vector),
             "torchrl-uncached": partial(sequences.torchrl, vector, False),
             "torchrl-cached": partial(sequences.torchrl, vector, True),

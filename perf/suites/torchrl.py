@@ -40,11 +40,11 @@ def _bare_sample(stack: ExitStack) -> Measure:
     return per_call(gather)
 
 
-def _headrace_sample(iterate: bool, stack: ExitStack) -> Measure:
+def _headrace_sample(iterate: bool, stack: ExitStack, prefetch: int | None = None) -> Measure:
     buffer = fill_headrace(stack, _nested(ROWS))
     draw = partial(buffer.sample, BATCH)
     if iterate:
-        batches = buffer.batches(BATCH)
+        batches = buffer.batches(BATCH, prefetch=prefetch)
         stack.callback(lambda: wait(batches.aclose()))
         draw = batches.__anext__
 
@@ -55,8 +55,8 @@ def _headrace_sample(iterate: bool, stack: ExitStack) -> Measure:
     return per_await(draw)
 
 
-def _torchrl_sample(iterate: bool, stack: ExitStack) -> Measure:
-    buffer = start_torchrl(stack, "local", ROWS, batch_size=BATCH)
+def _torchrl_sample(iterate: bool, stack: ExitStack, prefetch: int | None = None) -> Measure:
+    buffer = start_torchrl(stack, "local", ROWS, batch_size=BATCH, prefetch=prefetch)
     buffer.extend(_nested(ROWS))
     draw = iter(buffer).__next__ if iterate else buffer.sample
     check_draws(draw, _nested(ROWS), BATCH, number="a")
@@ -139,9 +139,19 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
                 "bare": _bare_sample,
                 "headrace": partial(_headrace_sample, iterate),
                 "torchrl-local": partial(_torchrl_sample, iterate),
+                "torchrl-prefetching": partial(_torchrl_sample, iterate, prefetch=2),
             },
             AGAINST_TORCHRL,
         )
+    yield row(
+        "torchrl-prefetch",
+        "Iterate over 256 of 10,000 nested rows, 2 batches ahead on a thread",
+        {
+            "headrace": partial(_headrace_sample, True, prefetch=2),
+            "torchrl-local": partial(_torchrl_sample, True, prefetch=2),
+        },
+        AGAINST_TORCHRL,
+    )
     yield row(
         "torchrl-populate",
         "Fill an emptied buffer with 400 nested rows",
