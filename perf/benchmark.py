@@ -88,6 +88,7 @@ class Row:
             up, and "loopback" in a process where Ray's own tools can start one.
         stretch: How many times the plan's `seconds` a value needs.
         rounds: The most values worth taking, for slow rows.
+        repeat: How many times the plan's rounds it takes, for a ratio that noise would hide.
         interleave: False where one contender's presence would count in another's value.
         needs: Raises `Unavailable` if no contender can run.
     """
@@ -101,6 +102,7 @@ class Row:
     cluster: Literal["shared", "none", "loopback"] = "shared"
     stretch: float = 1.0
     rounds: int | None = None
+    repeat: int = 1
     interleave: bool = True
     needs: Callable[[], None] = lambda: None
 

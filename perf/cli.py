@@ -15,7 +15,7 @@ from perf.benchmark import PEERS, Plan, Row, role
 from perf.loopback import run_row_on_loopback
 from perf.result import Result
 from perf.runner import run_row
-from perf.suites import OPT_IN, SUITES, load
+from perf.suites import HEADLINE, OPT_IN, SUITES, load
 
 # Rounds, and seconds a value, from the smallest run to the largest.
 MODES = {"smoke": (2, 0.02), "quick": (5, 0.06), "full": (11, 0.1)}
@@ -52,6 +52,7 @@ def main() -> int:
 def choose(names: list[str], rows: dict[str, list[Row]], plan: Plan) -> dict[str, set[str]]:
     """The rows to run, by suite. A row that is named runs in any mode."""
     order = list(MODES)
+    names = [each for name in names for each in (HEADLINE if name == "headline" else [name])]
     chosen: dict[str, set[str]] = {suite: set() for suite in rows}
     for name in names or [suite for suite in rows if suite not in OPT_IN]:
         if name in rows:
@@ -97,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="python -m perf", description="Measure Headrace beside its limits and its peers."
     )
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help="a suite, a row, or a pattern such as 'sample-*'")
+    add("names", nargs="*", metavar="NAME", help="a suite, a row, a pattern, or 'headline'")
     add("--list", action="store_true", help="show the suites and their rows")
     size = parser.add_mutually_exclusive_group().add_argument
     mode = {"action": "store_const", "dest": "mode"}

@@ -10,7 +10,7 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
 import headrace as hr
 from perf.benchmark import Measure, check
@@ -79,7 +79,8 @@ def _plain_batches(learner: Learner) -> Iterator[list[torch.Tensor]]:
 def fixed_batch(stack: ExitStack) -> Measure:
     """The learner's own speed, with the machine to itself."""
     learner = Learner()
-    return per_call(partial(learner.update, *next(_plain_batches(learner))))
+    batch = TensorDict(dict(zip(KEYS, next(_plain_batches(learner)), strict=True)), [BATCH])
+    return per_call(partial(learner.learn, batch))
 
 
 def plain_loop(stack: ExitStack) -> Measure:

@@ -12,7 +12,18 @@ import psutil
 
 from perf.benchmark import Unavailable
 
-PACKAGES = ("headrace", "torch", "tensordict", "ray", "numpy", "gymnasium", "torchrl", "cpprb")
+PACKAGES = (
+    "headrace",
+    "torch",
+    "tensordict",
+    "ray",
+    "numpy",
+    "gymnasium",
+    "torchrl",
+    "cpprb",
+    "flashbax",
+    "jax",
+)
 
 
 def cores() -> int:

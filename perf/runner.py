@@ -37,7 +37,7 @@ def _run_together(names: list[str], result: Result, plan: Plan) -> None:
                 everyone.enter_context(_recorded(name, result))
                 everyone.push(own.pop_all())
         gc.collect()
-        for turn in range(min(plan.rounds, row.rounds or plan.rounds)):
+        for turn in range(row.repeat * min(plan.rounds, row.rounds or plan.rounds)):
             # Every other round runs backwards, so that drift favours nobody.
             for name in list(measures)[:: -1 if turn % 2 else 1]:
                 if name not in result.failed:

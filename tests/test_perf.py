@@ -139,5 +139,6 @@ def test_rows_are_picked_by_suite_name_or_pattern(catalogue, plan):
         "write": {"write-pixel"},
         "endurance": {"endurance-memory"},
     }
+    assert choose(["headline"], catalogue, plan)["learner"] == {"learner-dqn"}
     with pytest.raises(LookupError, match="'smaple'"):
         choose(["smaple"], catalogue, plan)

@@ -5,6 +5,7 @@
 
 import importlib
 from contextlib import ExitStack
+from fnmatch import fnmatchcase
 
 from perf.benchmark import Plan, Row
 
@@ -29,6 +30,26 @@ SUITES = (
     "cuda",
 )
 OPT_IN = ("endurance",)
+# The rows that the README and the chart show, and that `python -m perf headline` runs.
+HEADLINE = (
+    "learner-dqn",
+    "launch-*",
+    "sample-*",
+    "replay-*",
+    "write-pixel",
+    "collect-cartpole",
+    "collect-pong",
+    "collect-native",
+    "collect-central",
+    "compact-memory",
+    "load-*-hdf5",
+    "export-*",
+    "remote-*",
+)
+
+
+def is_headline(row: str) -> bool:
+    return any(fnmatchcase(row, pattern) for pattern in HEADLINE)
 
 
 def load(suite: str, plan: Plan, held: ExitStack) -> list[Row]:

@@ -26,7 +26,8 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
             Target("speed", "fixed-batch", subject="headrace-sync"),
         ],
         unit="rate",
-        stretch=6,
+        stretch=4,
+        repeat=2,
     )
     for work in data.vector(plan), data.pixel(plan):
         yield Row(

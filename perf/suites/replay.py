@@ -118,6 +118,8 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
             Target("cost", "headrace-sample", 1, subject="headrace-get"),
             Target("cost", "headrace-sample", 2, subject="headrace-update"),
         ],
+        stretch=0.25,
+        repeat=4,
     )
     yield Row(
         "replay-prioritized-sequences",

@@ -35,6 +35,8 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
             Target("speed", "flashbax"),
         ],
         mode="smoke",
+        stretch=0.25,
+        repeat=4,
     )
     yield Row(
         "sample-pixel",
@@ -47,6 +49,8 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
             Target("cost", "cpprb", 1, 0.8),
             Target("speed", "flashbax"),
         ],
+        stretch=0.25,
+        repeat=4,
     )
     yield Row(
         "sample-prioritized",

@@ -33,4 +33,6 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
         contenders(data.pixel(plan)),
         [Target("cost", "bare-copy", 2, 1.2), Target("speed", "torchrl")],
         mode="smoke",
+        stretch=0.25,
+        repeat=4,
     )
