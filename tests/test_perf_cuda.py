@@ -16,7 +16,6 @@ def test_each_contender_of_the_cuda_suite_does_its_rows_work(tmp_path, monkeypat
     monkeypatch.setattr(cuda, "BURST", 1)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor, raising=False)
     for row in cuda.rows(Plan("smoke", 1, 0.0, tmp_path), ExitStack()):
-        for name, start in row.contenders.items():
+        for start in row.contenders.values():
             with ExitStack() as stack:
-                if not name.startswith("torchrl"):  # It asks CUDA itself for more than they have.
-                    assert start(stack)(0.0) > 0
+                assert start(stack)(0.0) > 0
