@@ -79,6 +79,8 @@ class Shape:
 
     def for_env(self, arrays: Arrays, place: Any) -> Any:
         """A copy of the value at `place` in the space's own types, which an env may keep."""
+        if self.plain:
+            return arrays[self.root][place].astype(self.space.dtype)
         return self.build(lambda key, space: arrays[key][place].astype(space.dtype))
 
     def build(self, leaf: Callable[[Key, Any], Any]) -> Any:
@@ -125,6 +127,8 @@ def put(array: Array, place: Any, value: Any, key: Key) -> None:
 
 def exact(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], key: Key, who: str) -> Array:
     """`value` as an array of this shape that fits `dtype`. numpy would broadcast and truncate."""
+    if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
+        return value
     try:
         array = np.asarray(value if type(value) is np.ndarray else on_host(value))
     except (TypeError, ValueError, RuntimeError):

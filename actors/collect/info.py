@@ -160,7 +160,7 @@ def numeric_leaves(info: Any, path: Key = ()) -> Arrays:
 def numbers(info: Any) -> dict[str, Any]:
     """The single numbers in one env's info, nested as they are there, as Python's own types."""
     found = {}
-    for name, value in info.items() if isinstance(info, Mapping) else ():
+    for name, value in info.items() if type(info) is dict or isinstance(info, Mapping) else ():
         if type(value) in _PLAIN:
             found[name] = value
         elif isinstance(value, Mapping):

@@ -74,7 +74,7 @@ def first_reset(env: Any, **arguments: Any) -> tuple[Any, Any]:
 
 
 def checked_reset(result: Any) -> tuple[Any, Any]:
-    if isinstance(result, tuple | list) and len(result) == 2:
+    if isinstance(result, (tuple, list)) and len(result) == 2:
         seen, info = result
         if type(info) is dict or info is None or isinstance(info, Mapping | list):
             return seen, info

@@ -38,6 +38,7 @@ DERIVED: Schema = {
     STEP: Field((), "int64"),
 }
 ID_BITS = 36  # Of an episode's id. The higher ones say which collector it is from.
+_MANY_ENVS = 128  # From here on, a loop over time is faster than accumulating along that axis.
 
 
 class Header(NamedTuple):
@@ -132,7 +133,14 @@ class EpisodeTracker:
     def _follow(self, pieces: Array, kept: Array, tape: Arrays) -> Array:
         """Give each row its track's piece and STEP. Returns each track's last piece."""
         latest, steps = np.arange(len(self._ids)), self._steps
-        if not self._players:  # A loop is faster than accumulate along the first axis.
+        if not self._players and self._envs < _MANY_ENVS:
+            np.maximum(pieces[0], latest, out=pieces[0])
+            np.maximum.accumulate(pieces, out=pieces)
+            tape[STEP][...] = steps + kept.cumsum(0) - kept
+            steps += kept.sum(0)
+            last: Array = pieces[-1]
+            return last
+        if not self._players:
             for row, numbers, real in zip(pieces, tape[STEP], kept, strict=True):
                 latest = np.maximum(row, latest, out=row)
                 numbers[:] = steps

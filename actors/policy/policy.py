@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,9 @@ from headrace.storage.tensors.arrays import field_of, to_array, to_tensor
 
 _DERIVED = (DONE, TRAJ_IDS, POLICY_VERSION, ("next", *OBSERVATION))
 
+# What `torch.inference_mode` wraps. The wrapper would cost a small policy all that the mode saves.
+_inference_mode = functools.partial(torch._C._InferenceMode, True)
+
 
 class Policy:
     """A private copy of the policy. Make it, call `probe`, set `store`, then call `act`."""
@@ -42,9 +45,8 @@ class Policy:
     store: WeightStore
 
     def __init__(self, recipe: PolicyRecipe, context: Context) -> None:
-        # Envs share the thread and may need gradients. This is far cheaper to enter than no_grad.
-        self._no_grad = torch.set_grad_enabled(False)
-        torch.set_grad_enabled(self._no_grad.prev)
+        # Envs share the thread and may need gradients, so each call enters this anew.
+        self._no_grad: Callable[[], contextlib.AbstractContextManager[Any]] = torch.no_grad
         self._acting = recipe.acting
         self._device = cuda.resolve(recipe.acting.device, "Acting.device")
         seeded = functools.partial(
@@ -55,7 +57,7 @@ class Policy:
         self._own_scope = functools.partial(seeded, context.seed)
         self.module, self._is_factory = recipe.copier(), recipe.is_factory
         if recipe.is_factory:
-            with self.scope(), self._no_grad:
+            with self.scope(), self._no_grad():
                 self.module = call(self.module, context)
         if not callable(self.module):
             raise OptionError(f"policy_factory returned {self.module!r:.80}, which isn't callable.")
@@ -103,6 +105,8 @@ class Policy:
             made = self.module.state_dict()
             self.signature.late_weights = {name: to_array(made[name]).copy() for name in late}
         self.scope = self._own_scope()
+        if not self._acting.compile:
+            self._no_grad = _inference_mode
         return self.signature
 
     def _wanted(self, interface: Interface) -> Schema:
@@ -135,7 +139,7 @@ class Policy:
         signature = self.signature
         absent = [k for k in self._carried if not any(under(s, k) for s in signature.state)]
         try:
-            with self._no_grad:
+            with self._no_grad():
                 outputs = self.call(self._tensors({k: a.copy() for k, a in example.items()}))
         except (TypeError, AttributeError, KeyError) as error:
             if not absent:
@@ -175,15 +179,18 @@ class Policy:
         if weights:
             loaded, fields = self.module.state_dict(), self.signature.weights
             loaded.update({name: to_tensor(array, fields[name]) for name, array in weights.items()})
-            with self._no_grad:
+            with self._no_grad():
                 self.module.load_state_dict(loaded)
 
     def act(self, inputs: Arrays) -> Arrays:
         """The outputs for a batch. They may share memory with the inputs or the policy."""
         try:
-            with self._no_grad:
+            with self._no_grad():
                 return self._act(inputs)
         except Exception as error:
+            if self._no_grad is _inference_mode and _needs_autograd(error):
+                self._no_grad = torch.no_grad
+                return self.act(inputs)
             blame.explain_call(error, inputs, self._parameters(), max(self.version, 0))
             raise
 
@@ -257,6 +264,12 @@ class Policy:
                 data[name].batch_size = (count, size)
         with self.scope():
             return tensordicts.flatten(self._forward(data))
+
+
+def _needs_autograd(error: Exception) -> bool:
+    """Whether a policy raised for its own use of gradients. PyTorch has no class for that."""
+    cause = error.__cause__ or error  # A TensorDictSequential wraps it.
+    return isinstance(cause, RuntimeError) and any(w in str(cause) for w in ("nference", "grad"))
 
 
 def weights_of(module: Any) -> dict[str, Field]:

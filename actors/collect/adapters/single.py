@@ -44,7 +44,14 @@ class SingleEnvs(Envs):
         scalars = self.results[REWARD][:, 0].data if REWARD in self.results else None
         flags = self._is_init, self._terminated, self._truncated
         self._cells: list[Any] = [scalars, *(array.data for array in flags)]
-        self._next = self.results.get(("next", *OBSERVATION))
+        # Each env's own part of the observations, which is quicker to write than by its index.
+        self._following: list[Any]
+        self._current: list[Any]
+        self._following, self._current = (
+            [array[place, ...] if array is not None else None for place in range(len(envs))]
+            for array in (self.results.get(("next", *OBSERVATION)), self.inputs.get(OBSERVATION))
+        )
+        self._options = settings.options if settings.reset_options is not None else dict
 
     def step(self, actions: Arrays) -> None:
         each: Any
@@ -52,7 +59,7 @@ class SingleEnvs(Envs):
             each = actions[ACTION].astype(self.action.space.dtype)
         else:
             each = [self.action.for_env(actions, place) for place in range(self.count)]
-        space, following, latest = self.observation.space, self._next, self._latest
+        space, following, latest = self.observation.space, self._following, self._latest
         dtype, shape, array_type = space.dtype, space.shape, np.ndarray
         rewards, is_init, terminations, truncations = self._cells
         scalar = () if rewards is None else _NUMBERS
@@ -63,7 +70,7 @@ class SingleEnvs(Envs):
         for place, env in enumerate(self._envs):
             seen, reward, terminated, truncated, latest[place] = env.step(each[place])
             if type(seen) is array_type and seen.dtype is dtype and seen.shape == shape:
-                following[place] = seen  # type: ignore[index]
+                following[place][...] = seen
             else:
                 self.observation.put(self.results, place, seen, ("next",))
             if isinstance(reward, scalar):
@@ -81,9 +88,9 @@ class SingleEnvs(Envs):
         for current, result in self._carries:
             current[:] = result
         for place in self._flagged:
-            seen, latest[place] = checked_reset(self._envs[place].reset(**self._settings.options()))
+            seen, latest[place] = checked_reset(self._envs[place].reset(**self._options()))
             if type(seen) is array_type and seen.dtype is dtype and seen.shape == shape:
-                self.inputs[OBSERVATION][place] = seen
+                self._current[place][...] = seen
             else:
                 self.observation.put(self.inputs, place, seen)
             if keeps_info:

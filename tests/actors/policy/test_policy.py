@@ -40,6 +40,41 @@ async def test_every_way_to_give_a_policy_chooses_the_actions(options, inference
     assert getattr(options.get("policy"), "training", True)
 
 
+class Climbing(torch.nn.Module):
+    """From an episode's second step on, it acts by a gradient of its own."""
+
+    def forward(self, seen):
+        if not seen[:, 2].any():
+            return parity(seen)
+        with torch.enable_grad():
+            slope = torch.ones(len(seen), requires_grad=True)
+            return torch.autograd.grad((slope * parity(seen)).sum(), slope)[0]
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [Climbing(), TensorDictSequential(TensorDictModule(Climbing(), ["observation"], ["action"]))],
+)
+async def test_a_policy_may_turn_gradients_on(policy):
+    rollout = await collect(policy=policy, max_restarts=0)
+    assert torch.equal(rollout["action"], rollout["observation"][..., 2] % 2)
+
+
+async def test_a_buffer_that_the_policy_replaces_takes_updates():
+    class Rebinding(torch.nn.Linear):
+        def forward(self, seen):
+            self.offset = self.offset * 1
+            return super().forward(seen) * 0 + self.offset
+
+    policy = Rebinding(3, 1)
+    policy.register_buffer("offset", torch.zeros(1))
+    async with small("Pendulum-v1", policy=policy, max_policy_lag=0, max_restarts=0) as pipe:
+        stream = pipe.rollouts()
+        await anext(stream)
+        await pipe.update_policy({"offset": torch.ones(1)})
+        assert ((await anext(stream))["action"] == 1).all()
+
+
 @both_inferences
 async def test_a_policy_that_changes_its_input_spoils_no_row(inference):
     assert_transitions(await collect(policy=lambda x: x.zero_()[:, 0], inference=inference), 3)
