@@ -254,8 +254,8 @@ class _Escapes(TorchFunctionMode):
             listed = func in (torch.tensor, torch.as_tensor) and not isinstance(args[0], Tensor)
             if func in _TO_PYTHON or listed:
                 raise _escape()
-            if func is Tensor.item:  # In arithmetic, the tensor does as well as its number.
-                return args[0].reshape(())
+            if func is Tensor.item and args[0].is_floating_point():
+                return args[0].reshape(())  # In arithmetic, it does as well as its number.
             classes = kwargs.get("num_classes", args[-1])
             if func is torch.nn.functional.one_hot and isinstance(classes, int) and classes > 0:
                 return (args[0].unsqueeze(-1) == torch.arange(classes)).long()

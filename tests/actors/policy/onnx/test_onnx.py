@@ -4,6 +4,7 @@ import logging
 import os
 import random
 import signal
+import subprocess
 import sys
 
 import gymnasium as gym
@@ -70,8 +71,8 @@ def pictures():
 
 async def test_every_weight_takes_effect_in_the_version_that_names_it(exports):
     def forward(self, seen):
-        values = self.tied(self.head(self.body(seen))) * self.scale.exp() + self.shift.item()
-        allowed = values.clone()
+        values = self.tied(self.head(self.body(seen))) * self.scale.data.exp() + self.shift.item()
+        allowed = values.data.clone()
         allowed[seen["mask"] == 0] = -torch.inf
         return allowed.argmax(-1) * self.on, values
 
@@ -230,6 +231,7 @@ FROZEN = {
     "if on a draw": (lambda x: best(x) if torch.rand(()).item() < 2 else 0, READS),
     "if on a buffer": (Net(lambda s, x: best(x) if s.on else 0, on=torch.tensor(1)), READS),
     "float": (lambda x: best(x) * (float(x.sum()) > -1), READS),
+    "set": (lambda x: best(x) * (x[0, 2].long().item() in {0, 1}), READS),
     "numpy": (lambda x: best(x.numpy()), READS),
     "asarray": (lambda x: best(np.asarray(x)), READS),
     "list": (lambda x: best(x).tolist(), READS),
@@ -372,6 +374,27 @@ async def test_a_collector_imports_no_pytorch_and_sends_no_telemetry(ray_runtime
     async with small(env, policy=nn.Linear(3, 1), acting=ONNX, **options) as pipe:
         await anext(pipe.rollouts())
         assert await pipe.call("surroundings") == [(True, "1"), (False, "1")]
+
+
+@pytest.mark.slow
+def test_an_export_in_the_callers_process_leaves_it_as_it_was():
+    program = """
+import logging, random, warnings, numpy, torch, torch._dynamo, headrace as hr
+
+def state():
+    drawn = random.getstate(), repr(numpy.random.get_state()), torch.get_rng_state().tolist()
+    flags = torch.backends.mkldnn.enabled, torch.compiler.is_compiling(), torch.get_num_threads()
+    logs = logging.getLogger("torch.onnx").level, list(logging.root.handlers)
+    return drawn, flags, logs, torch.distributions.Distribution._validate_args
+
+before, acting = state(), hr.Acting(compile="onnx")
+policy = lambda seen: torch.distributions.Categorical(logits=seen[:, :2]).sample()
+with hr.sync.Pipeline("CartPole-v1", policy=policy, acting=acting, runtime=hr.Inline()) as pipe:
+    next(pipe.rollouts())
+assert state() == before, [a == b for a, b in zip(state(), before)]
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
 
 async def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
