@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import nn
 
+import headrace as hr
 from perf import machine
 from perf.benchmark import Measure, Plan, Row, Target, check, require
 from perf.collectors import start_pipeline, torchrl_env, torchrl_policy
@@ -45,10 +47,12 @@ def _bare(stack: ExitStack) -> Measure:
     return per_call(round_trip, _switcher(source))
 
 
-def _headrace(stack: ExitStack) -> Measure:
+def _headrace(stack: ExitStack, **options: Any) -> Measure:
     net = TASK.policy()
     switch = _switcher(net)
-    pipeline = start_pipeline(TASK, stack, buffer=None, rollout_length=1, max_policy_lag=0)
+    pipeline = start_pipeline(
+        TASK, stack, buffer=None, rollout_length=1, max_policy_lag=0, **options
+    )
     rollouts = pipeline.rollouts()
     stack.callback(lambda: wait(rollouts.aclose()))
 
@@ -89,11 +93,18 @@ def _torchrl(on_ray: bool, stack: ExitStack) -> Measure:
 
 
 def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
-    on_ray = {"torchrl-ray": partial(_torchrl, True)} if plan.mode == "full" else {}
+    slow_to_start = {
+        "headrace-onnx": partial(_headrace, acting=hr.Acting(compile="onnx")),
+        "torchrl-ray": partial(_torchrl, True),
+    }
     yield Row(
         "weights-round-trip",
         "Publish 6.6 MB of weights and get a step taken with them",
         {"bare": _bare, "headrace": _headrace, "torchrl-processes": partial(_torchrl, False)}
-        | on_ray,
-        [Target("speed", "torchrl-processes"), Target("speed", "torchrl-ray")],
+        | (slow_to_start if plan.mode == "full" else {}),
+        [
+            Target("speed", "torchrl-processes"),
+            Target("speed", "torchrl-ray"),
+            Target("cost", "headrace", subject="headrace-onnx"),
+        ],
     )
