@@ -268,8 +268,7 @@ class Policy:
 
 def _needs_autograd(error: Exception) -> bool:
     """Whether a policy raised for its own use of gradients. PyTorch has no class for that."""
-    cause = error.__cause__ or error  # A TensorDictSequential wraps it.
-    return isinstance(cause, RuntimeError) and any(w in str(cause) for w in ("nference", "grad"))
+    return isinstance(error, RuntimeError) and any(w in str(error) for w in ("nference", "grad"))
 
 
 def weights_of(module: Any) -> dict[str, Field]:

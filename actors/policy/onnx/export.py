@@ -115,8 +115,6 @@ def _trace(policy: Policy, inputs: Arrays, earlier: Trace | None) -> Trace:
     except HeadraceError:
         raise
     except Exception as error:
-        if isinstance(error.__cause__, HeadraceError):  # A TensorDictSequential wraps it.
-            raise error.__cause__ from None
         raise refusal(f"it raised {error!r:.600} while it was traced.") from error
     return trace
 

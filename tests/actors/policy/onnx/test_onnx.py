@@ -228,6 +228,14 @@ def with_a_view():
 READS = "reads the value of a tensor, at .*test_onnx.py"
 FROZEN = {
     "if": (lambda x: best(x) if x.sum() > -1 else 1 - best(x), f"{READS}.*x.sum"),
+    "if in a sequence": (
+        TensorDictSequential(
+            TensorDictModule(
+                lambda x: best(x) if x.any() else best(-x), ["observation"], ["action"]
+            )
+        ),
+        READS,
+    ),
     "if on a draw": (lambda x: best(x) if torch.rand(()).item() < 2 else 0, READS),
     "if on a buffer": (Net(lambda s, x: best(x) if s.on else 0, on=torch.tensor(1)), READS),
     "float": (lambda x: best(x) * (float(x.sum()) > -1), READS),
