@@ -24,6 +24,8 @@ class DQNSettings(Settings):
     makes an agent leave its valley where every step costs the same.
     """
 
+    learning_rate: float = 2e-3
+    tau: float = 0.03
     final_epsilon: float = 0.05
     exploration_updates: int = 2_000
     samples_per_insert: float = 8.0

@@ -34,7 +34,7 @@ class Settings:
     n_step: int = 3
     batch_size: int = 128
     hidden_size: int = 128
-    tau: float = 0.1
+    tau: float = 0.01
 
     def __post_init__(self) -> None:
         checks.number("tau", self.tau, maximum=1)

@@ -20,7 +20,6 @@ from headrace.storage import checks
 class SACSettings(Settings):
     """`initial_alpha` is the entropy's weight at the start."""
 
-    tau: float = 0.01
     initial_alpha: float = 0.2
     samples_per_insert: float = 32.0
     random_steps: int = 1_000
