@@ -24,6 +24,10 @@ class Relay:
     async def mirror(self, version: int, weights: dict[str, Array]) -> None:
         await in_thread(self._store.publish, weights, version, wait=True)
 
+    async def linger(self) -> None:
+        """Never returns. The call costs nothing while it waits, and fails when the relay dies."""
+        await asyncio.Event().wait()
+
     async def switch(self, paused: int, rounds: int) -> None:
         self._store.set(weight_store.PAUSED, paused)
         self._store.set(weight_store.ROUNDS, rounds)

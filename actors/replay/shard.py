@@ -58,13 +58,14 @@ class Shard(ShardCalls):
         self._open.set()
         return self._listener.port if self._listener else None
 
-    async def heartbeat(self, wait: float) -> None:
-        """Answer after `wait` seconds. Raises if the keeper has died, or a feed has broken."""
-        await asyncio.sleep(wait)
-        if not self._client.keeper_alive:
-            raise ClosedError("The keeper of its rows has died.")
-        for writer in [writer for writer, feed in self._feeds.items() if feed.done()]:
-            self._feeds.pop(writer).result()
+    async def heartbeat(self, seconds: int) -> None:
+        """Answer after so long. Raises sooner if the keeper has died, or a feed has broken."""
+        for _ in range(seconds):
+            await asyncio.sleep(1)
+            if not self._client.keeper_alive:
+                raise ClosedError("The keeper of its rows has died.")
+            for writer in [writer for writer, feed in self._feeds.items() if feed.done()]:
+                self._feeds.pop(writer).result()
 
     async def feed(
         self, writer: int, source: Source, env_shards: EnvShards, began: Resumption

@@ -8,7 +8,7 @@ import secrets
 import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,6 +31,7 @@ _NAMESPACE = "headrace"  # Another program finds a name only in the same namespa
 BULKY_RESULTS = dict.fromkeys(
     ("RAY_max_direct_call_object_size", "RAY_task_rpc_inlined_bytes_limit"), str(32 << 20)
 )
+_ROOM = {"num_cpus", "memory", "resources"}  # Options that only reserve.
 _PRINTING = {"collector", "inference"}  # The roles that run envs and policies.
 _RESERVED = {"name", "namespace", "lifetime", "max_restarts", "max_concurrency", "get_if_exists"}
 
@@ -204,6 +205,11 @@ class Ray(Runtime):
             movable = chosen and node is None and "scheduling_strategy" not in self._given(role)
             if movable and isinstance(error, ActorLostError) and await self._is_lost(chosen):
                 return await self._place(role, index, node, name, device, on_pending)
+            # Another actor has taken a dead shard's room, and its rows can't move.
+            given = self._given(role)
+            if role == "shard" and node and isinstance(error, OptionError) and _ROOM & set(given):
+                free = replace(self, shard_options={k: given[k] for k in given.keys() - _ROOM})
+                return await free._place(role, index, node, name, device, on_pending)
             raise
         if captures:  # On a loop of its own, as standard output may block.
             background("headrace-output").submit(output.show(actor.printed))

@@ -24,6 +24,7 @@ SUITES = (
     "queue",
     "weights",
     "scaling",
+    "supervision",
     "idle",
     "endurance",
     "remote",

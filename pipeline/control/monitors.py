@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from headrace.control.crew import Crew
 
 FEW = 8  # Up to so many collectors, the driver is their monitor, which spares a process a node.
-_DIGEST_EVERY = 0.5  # Seconds.
+_DIGEST_EVERY = 1.0  # Seconds.
 _SILENT = 30.0
 _DRIVER = "driver"
 

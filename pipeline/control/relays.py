@@ -15,7 +15,7 @@ from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.runtime import Actor, Runtime
 from headrace.control.supervisor import Supervisor, Worker
-from headrace.storage.threads import in_thread
+from headrace.storage.threads import in_thread, stop
 
 T = TypeVar("T")
 
@@ -73,12 +73,16 @@ class RelayWorker(Worker):
     def __init__(self, stores: WeightStores, actor: Actor[Relay]) -> None:
         self._stores, self._own, self._actor = stores, stores.own, actor
         self._version, self._rounds = -1, 0
+        self._switches: tuple[int, int] | None = None
+        self._death = asyncio.ensure_future(actor.call(Relay.linger))
 
     async def open(self) -> None:
         self.address = await self._ask(self._actor.call(Relay.open, self._own.fields))
         await self._mirror()
 
     async def heartbeat(self) -> None:
+        if self._death.done():
+            self._death.result()
         mark = self._own.notifier.mark()
         await self._mirror()
         await self._own.notifier.wait(mark, 1.0)
@@ -91,8 +95,10 @@ class RelayWorker(Worker):
         if words[ROUNDS] != self._rounds:
             self._rounds = words[ROUNDS]
             self._own.notifier.notify()  # The other relays may have been waiting for this one.
-        rounds = min(relay._rounds for relay in (self, *peers))
-        await self._ask(self._actor.call(Relay.switch, words[PAUSED], rounds))
+        switches = words[PAUSED], min(relay._rounds for relay in (self, *peers))
+        if switches != self._switches:
+            await self._ask(self._actor.call(Relay.switch, *switches))
+            self._switches = switches
 
     async def _ask(self, call: Awaitable[T]) -> T:
         return await answered(call, str(self), "take the weights", self._stores.limit)
@@ -109,3 +115,4 @@ class RelayWorker(Worker):
         if self._stores.relays.get(self._actor.node) is self:
             del self._stores.relays[self._actor.node]
             self._stores.on_loss()
+        await stop(self._death)

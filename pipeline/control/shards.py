@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -17,7 +18,8 @@ from headrace.storage.errors import HeadraceError, WorkerError
 from headrace.storage.sample.sampler import Sampler
 from headrace.storage.threads import in_thread
 
-_HEARTBEAT = 1.0
+_HEARTBEAT = 5  # Seconds, at most. Only a hang takes that long to notice.
+_LOOK = 0.5  # Seconds between looks at the keeper.
 _ATTEMPTS = 5  # Starts in a row that may fail before the buffer does.
 
 _log = logging.getLogger("headrace")
@@ -59,8 +61,10 @@ class ShardWorker(Worker):
 
     async def heartbeat(self) -> None:
         assert self._actor is not None
-        call, limit = self._actor.call(Shard.heartbeat, _HEARTBEAT), self._timeout
-        await answered(call, f"shard {self._index}", "answer", limit and limit + _HEARTBEAT)
+        limit = self._timeout
+        wait = int(min(_HEARTBEAT, max(1, (limit or math.inf) / 6)))
+        call = self._actor.call(Shard.heartbeat, wait)
+        await answered(call, f"shard {self._index}", "answer", limit and limit + wait)
 
     def before_restart(self, failure: Failure, attempt: int) -> str:
         check_keeper(self._client)
@@ -89,7 +93,7 @@ class KeeperWorker(Worker):
         self._client, self._check = client, check
 
     async def heartbeat(self) -> None:
-        await asyncio.sleep(_HEARTBEAT / 2)
+        await asyncio.sleep(_LOOK)
         check_keeper(self._client)
         self._check()
 

@@ -1,4 +1,4 @@
-"""Kill and stop actors and learners at random, and check that no row is false, lost or repeated.
+"""Kill actors, learners and nodes, and scale, and check that no row is false, lost or repeated.
 
     python -m tests.soak [--kills 1000] [--address HOST:PORT] [--direct-sampling] [--only queue]
 
@@ -9,6 +9,7 @@ grow. docs/internals/soak.md describes the method.
 import argparse
 import asyncio
 import contextlib
+import itertools
 import logging
 import multiprocessing
 import secrets
@@ -21,12 +22,15 @@ import psutil
 import torch
 
 import headrace as hr
-from tests.soak import learner, usage
+from headrace.control import monitors
+from tests.soak import learner, nodes, usage
 from tests.soak.audit import Audit, QueueAudit
 from tests.soak.env import LEARNER_NAMES, PIDS, STAMPS, Signed
 from tests.soak.signals import STEP_TIMEOUT, Signals, Victim
 
 COLLECTORS, ENVS, LEARNERS = 4, 8, 2
+SCALES = (6, 2, 5, 3, COLLECTORS)
+KILLS_A_SCALE, KILLS_A_NODE = 5, 100
 HANG = 120.0  # Seconds without progress that count as a hang.
 SETTLED = 500  # Kills. In a shorter run the heap is still coming to its size, so it may grow.
 AUDITS = {"replay": (Audit, 0.8), "queue": (QueueAudit, 0.2)}  # With their shares of the kills.
@@ -40,7 +44,7 @@ class Soak:
     def __init__(self, pipe, options, audit, kills):
         self.pipe, self.options, self.audit, self.kills = pipe, options, audit, kills
         self.signals = Signals(self.working, lambda: self.steps, options.seed)
-        self.checked = self.steps = 0
+        self.checked = self.steps = self.scales = self.retired = 0
         self.actors = {}  # This node's, each with the step count at which it was first seen.
         self.signatures = set()  # The pids of this node's collectors whose rows have been sampled.
         self.learners = {}  # By place: the attached learner, once it has checked a batch.
@@ -123,6 +127,25 @@ class Soak:
                         self.actors[victim] = before.get(victim, stats.steps)
             await asyncio.sleep(0.2)
 
+    async def scale(self):
+        """Go through `SCALES` while the kills last, and end with the first number."""
+        before = COLLECTORS
+        for count in itertools.cycle(SCALES):
+            while (done := self.signals.kills.total()) < min(
+                self.kills, KILLS_A_SCALE * self.scales
+            ):
+                await asyncio.sleep(0.1)
+            if over := done >= self.kills:
+                count = COLLECTORS
+            async with asyncio.timeout(HANG):
+                await self.pipe.scale(count)
+            actors = (await self.pipe.stats()).actors
+            assert sum(actor.role == "collector" for actor in actors) == count
+            self.scales, self.retired = self.scales + 1, self.retired + max(0, before - count)
+            before = count
+            if over:
+                return
+
     async def keep_expecting_progress(self):
         kills = None
         while True:
@@ -159,7 +182,7 @@ class Soak:
             ]
             tasks = [group.create_task(job) for job in work]
             attached = [group.create_task(self.keep_attached(place)) for place in range(LEARNERS)]
-            await self.signals.kill(self.kills)
+            await asyncio.gather(self.signals.kill(self.kills), self.scale())
             await asyncio.wait(attached)
             for task in tasks:
                 task.cancel()
@@ -181,8 +204,8 @@ class Soak:
             await self.audit.read()
         stats, kills = await self.pipe.stats(), self.signals.kills
         self.audit.check_complete(stats)
-        print(f"restarts: {stats.restarts}")
-        actors_killed = kills.total() - kills["learner"]
+        print(f"restarts: {stats.restarts}, scalings: {self.scales}")
+        actors_killed = kills.total() - kills["learner"] - self.retired  # Those are not restarted.
         assert stats.restarts >= actors_killed, f"{actors_killed} kills, {stats.restarts} restarts."
 
     def conclude(self):
@@ -228,12 +251,13 @@ def main():
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--address", help="a cluster to join; only this node's actors are killed")
     parser.add_argument("--direct-sampling", action="store_true", help="as in hr.Ray")
-    parser.add_argument("--only", choices=AUDITS, help="give one kind of buffer all the kills")
+    parser.add_argument("--only", choices=[*AUDITS, "nodes"], help="give one part all the kills")
     parser.add_argument("--seed", type=int, default=0, help="for the order of kills")
     parser.add_argument("--verbose", action="store_true", help="log each restart")
     parser.set_defaults(name=f"soak-{secrets.token_hex(4)}")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    monitors.FEW = 3  # So that the driver watches some collectors itself, and monitors the others.
     logging.basicConfig(format="%(asctime)s %(message).200s", datefmt="%X")
     logging.getLogger("headrace").setLevel(logging.WARNING if options.verbose else logging.ERROR)
     for name, (kind, share) in AUDITS.items():
@@ -241,6 +265,10 @@ def main():
             kills = options.kills if options.only else round(share * options.kills)
             print(f"{name}: {kills} kills")
             asyncio.run(soak(options, kind, kills))
+    if options.only == "nodes" or not (options.only or options.address):
+        losses = options.kills if options.only else -(-options.kills // KILLS_A_NODE)
+        print(f"nodes: {losses} kills")
+        asyncio.run(nodes.soak(options, losses))
 
 
 if __name__ == "__main__":
