@@ -134,6 +134,9 @@ class Cluster:
             "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
             # It keeps dead actors' log files open until it has this many, by default 200.
             "RAY_LOG_MONITOR_MAX_OPEN_FILES": "16",
+            # Its control store keeps a record of each dead actor and worker, by default 100,000.
+            "RAY_maximum_gcs_destroyed_actor_cached_count": "100",
+            "RAY_maximum_gcs_dead_worker_cached_count": "100",
             # A fork is quick, so none is made before it is needed.
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",

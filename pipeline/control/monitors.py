@@ -56,10 +56,13 @@ class Monitors:
             node = _DRIVER
         async with self._starting[node]:
             if node not in self.by_node:
-                make, actor = partial(Monitor, crew.plan.step_timeout), None
-                if node != _DRIVER:
+                make = partial(Monitor, crew.plan.step_timeout)
+                actor: Actor[Monitor]
+                if node == _DRIVER:
+                    actor = _InDriver(make())
+                else:
                     actor = await runtime.spawn("monitor", make, node=node)
-                self.by_node[node] = MonitorWorker(crew, actor or _InDriver(make()))
+                self.by_node[node] = MonitorWorker(crew, actor)
                 crew.supervisor.add(self.by_node[node])
             return self.by_node[node]
 
