@@ -172,17 +172,20 @@ class ReplayCalls(ABC):
         Raises:
             EvictedError: The buffer no longer holds one of the rows.
         """
-        if options:
+        form: Any = options
+        timeout = None
+        if options or missing != "error":
             checks.keywords(f"{type(self).__name__}.get()", options, ReadOptions.__annotations__)
-        checks.one_of("missing", missing, ("error", "skip"))
-        form: dict[str, Any] = dict(options)
-        timeout = checks.timeout(form.pop("timeout", None))
+            checks.one_of("missing", missing, ("error", "skip"))
+            timeout = checks.timeout(form.pop("timeout", None))
         if (ids := row_ids(index)).ndim > 1:
             raise SchemaError(f"index must be [B], or a sequence batch's, not {list(ids.shape)}.")
         buffer, _ = self._replay("get")
         access = buffer.at_hand() or await buffer.ready()
         order = access.order(ids.size or 1, **form)
-        return await reading.get(access, ids.ravel(), order, missing == "skip", timeout)
+        return await reading.get(
+            access, ids if ids.ndim else ids[None], order, missing == "skip", timeout
+        )
 
     def rows(
         self, /, batch_size: int = 4096, *, keys: Keys | None = None, device: Device = None

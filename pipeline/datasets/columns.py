@@ -153,7 +153,7 @@ class Column:
                 array = saved.astype(self.field.numpy)
             if kind != "f":
                 wrong = array != saved
-        if kind == "f" and array.size and not np.isfinite([array.min(), array.max()]).all():
+        if kind == "f" and not np.isfinite(array).all():
             wrong = np.isinf(array) & ~np.isinf(saved) | (np.isnan(array) & self.complete)
         if wrong is not None and wrong.any():
             place = tuple(np.argwhere(wrong)[0])

@@ -77,7 +77,9 @@ class MinariWriter:
             return self._group.create_dataset(name, data=array)
         row = array.shape[1:]
         chunks = (max(1, min(len(array), _CHUNK_BYTES // array[:1].nbytes)), *row)
-        return self._group.create_dataset(name, data=array, chunks=chunks, maxshape=(None, *row))
+        return self._group.create_dataset(  # Filling would have each chunk copied, and read back.
+            name, data=array, chunks=chunks, maxshape=(None, *row), fill_time="never"
+        )
 
     def extend(self, arrays: Mapping[str, Array]) -> None:
         """Add steps to the last episode, which was written as if it were truncated."""

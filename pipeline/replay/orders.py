@@ -72,6 +72,8 @@ def _window(spec: Spec, length: int | None, boundary: str) -> Window:
 
 
 def as_ids(index: Any) -> Array:
+    if type(index) is torch.Tensor and index.dtype is torch.int64 and index.is_cpu:
+        return index.numpy().copy()  # A batch's own, with nothing to check.
     ids = as_array("index", index)
     if ids.dtype.kind not in "iu" and ids.size:
         raise SchemaError(f"index must be a sample's 'index', of integers, not {ids.dtype}.")
@@ -86,7 +88,7 @@ def of_sequences(ids: Array) -> bool:
 def row_ids(index: Any) -> Array:
     """A batch's `index` as ids. That of sequences, `[B, L]`, gives their first rows'."""
     ids = as_ids(index)
-    return ids[:, 0].copy() if of_sequences(ids) else ids
+    return ids[:, 0].copy() if ids.ndim > 1 and of_sequences(ids) else ids
 
 
 def priority_update(index: Any, priority: Any) -> tuple[Array, Array]:

@@ -47,6 +47,7 @@ LIGHTEST, HEAVIEST = 1e-150, 1e150  # Of other masses, so that no sum or ratio o
 _ABOVE_TINY = int(np.float64(TINY).view(np.int64)) + 1
 _BLOCK = 64  # Rows that are gathered or scattered at a time.
 _LONG = 2048  # Bytes from which a run gets a copy that is made for long ones.
+_AHEAD = 512  # Bytes that such a copy prefetches. The processor's own guesses stop at each page.
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
@@ -227,13 +228,10 @@ def _copy_long(pairs, count, nbytes):
     """Copy to `pairs[k, 0]` from `pairs[k, 1]`. Four streams at once keep memory a fifth busier."""
     lines = nbytes & -64
     for k in range(0, count - 3, 4):
-        a, b, c, d = pairs[k, 0], pairs[k + 1, 0], pairs[k + 2, 0], pairs[k + 3, 0]
-        w, x, y, z = pairs[k, 1], pairs[k + 1, 1], pairs[k + 2, 1], pairs[k + 3, 1]
         for line in range(0, lines, 64):
-            _copy(a + line, w + line, 64)
-            _copy(b + line, x + line, 64)
-            _copy(c + line, y + line, 64)
-            _copy(d + line, z + line, 64)
+            for stream in range(k, k + 4):
+                _prefetch(pairs[stream, 1] + line + _AHEAD)
+                _copy(pairs[stream, 0] + line, pairs[stream, 1] + line, 64)
     for k in range(count):
         done = lines if k < count & -4 else 0
         _copy(pairs[k, 0] + done, pairs[k, 1] + done, nbytes - done)
@@ -264,6 +262,7 @@ def _stream(target, source, nbytes):
     done = -target & 63
     _copy(target, source, done)
     while done + 64 <= nbytes:
+        _prefetch(source + done + 2 * _AHEAD)
         _stream_line(target + done, source + done)
         done += 64
     _copy(target + done, source + done, nbytes - done)

@@ -1,10 +1,10 @@
 """Between TensorDicts and the arrays that storage works on.
 
-This is the one module that uses private names of tensordict and PyTorch. `_new_unsafe` builds a
-batch in a quarter of the constructor's time. `_tensordict` reads a lazy stack's members without a
-method call for each leaf, and `TensorGuards` compares their shapes, strides and types in a fifth of
-the time that Python takes. `_empty_strided_cpu` makes a tensor in under half the time of
-`torch.empty`. `test_tensordicts.py` fails if any of them changes.
+This is the one module that uses private names of tensordict and PyTorch. A batch that copies a
+blank's attributes takes a tenth of the constructor's time. `_tensordict` reads a lazy stack's
+members without a method call for each leaf, and `TensorGuards` compares their shapes, strides and
+types in a fifth of the time that Python takes. `_empty_strided_cpu` makes a tensor in under half
+the time of `torch.empty`. `test_tensordicts.py` fails if any of them changes.
 """
 
 import math
@@ -45,11 +45,18 @@ def nest(
     leaves: Mapping[Key, torch.Tensor], shape: Sequence[int], device: torch.device | None = None
 ) -> TensorDict:
     """A TensorDict of tensors that are known to start with `shape` and to be on `device`."""
-    batch_size, values = torch.Size(shape), list(leaves.values())
+    blank = _blank(tuple(shape), device)
+    values: list[Any] = [*leaves.values()]
     for names, pick in _levels(tuple(leaves)):
-        level = dict(zip(names, pick(values), strict=False))
-        values.append(TensorDict._new_unsafe(level, batch_size, device, nested=False))  # type: ignore[arg-type]
-    return values[-1]  # type: ignore[return-value]
+        values.append(level := object.__new__(TensorDict))
+        level.__dict__ = {**blank, "_tensordict": dict(zip(names, pick(values), strict=False))}
+    return level
+
+
+@lru_cache(64)
+def _blank(shape: tuple[int, ...], device: torch.device | None) -> dict[str, Any]:
+    """The attributes of an empty TensorDict."""
+    return vars(TensorDict._new_unsafe({}, torch.Size(shape), device, nested=False))
 
 
 @lru_cache(64)

@@ -31,6 +31,13 @@ def test_a_batch_from_the_private_constructor_is_like_one_from_the_public():
         fast["b", "wrong"] = torch.ones(3)
 
 
+def test_batches_share_no_attribute_that_could_change():
+    one, other = (tensordicts.nest({("a",): torch.ones(2)}, (2,)) for _ in range(2))
+    assert type(one._tensordict) is type(TensorDict()._tensordict)
+    shared = [value for name, value in vars(one).items() if value is vars(other)[name]]
+    assert {type(value) for value in shared} <= {torch.Size, type(None), bool}
+
+
 def test_the_private_dict_holds_exactly_the_public_entries():
     data = TensorDict({"a": torch.ones(2), "b": {"c": torch.ones(2)}}, [2])
     assert list(data._tensordict) == ["a", "b"]
