@@ -91,7 +91,8 @@ class Evaluations:
             try:
                 return await task
             except asyncio.CancelledError:
-                if not self._closed:
+                caller = asyncio.current_task()
+                if not self._closed or (caller and caller.cancelling()):
                     raise
         raise ClosedError("The pipeline is closed.")
 

@@ -1,11 +1,13 @@
 """The evaluator as a process of its own."""
 
+import asyncio
 import os
 import signal
 
 import pytest
 
 import headrace as hr
+from headrace.control.evaluations import Evaluations, Order
 from tests.collecting import small
 from tests.envs import Counter
 
@@ -40,3 +42,15 @@ async def test_on_ray_the_actor_is_kept_and_a_killed_one_is_replaced(ray_runtime
     pids = {found.infos[0]["pid"] for found in (first, third)}
     assert len(pids - {os.getpid(), stats.actors[0].pid}) == 2
     assert stats.restarts == 0
+
+
+async def test_a_caller_that_is_cancelled_as_the_pipeline_closes_stays_cancelled():
+    plan = hr.Pipeline("CartPole-v1", runtime=hr.Inline())._service.plan
+    evaluations = Evaluations(plan, plan.jobs())
+    order = Order(1, {}, None, 0, "deterministic", 10, None)
+    playing = asyncio.ensure_future(evaluations.run(order, {}))
+    await asyncio.sleep(0)
+    playing.cancel()
+    await evaluations.close()
+    with pytest.raises(asyncio.CancelledError):
+        await playing
