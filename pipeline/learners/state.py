@@ -44,7 +44,12 @@ def load_state(learner: Learner, state: Mapping[str, Any]) -> int:
 def _optimizers(learner: Learner) -> dict[str, Optimizer | LRScheduler]:
     """The optimizers and schedulers, each under the first attribute or entry that holds it."""
     found: dict[str, Optimizer | LRScheduler] = {}
-    for name, value in vars(learner).items():
+    attributes = {
+        f"{prefix}.{name}".removeprefix("."): value
+        for prefix, module in learner.named_modules()
+        for name, value in vars(module).items()
+    }
+    for name, value in attributes.items():
         entries = dict(enumerate(value)) if isinstance(value, list | tuple) else value
         held = {f"{name}/{k}": v for k, v in entries.items()} if isinstance(entries, dict) else {}
         for path, each in (held or {name: value}).items():
