@@ -6,8 +6,10 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from headrace import CheckpointError
 from headrace.cli.folder import RunFolder, load_weights, replacing, save_weights
 from headrace.cli.options import RunOptions, env_arguments
+from headrace.cli.terminal import note
 
 
 class Best:
@@ -26,7 +28,11 @@ class Best:
         self.unscored: dict[str, Tensor] | None = None
         if resumed is None or not (path := resumed.best_or_last).exists():
             return
-        weights = load_weights(path)
+        try:
+            weights = load_weights(path)
+        except CheckpointError as error:
+            note(f"{error} The run goes on from its checkpoint, and will write a new one.")
+            return
         try:
             record = json.loads(resumed.best_record.read_bytes())
             same = path == resumed.best and record["task"] == self._task
