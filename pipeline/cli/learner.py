@@ -8,15 +8,15 @@ from typing import Any
 
 import gymnasium as gym
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import headrace as hr
 from headrace import OptionError
-from headrace.cli.factories import PolicyFactory, find, taken_by, users_code
+from headrace.cli.factories import PolicyFactory, find, users_code
 from headrace.cli.options import BUFFER, TUNED, Given, RunOptions, ServeOptions, check, options_of
-from headrace.cli.settings import convert, types_of
+from headrace.cli.settings import check_required, convert, types_of
+from headrace.cli.trial import try_learner
 from headrace.learners import BUILT_IN, default_for
-from headrace.learners.observations import examples
 
 _OPTIONS = options_of(RunOptions)
 
@@ -40,7 +40,7 @@ class Replay(Rollouts):
 
 @dataclass(frozen=True)
 class Built:
-    """A learner, how to feed it, and the options with its name and its settings' final types."""
+    """A learner, how to feed it, and the options with its settings' final types."""
 
     learner: hr.Learner
     feeding: Rollouts
@@ -58,11 +58,11 @@ def build(
     name = options.learner or default_for(actions)
     kind = _find_class(name, cwd)
     feeding = Rollouts if kind.on_policy else Replay
-    with users_code(str(cwd), f"learner {name!r}"):
-        kinds = types_of(kind.Settings)
+    kinds = types_of(kind.Settings)
     own = convert(options.settings, types_of(feeding) | kinds, _OPTIONS, kind.__name__)
     tuned = {key: value for key in TUNED if (value := getattr(options, key)) is not None}
     _check_names(kind.__name__, kinds, tuned.keys() - types_of(feeding).keys())
+    check_required(kind.Settings, own | tuned, kind.__name__)
     _check_device(options.device)
     if kind.on_policy:
         _refuse_buffer_options(kind.__name__, options)
@@ -73,16 +73,15 @@ def build(
     with users_code(str(cwd), f"learner {name!r} for actions of {actions}"):
         settings = kind.Settings(**{k: v for k, v in (own | tuned).items() if k in kinds})
         offered |= {"settings": settings, "device": options.device}
-        learner = kind(**taken_by(kind, offered)).to(options.device)
-    _try_policy(learner, observations, actions, options.device)
+        learner = kind(**_arguments(kind, offered)).to(options.device)
+    try_learner(learner, observations, actions, options.device)
 
     sizes = {key: getattr(settings, key) for key in types_of(feeding) if key in kinds}
     sizes |= {key: value for key, value in tuned.items() if key in types_of(feeding)}
     for key, value in sizes.items():
         check(_OPTIONS[key], value)
     typed = {key: Given(value) for key, value in own.items()}
-    final = dataclasses.replace(options, learner=name, settings=typed)
-    return Built(learner, feeding(**sizes), final)
+    return Built(learner, feeding(**sizes), dataclasses.replace(options, settings=typed))
 
 
 def _find_class(name: str, cwd: Path) -> type[hr.Learner]:
@@ -99,6 +98,30 @@ def _find_class(name: str, cwd: Path) -> type[hr.Learner]:
     if not dataclasses.is_dataclass(kind.Settings):
         raise OptionError(f"{kind.__name__}.Settings must be a dataclass. Put @dataclass above it.")
     return kind
+
+
+def _parameters(kind: type[hr.Learner]) -> set[str]:
+    """The constructor's names, and those of base classes that its `**kwargs` can pass on."""
+    names: set[str] = set()
+    for base in kind.__mro__:
+        if constructor := vars(base).get("__init__"):
+            parameters = inspect.signature(constructor).parameters
+            names |= parameters.keys()
+            if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+                break
+    return names
+
+
+def _arguments(kind: type[hr.Learner], offered: dict[str, Any]) -> dict[str, Any]:
+    taken = {name: offered[name] for name in offered.keys() & _parameters(kind)}
+    try:
+        inspect.signature(kind).bind(**taken)
+    except TypeError as error:
+        raise OptionError(
+            f"{error}. Its constructor can take only observation_space, action_space, settings, "
+            "device and, with --policy, network."
+        ) from None
+    return taken
 
 
 def _check_names(learner: str, settings: dict[str, Any], needed: set[str]) -> None:
@@ -127,36 +150,11 @@ def _check_device(device: str) -> None:
 
 
 def _network(
-    kind: type, options: RunOptions, observations: Any, actions: Any, cwd: Path
+    kind: type[hr.Learner], options: RunOptions, observations: Any, actions: Any, cwd: Path
 ) -> nn.Module:
-    if "network" not in inspect.signature(kind).parameters:
+    if "network" not in _parameters(kind):
         raise OptionError(f"{kind.__name__} takes no argument `network`, so it can't use --policy.")
     factory = PolicyFactory(str(options.policy), str(cwd), observations, actions)
     if not isinstance(network := factory(hr.Context(0, 1, options.seed)), nn.Module):
         raise OptionError(f"To be trained, {options.policy!r} must give a torch.nn.Module.")
     return network
-
-
-def _try_policy(
-    learner: hr.Learner, observations: gym.Space[Any], actions: gym.Space[Any], device: str
-) -> None:
-    """Collectors check every policy. This refuses a plain one before they are started."""
-    name, policy = type(learner).__name__, getattr(learner, "policy", None)
-    if not isinstance(policy, nn.Module):
-        raise OptionError(f"{name} must set self.policy to the module that chooses actions.")
-    if hasattr(policy, "in_keys") or actions.shape is None:
-        return
-    try:
-        with torch.no_grad():
-            chosen = policy(examples(observations, 3, device))
-    except Exception as error:
-        raise OptionError(f"{name}'s policy fails on {observations}: {error!r}") from error
-    if isinstance(chosen, Tensor):
-        whole = actions.dtype is not None and actions.dtype.kind != "f"
-        fractions = whole and chosen.is_floating_point() and bool(chosen.frac().any())
-        if chosen.shape != (3, *actions.shape) or fractions:
-            raise OptionError(
-                f"{name} doesn't suit the action space {actions}. For 3 observations its policy "
-                f"gave {list(chosen.shape)} of {chosen.dtype}, not {[3, *actions.shape]} of "
-                f"{actions.dtype}."
-            )

@@ -1,6 +1,7 @@
 """A learner's settings, from the flags and config keys that aren't options of the command."""
 
 import dataclasses
+import inspect
 import json
 import types
 import typing
@@ -30,8 +31,29 @@ def settings_in(words: Sequence[str]) -> dict[str, Given]:
 
 def types_of(settings: type) -> dict[str, Any]:
     """The type of each field of a `Settings` dataclass."""
-    hints = typing.get_type_hints(settings)
-    return {each.name: hints[each.name] for each in dataclasses.fields(settings) if each.init}
+    fields = dataclasses.fields(settings)
+    return {each.name: _resolved(each, settings) for each in fields if each.init}
+
+
+def _resolved(field: dataclasses.Field[Any], settings: type) -> Any:
+    """Each alone, as one may name what is imported only for type checkers. That one stays text."""
+    owner = next(base for base in settings.__mro__ if field.name in inspect.get_annotations(base))
+    alone = type("Alone", (), {"__module__": owner.__module__, "__annotations__": {"": field.type}})
+    try:
+        return typing.get_type_hints(alone)[""]
+    except (NameError, AttributeError, TypeError):
+        return field.type
+
+
+def check_required(settings: type, given: Collection[str], learner: str) -> None:
+    """Refuse to go on without a setting that has no default."""
+    for field in dataclasses.fields(settings):
+        required = field.default is field.default_factory is dataclasses.MISSING
+        if required and field.init and field.name not in given:
+            raise OptionError(
+                f"{learner}'s setting {field.name} has no default. Give it as "
+                f"--{field.name.replace('_', '-')}, or in the config."
+            )
 
 
 def convert(
@@ -47,16 +69,23 @@ def convert(
         try:
             if name not in kinds:
                 raise OptionError(_unknown(typed, each, kinds, options, learner))
-            kind = _without_none(kinds[name])
-            values[name] = _checked(name, kind, value if each.file else _parsed(kind, value))
+            values[name] = _converted(name, kinds[name], Given(value, each.file))
         except OptionError as error:
             raise OptionError(f"{each.file}: {error}" if each.file else str(error)) from None
     return values
 
 
-def _without_none(kind: Any) -> Any:
-    optional = typing.get_origin(kind) in (types.UnionType, typing.Union)
-    return typing.get_args(kind)[0] if optional else kind
+def _converted(name: str, kind: Any, given: Given) -> Any:
+    """As the first type of a union that fits. Any word fits text, so that is tried last."""
+    union = typing.get_origin(kind) in (types.UnionType, typing.Union)
+    choices = [each for each in typing.get_args(kind) if each is not types.NoneType]
+    faults = []
+    for each in sorted(choices, key=lambda each: each is str) if union else [kind]:
+        try:
+            return _checked(name, each, given.value if given.file else _parsed(each, given.value))
+        except OptionError as error:
+            faults.append(error)
+    raise faults[0]
 
 
 def _item_type(kind: Any) -> Any:
@@ -83,6 +112,9 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
     if item := _item_type(kind):
         if not isinstance(value, list):
             raise OptionError(f"{name} must be a list, not {value!r}.")
+        places = typing.get_args(kind)
+        if typing.get_origin(kind) is tuple and ... not in places and len(value) != len(places):
+            raise OptionError(f"{name} must have {len(places)} values, not {len(value)}.")
         items = [_checked(f"Each of {name}", item, each) for each in value]
         return items if typing.get_origin(kind) is list else tuple(items)
     if kind is int and isinstance(value, float) and value.is_integer():
