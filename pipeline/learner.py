@@ -22,7 +22,7 @@ class Learner(nn.Module, ABC):
     The run calls the constructor with those of `observation_space`, `action_space`, `settings`,
     `network` and `device` that it takes. It then calls `learn` with each batch, and publishes,
     evaluates and saves the policy. A checkpoint holds the state dict, and that of each optimizer
-    and scheduler that is an attribute, or in a list or dict that is.
+    and scheduler that is an attribute of it or of a submodule, or in a list or dict that is.
 
     Attributes:
         policy: What the collectors run: a module from observations to actions.
@@ -40,7 +40,8 @@ class Learner(nn.Module, ABC):
     def learn(self, batch: "TensorDict") -> Mapping[str, SupportsFloat] | None:
         """Learn from one batch or rollout, and return figures to log.
 
-        For `--prioritized`, set `batch["td_error"]`. Its size becomes each row's priority.
+        For `--prioritized`, set `batch["td_error"]`. Its size becomes each row's priority. A
+        sequence gets the largest of its steps'.
         """
 
     def sample_options(self) -> Mapping[str, Any]:

@@ -110,6 +110,10 @@ class Command(ABC, Generic[ItsOptions]):
             self._events = SummaryWriter(str(self.folder.path), flush_secs=10)
             self.undo.callback(self._events.close)
 
+    def scalars(self) -> dict[str, float | None]:
+        """The figures to log now, by tag."""
+        return self.progress.scalars
+
     def log(self, scalars: dict[str, float | None], steps: int) -> None:
         """Write figures for TensorBoard, if there is a run folder."""
         for tag, value in scalars.items():
@@ -161,7 +165,7 @@ class Command(ABC, Generic[ItsOptions]):
                 while not work.done():
                     await asyncio.wait([work], timeout=REFRESH_INTERVAL)
                     self.progress.add(await self.pipe.stats())
-                    self.log(self.progress.scalars, self.progress.stats.steps)
+                    self.log(self.scalars(), self.progress.stats.steps)
                     redraw()
                     if not work.done() and time.monotonic() - saved >= interval:
                         await self.save()

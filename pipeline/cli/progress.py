@@ -3,8 +3,6 @@
 import dataclasses
 import statistics
 from collections import deque
-from collections.abc import Mapping
-from typing import SupportsFloat
 
 from headrace.stats import PipelineStats
 
@@ -17,14 +15,12 @@ class Progress:
 
     Attributes:
         curve: The mean return of recent episodes, at even intervals over the whole run.
-        metrics: The learner's figures from its latest update.
         eval_return: The latest evaluation, if there is a learner.
         target_return: The evaluation that ends the run, if one does.
     """
 
     def __init__(self, first: PipelineStats) -> None:
         self.curve: list[float] = []
-        self.metrics: Mapping[str, SupportsFloat] = {}
         self.eval_return: float | None = None
         self.target_return: float | None = None
         self._recent = deque([first])
@@ -80,7 +76,6 @@ class Progress:
             "pipeline/policy_lag": self.stats.policy_lag,
             "pipeline/restarts": self.stats.restarts,
             **{f"time/{name}": share for name, share in self.shares.items()},
-            **{f"learner/{name}": float(value) for name, value in self.metrics.items()},
         }
 
     def _rate(self, count: int) -> float:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 import headrace as hr
+from headrace.actors.collect.mistakes import Warnings
+from headrace.actors.runtime.failure import Failure
 from headrace.cli.best import Best
 from headrace.cli.command import Command
 from headrace.cli.factories import longest_episode, spaces_of
@@ -61,6 +63,7 @@ class Run(Command[RunOptions]):
         updates = load_state(self._learner, self.pipe.restored_extra) if resumed else 0
         self._training = Training(self._built, self.pipe, self.progress, updates)
         self._best = Best(self.folder, options, resumed)
+        self._warnings = Warnings()
         self._seeds = np.random.default_rng([options.seed, updates])
         target = options.target_return
         if target is None and spec is not None:
@@ -87,10 +90,19 @@ class Run(Command[RunOptions]):
         self._stopped_by = "target" if reaching in done else "budget"
 
     async def save(self) -> None:
+        diverged = any(weight.isnan().any() for weight in self._learner.parameters())
+        if diverged and self.folder.checkpoint.exists():
+            message = "The learner's weights are NaN, so the earlier checkpoint and policy.pt stay."
+            self._warnings.once("NaN", message)
+            return
         if self._best.unscored is None:
             save_weights((self._evaluated or snapshot(self._learner)).saved, self.folder.policy)
         extra = state_of(self._learner, self._training.updates)
         await self.pipe.save(self.folder.checkpoint, extra=extra)
+
+    def scalars(self) -> dict[str, float | None]:
+        metrics = self._training.take_metrics()
+        return super().scalars() | {f"learner/{name}": value for name, value in metrics.items()}
 
     def result(self, stats: hr.PipelineStats) -> Result:
         best = self._best.mean_return
@@ -118,10 +130,16 @@ class Run(Command[RunOptions]):
     async def _reaches_target(self) -> bool:
         policy, target = snapshot(self._learner), self.progress.target_return
         steps = (await self.pipe.stats()).steps
-        mean = await self._mean_return(policy, steps)
-        if target is not None and mean >= target:
-            # A second, fresh evaluation counts, because the first was picked for being high.
+        try:
             mean = await self._mean_return(policy, steps)
+            if target is not None and mean >= target:
+                # A second, fresh evaluation counts, because the first was picked for being high.
+                mean = await self._mean_return(policy, steps)
+        except hr.WorkerError as error:  # If the pipeline has failed too, training will say so.
+            cause = Failure.of(error).message
+            self._warnings.once("score", f"The run goes on without this score. {cause}")
+            self._evaluated, self.progress.eval_return = policy, None
+            return False
         self._evaluated, self.progress.eval_return = policy, mean
         self._best.offer(policy.saved, mean, steps)
         return target is not None and mean >= target

@@ -3,10 +3,13 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping
+from typing import Any
 
+import torch
 from tensordict import TensorDict
 
 import headrace as hr
+from headrace.actors.collect.mistakes import Warnings
 from headrace.cli.learner import Built, Replay
 from headrace.cli.progress import Progress
 
@@ -27,6 +30,8 @@ class Training:
         self._pipe, self._progress = pipe, progress
         self.updates = updates
         self.published = asyncio.Event()
+        self._metrics: dict[str, Any] = {}
+        self._warnings = Warnings()
 
     async def run(self) -> None:
         """Return when the budget of steps has been learned from."""
@@ -34,6 +39,22 @@ class Training:
             await self._from_buffer(self._feeding.batch_size)
         else:
             await self._from_rollouts()
+
+    def take_metrics(self) -> dict[str, float]:
+        """The newest value of each figure that `learn` has returned since the last call.
+
+        They become numbers only here, because reading one waits for a GPU.
+        """
+        metrics, self._metrics, numbers = self._metrics, {}, {}
+        for name, value in metrics.items():
+            try:
+                numbers[name] = torch.as_tensor(value, dtype=torch.float64).mean().item()
+            except (TypeError, ValueError, RuntimeError):
+                message = (
+                    f"The figure {name!r} isn't logged: a {type(value).__name__} is no number."
+                )
+                self._warnings.once(name, message)
+        return numbers
 
     async def _from_buffer(self, batch_size: int) -> None:
         options = {"device": self._options.device, **self._learner.sample_options()}
@@ -62,14 +83,16 @@ class Training:
                 f"{type(learner).__name__}.learn must return a dict of figures to log, as in "
                 f"{{'loss': loss}}, or None. It returned a {type(metrics).__name__}."
             )
-        self._progress.metrics = metrics or {}
+        if metrics is not None:
+            self._metrics.update(metrics.items())
         self.updates += 1
 
     async def _update_priority(self, batch: TensorDict) -> None:
         if (error := batch.get("td_error", None)) is None:
             name = type(self._learner).__name__
             raise hr.OptionError(f'For --prioritized, {name}.learn must set batch["td_error"].')
-        await self._pipe.update_priority(batch["index"], error.detach().abs() + _LEAST_PRIORITY)
+        largest = error.detach().abs().reshape(len(batch), -1).amax(dim=1)  # Of a sequence's steps.
+        await self._pipe.update_priority(batch["index"], largest + _LEAST_PRIORITY)
 
     async def _publish(self) -> None:
         await self._pipe.update_policy(self._learner.policy)
