@@ -13,13 +13,20 @@ import headrace as hr
 BRIEF = "run --runtime inline --json --num-collectors 1 --eval-episodes 4 --env lab:Echo"
 
 LEARNERS = """
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from typing import Literal
 
+import gymnasium as gym
 import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torch import nn
 
 import headrace as hr
+from headrace.learners import DQN
+from lab import Echo
 
 class Guess(nn.Module):
     def __init__(self, states, actions):
@@ -44,7 +51,9 @@ class Bandit(hr.Learner):
         shuffle: bool = True
         mode: Literal["a", "b"] = "a"
         label: str | None = None
-        hook: object = None
+        hook: ImportedOnlyForTypeCheckers | None = None
+        entropy: None | str | int | float = None
+        betas: tuple[float, float] = (0.9, 0.999)
 
     def __init__(self, observation_space, action_space, settings):
         super().__init__()
@@ -96,6 +105,96 @@ class Clashing(Bandit):
     @dataclass
     class Settings:
         alpha: float = 0.2
+
+class Keyed(Idle):
+    def __init__(self):
+        super().__init__()
+        self.policy = TensorDictModule(nn.Linear(4, 1), ["observation"], ["action"])
+
+class Misnamed(Bandit):
+    def __init__(self, obs_space): ...
+
+class Demanding(Bandit):
+    @dataclass
+    class Settings:
+        step_size: float
+
+class Misspelt(Bandit):
+    def greedy_weights(self):
+        return {"nosie": torch.tensor(0.0)}
+
+class Unsavable(Bandit):
+    def get_extra_state(self):
+        return {"seen": set()}
+
+class Passing(DQN):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+
+class Nested(Bandit):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.part = nn.Module()
+        self.part.optimizer = vars(self).pop("optimizer")
+        del self.schedule
+
+    def learn(self, batch):
+        self.policy.values.sum().backward()
+        self.part.optimizer.step()
+
+class Reporting(Bandit):
+    def learn(self, batch):
+        first = not self.sizes
+        self.sizes.add(batch.shape)
+        if first:
+            return {"rare": self.policy.values.sum() + 2, "phase": "warm-up"}
+        return TensorDict({"many": torch.arange(3)})
+
+class Sequences(Bandit):
+    def sample_options(self):
+        return {"sequence_length": 4}
+
+    def learn(self, batch):
+        batch["td_error"] = torch.tensor([0.0, -3.0, 1.0, 0.0]).expand(batch.shape)
+
+class Masked(Echo):
+    observation_space = gym.spaces.MultiBinary(2, seed=0)
+
+    def reset(self, **kwargs):
+        return [1, 1], super().reset(**kwargs)[1]
+
+    def step(self, action):
+        return [1, 1], *super().step(action)[1:]
+
+class Choose(nn.BatchNorm1d):
+    def forward(self, mask):
+        assert mask.all()
+        return super().forward(mask.float()).argmax(dim=1)
+
+class Normed(Bandit):
+    def __init__(self):
+        hr.Learner.__init__(self)
+        self.policy = Choose(2)
+        self.made.append(self)
+
+    greedy_weights = hr.Learner.greedy_weights
+
+    def learn(self, batch): ...
+
+class Touchy(Guess):
+    def forward(self, observation):
+        if not self.noise:
+            raise RuntimeError("it can't act greedily")
+        return super().forward(observation)
+
+class Unscorable(Bandit):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.policy.__class__ = Touchy
+
+class Diverging(Bandit):
+    def learn(self, batch):
+        self.policy.values.data.fill_(torch.nan)
 
 class Plain(Bandit):
     class Settings:
@@ -159,14 +258,89 @@ def test_a_resume_that_gets_worse_keeps_the_best_policy(headrace, project, then)
     assert result_of(headrace(f"eval {folder} --json --last"))["mean_return"] == 0
 
 
+def test_a_resume_restores_the_optimizer_of_a_submodule(headrace):
+    first = result_of(headrace(f"{BRIEF} --learner mine:Nested --total-steps 256 --run-dir a"))
+    result_of(headrace("run --resume a --json"))
+    assert last_made().part.optimizer.state_dict()["state"][0]["step"] == first["updates"] > 0
+
+
+def test_a_resume_goes_on_past_a_damaged_best_policy(headrace, project):
+    result_of(headrace(f"{BRIEF} --learner mine:Bandit --total-steps 256 --run-dir a"))
+    (project / "a/best.pt").write_bytes(b"")
+    outcome = headrace("run --resume a --json")
+    assert "best.pt is damaged" in outcome.err
+    assert result_of(outcome)["best_return"] == result_of(headrace("eval a --json"))["mean_return"]
+
+
+def test_training_outlasts_evaluations_that_fail_and_keeps_its_last_policy(headrace):
+    outcome = headrace(f"{BRIEF} --learner mine:Unscorable --total-steps 1024 --run-dir a")
+    result = result_of(outcome)
+    assert (result["steps"], result["eval_return"], result["best_policy"]) == (1024, None, None)
+    assert outcome.err.count("it can't act greedily") == 1
+    assert torch.equal(torch.load("a/policy.pt")["values"], last_made().policy.values)
+
+
+def test_a_best_policy_that_cannot_be_scored_on_a_resume_is_not_replaced(headrace, project):
+    result_of(headrace(f"{BRIEF} --learner mine:Bandit --total-steps 256 --run-dir a"))
+    (project / "a/best.json").unlink()
+    before = {name: (project / "a" / name).read_bytes() for name in ("best.pt", "policy.pt")}
+    assert headrace("run --resume a --learner mine:Unscorable --total-steps 512").status == 1
+    assert before == {name: (project / "a" / name).read_bytes() for name in before}
+
+
+def test_a_learner_that_has_diverged_replaces_no_checkpoint(headrace, project):
+    result_of(headrace(f"{BRIEF} --learner mine:Bandit --total-steps 256 --run-dir a"))
+    before = {name: (project / "a" / name).read_bytes() for name in ("checkpoint", "policy.pt")}
+    outcome = headrace("run --resume a --learner mine:Diverging --total-steps 512")
+    assert "weights are NaN" in outcome.err
+    assert before == {name: (project / "a" / name).read_bytes() for name in before}
+
+
+def test_figures_may_be_rare_or_arrays_and_text_gets_one_warning(headrace):
+    outcome = headrace(f"{BRIEF} --learner mine:Reporting --total-steps 256 --run-dir a")
+    assert (outcome.status, outcome.err.count("'phase' isn't logged")) == (0, 1)
+    events = EventAccumulator("a").Reload()
+    assert [each.value for each in events.Scalars("learner/rare")] == [2]
+    assert {each.value for each in events.Scalars("learner/many")} == {1}
+
+
+def test_a_sequences_priority_is_its_largest_error(headrace, monkeypatch):
+    given, update = [], hr.Pipeline.update_priority
+
+    async def spy(pipe, index, priority):
+        given.extend(priority.tolist())
+        await update(pipe, index, priority)
+
+    monkeypatch.setattr(hr.Pipeline, "update_priority", spy)
+    result_of(headrace(f"{BRIEF} --learner mine:Sequences --prioritized --total-steps 256"))
+    assert given
+    assert given == pytest.approx([3] * len(given))
+
+
+def test_trying_a_policy_neither_changes_it_nor_needs_it_to_take_any_observation(headrace):
+    result_of(headrace(f"{BRIEF} --learner mine:Normed --env mine:Masked --total-steps 1"))
+    assert (last_made().policy.training, last_made().policy.num_batches_tracked) == (True, 0)
+
+
+def test_a_subclass_gets_what_its_base_class_takes(headrace):
+    flags = "--learner mine:Passing --policy lab:make_network --total-steps 1"
+    assert result_of(headrace(f"{BRIEF} {flags}"))["learner"] == "Passing"
+
+
+def test_a_runs_config_suits_another_env_if_it_named_no_learner(headrace):
+    result_of(headrace(f"{BRIEF} --total-steps 1 --run-dir a"))
+    again = headrace("run --config a/config.toml --env Pendulum-v1 --eval-episodes 1 --json")
+    assert result_of(again)["learner"] == "SAC"
+
+
 def test_settings_come_from_the_config_and_flags_win(headrace, project):
     (project / "a.toml").write_text(
         'learner = "mine:Bandit"\nsign = 2\nwidths = [1, 2]\nshuffle = false\nbatch_size = 8'
     )
     flags = "--config a.toml --total-steps 1 --run-dir a --sign=-1e1 --shuffle --mode b --label 007"
-    result_of(headrace(f"{BRIEF} {flags} --learning-rate 0.5"))
+    result_of(headrace(f"{BRIEF} {flags} --learning-rate 0.5 --entropy 0.5"))
     given = {"sign": -10, "widths": (1, 2), "shuffle": True, "mode": "b", "label": "007"}
-    given |= {"learning_rate": 0.5, "batch_size": 8}
+    given |= {"learning_rate": 0.5, "batch_size": 8, "entropy": 0.5}
     assert last_made().settings == last_made().Settings(**given)
     saved = tomllib.loads((project / "a/config.toml").read_text())
     assert {name: saved[name] for name in given} == given | {"widths": [1, 2]}
@@ -184,6 +358,13 @@ def test_settings_come_from_the_config_and_flags_win(headrace, project):
         ("--learner mine:Clashing", "setting alpha has the name of"),
         ("--learner mine:Continuous --env CartPole-v1", "doesn't suit the action space Discrete"),
         ("--learner mine:Bandit --env Pendulum-v1", "for actions of Box(-2.0, 2.0"),
+        ("--learner mine:Keyed --env CartPole-v1", "doesn't suit the action space Discrete"),
+        ("--learner mine:Continuous --env Pendulum-v1", "policy fails on Box"),
+        ("--learner mine:Misnamed", "'obs_space'. Its constructor can take only observation_space"),
+        ("--learner mine:Demanding", "has no default. Give it as --step-size"),
+        ("--learner mine:Misspelt", "greedy_weights names 'nosie'"),
+        ("--learner mine:Unsavable", "state can't be saved"),
+        ("--learner mine:Bandit --betas 0.9", "betas must have 2 values, not 1"),
         ("--learner sac", "SAC needs a Box"),
         ("--learner dqn --env Pendulum-v1", "DQN needs Discrete actions"),
         ("--learner mine:Bandit --policy lab:make_network", "takes no argument `network`"),
