@@ -21,8 +21,6 @@ from headrace.cli.terminal import Result, note
 from headrace.cli.training import Training
 from headrace.learners.state import load_state, state_of
 
-# The pause after an evaluation, as a multiple of its length. Inline, it competes for the GIL.
-_REST = {"ray": 1, "inline": 4}
 _CUSTOMARY_TARGETS = {"Pendulum-v1": -200.0}  # Gymnasium gives it no threshold.
 
 
@@ -117,15 +115,16 @@ class Run(Command[RunOptions]):
         }
 
     async def _evaluate_until_target(self) -> None:
-        published, rest = self._training.published, 0  # The first one starts an actor too.
+        """Rest as long as each evaluation took, but for the first, which starts an actor too."""
+        published, first = self._training.published, True
         while True:
             began = time.monotonic()
             published.clear()
             if await self._reaches_target():
                 return
-            await asyncio.sleep(rest * (time.monotonic() - began))
+            await asyncio.sleep(0 if first else time.monotonic() - began)
             await published.wait()
-            rest = _REST[self.options.runtime]
+            first = False
 
     async def _reaches_target(self) -> bool:
         policy, target = snapshot(self._learner), self.progress.target_return
