@@ -59,43 +59,71 @@ class Recorder:
 
     async def record(self, fit: Callable[[Schema], Arrays], first: int, end: int) -> Arrays:
         """Record the steps `[first, end)` of the tape that `fit` gives. Returns that tape."""
-        tape, switch, words = fit(self.schema), self._clock.switch, self._store.words
-        tape[FLAGS][first:end] = 0
+        self._fit, self._tape = fit, fit(self.schema)
+        self._tape[FLAGS][first:end] = 0
         for group in self._groups:
-            group.attach(tape)
-        asked = False
-        for step in range(first, end):
-            if words[weight_store.PAUSED] or perf_counter() - self._yielded > _YIELD_EVERY:
+            group.attach(self._tape)
+        step = first
+        while step < end:
+            if self._must_breathe():
                 await self._breathe()
-            at_random = self._random_steps > 0
-            if self._requests and not at_random and not asked:
-                for place in range(len(self._groups)):
-                    self._ask(self._requests, place)
-            # The last step asks for nothing: the next rollout may have to wait for new weights.
-            asked = self._requests is not None and not at_random and step + 1 < end
+            if self._random_steps > 0:
+                with self._outside:
+                    step = self._at_random(step)
+            elif self._policy:
+                with self._outside:
+                    step = self._with_policy(self._policy, step, end)
+            elif self._requests:
+                step = await self._with_requests(self._requests, step, end)
+        return self._tape
+
+    # Each of these three takes one step or more, and returns the number of the next.
+
+    def _at_random(self, step: int) -> int:
+        for group in self._groups:
+            group.begin(step)
+            self._clock.switch("inference")
+            self._take(group, step, group.random_outputs(), -1)
+            self._random_steps -= group.actions_taken()
+        return step + 1
+
+    def _with_policy(self, policy: "Policy | OnnxPolicy", first: int, end: int) -> int:
+        [group] = self._groups
+        for step in range(first, end):
+            group.begin(step)
+            self._clock.switch("inference")
+            policy.refresh()
+            self._take(group, step, policy.act(group.inputs), policy.version)
+            if self._must_breathe():
+                break
+        return step + 1
+
+    async def _with_requests(self, requests: Outlet, first: int, end: int) -> int:
+        for place in range(len(self._groups)):
+            self._ask(requests, place)
+        for step in range(first, end):
+            if self._must_breathe():
+                await self._breathe()
             for place, group in enumerate(self._groups):
                 group.begin(step)
-                switch("inference")
-                if at_random:
-                    outputs, version = group.random_outputs(), -1
-                elif self._policy:
-                    self._policy.refresh()
-                    outputs, version = self._policy.act(group.inputs), self._policy.version
-                elif self._requests:
-                    slot = await self._requests.returned(self._requests.slots[place])
-                    outputs = {key: slot.arrays[key] for key in self._signature.outputs}
-                    version = slot.reply
-                switch("envs")
+                self._clock.switch("inference")
+                slot = await requests.returned(requests.slots[place])
+                outputs = {key: slot.arrays[key] for key in self._signature.outputs}
                 with self._outside:
-                    grown = group.act(step, outputs, version)
-                if grown:
-                    tape = self._widen(group, tape, fit)
-                group.finish(step)
-                if asked and self._requests:
-                    self._ask(self._requests, place)
-            if at_random:
-                self._random_steps -= sum([group.actions_taken() for group in self._groups])
-        return tape
+                    self._take(group, step, outputs, slot.reply)
+                if step + 1 < end:  # The next rollout may have to wait for new weights.
+                    self._ask(requests, place)
+        return end
+
+    def _take(self, group: Group, step: int, outputs: Arrays, version: int) -> None:
+        self._clock.switch("envs")
+        if group.act(step, outputs, version):
+            self._widen(group)
+        group.finish(step)
+
+    def _must_breathe(self) -> bool:
+        paused = self._store.words[weight_store.PAUSED]
+        return bool(paused) or perf_counter() - self._yielded > _YIELD_EVERY
 
     def _ask(self, requests: Outlet, place: int) -> None:
         slot, inputs = requests.slots[place], self._groups[place].inputs
@@ -103,16 +131,15 @@ class Recorder:
             slot.arrays[key][...] = inputs[key]
         requests.commit(slot)
 
-    def _widen(self, group: Group, tape: Arrays, fit: Callable[[Schema], Arrays]) -> Arrays:
+    def _widen(self, group: Group) -> None:
         """Make room for the keys whose shapes the first row has shown."""
-        recorded = {key: array.copy() for key, array in tape.items()}
+        recorded = {key: array.copy() for key, array in self._tape.items()}
         self.schema = self.schema | group.schema
-        tape = fit(self.schema)
+        tape = self._tape = self._fit(self.schema)
         for key, array in recorded.items():
             tape[key][...] = array
         for each in self._groups:
             each.attach(tape)
-        return tape
 
     async def _breathe(self) -> None:
         await self.wait_until(lambda words: not words[weight_store.PAUSED], "paused")
