@@ -7,12 +7,15 @@ dispatch mode and operator schemas are used.
 """
 
 import contextlib
+import dis
 import linecache
 import math
 import os
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -288,26 +291,31 @@ def _shapers(func: Any, args: tuple[Any, ...]) -> Any:
     return args
 
 
-def _frames() -> list[traceback.FrameSummary]:
-    """The policy's own, the innermost first. Those of PyTorch's plumbing are left out."""
+def _caller() -> FrameType:
+    """The innermost frame of the policy's own. Those of PyTorch's plumbing are passed over."""
     plumbing = (os.path.dirname(__file__), os.path.dirname(torch.__file__) + os.sep)
-    return [
+    return next(
         frame
-        for frame in reversed(traceback.extract_stack())
-        if frame.name != "__torch_function__"
-        and ("distributions" in frame.filename or not frame.filename.startswith(plumbing))
-    ]
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if (code := frame.f_code).co_name != "__torch_function__"
+        and ("distributions" in code.co_filename or not code.co_filename.startswith(plumbing))
+    )
 
 
 def _where() -> str:
-    frame = _frames()[0]
-    return f"at {frame.filename}:{frame.lineno}" + (f" (`{frame.line}`)" if frame.line else "")
+    frame = _caller()
+    path, number = frame.f_code.co_filename, frame.f_lineno
+    line = linecache.getline(path, number).strip()
+    return f"at {path}:{number} in {frame.f_code.co_qualname}" + (f" (`{line}`)" if line else "")
 
 
 def _only_raises() -> bool:
-    """Whether the line that is running is an `assert`, or an `if` whose body is a `raise`."""
-    frame = _frames()[0]
-    line, body = frame.line or "", linecache.getline(frame.filename, (frame.lineno or 0) + 1)
-    simple = " and " not in line and " or " not in line
-    guards = line.startswith("if ") and line.endswith(":") and body.lstrip().startswith("raise ")
-    return simple and (guards or line.startswith("assert "))
+    """Whether the test that is running leads straight to a `raise`, as that of an `assert` does.
+
+    It reads the bytecode, as a policy that was pickled has no source.
+    """
+    frame = _caller()
+    ahead = [op.opname for op in dis.get_instructions(frame.f_code) if op.offset >= frame.f_lasti]
+    turns = [name for name in ahead if name.startswith(("RAISE", "RETURN")) or "JUMP" in name]
+    is_test = ahead[0] == "TO_BOOL" or "JUMP" in ahead[0]
+    return is_test and turns[0].startswith("POP_JUMP") and turns[1] == "RAISE_VARARGS"

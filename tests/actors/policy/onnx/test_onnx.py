@@ -234,7 +234,7 @@ FROZEN = {
                 lambda x: best(x) if x.any() else best(-x), ["observation"], ["action"]
             )
         ),
-        READS,
+        "reads the value of a tensor, at .*<lambda>",
     ),
     "if on a draw": (lambda x: best(x) if torch.rand(()).item() < 2 else 0, READS),
     "if on a buffer": (Net(lambda s, x: best(x) if s.on else 0, on=torch.tensor(1)), READS),
@@ -292,12 +292,13 @@ async def test_weights_with_nan_fail_the_pipeline_with_no_restart(env, policy, n
 
 
 @pytest.mark.slow
-async def test_an_assert_in_the_policy_still_holds():
+async def test_a_check_in_the_policy_still_holds():
     def policy(seen):
-        assert (seen[:, 2] < 2).all()
+        if (seen[:, 2] > 1).any():
+            raise ValueError("Too late.")
         return best(seen)
 
-    with pytest.raises(hr.WorkerError, match=r"failed its check at .*assert \(seen"):
+    with pytest.raises(hr.WorkerError, match=r"failed its check at .*if \(seen"):
         await collect(policy=policy, acting=ONNX, max_restarts=0)
 
 
