@@ -222,6 +222,7 @@ def _extremes(x: Tensor, dim: int | None = None, keepdim: bool = False) -> tuple
 # For operators that the exporter lacks.
 _STAND_INS: dict[Any, Callable[..., Any]] = {
     _aten.lift_fresh.default: torch.clone,
+    _aten._is_all_true.default: torch.all,  # As torch.distributions validate with.
     _aten.lgamma.default: _log_gamma,
     _aten.aminmax.default: _extremes,
 }

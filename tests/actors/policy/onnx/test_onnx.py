@@ -46,6 +46,12 @@ def _no_exporter_log(monkeypatch):
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "addHandler", lambda handler: None)
 
 
+@pytest.fixture(autouse=True)
+def _validation(monkeypatch):
+    """It is on for users, unless they import TorchRL."""
+    monkeypatch.setattr(distributions.Distribution, "_validate_args", True)
+
+
 @pytest.fixture
 def exports(monkeypatch):
     """The batch sizes that have been exported."""
