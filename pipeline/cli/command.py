@@ -39,6 +39,7 @@ class Command(ABC, Generic[ItsOptions]):
     pipe: hr.Pipeline
     progress: Progress
     folder: RunFolder | None = None
+    _eager_on_cpu = False
 
     def __init__(self, options: ItsOptions) -> None:
         self.options: ItsOptions = options
@@ -83,7 +84,7 @@ class Command(ABC, Generic[ItsOptions]):
             if interruption.signal:
                 return None
             first = await self.pipe.stats()
-            self.progress = Progress(first)
+            self.progress = Progress(first, eager_on_cpu=self._eager_on_cpu)
             self.begin()
             await interruption.guard(self._watch())
             await self.pipe.pause()
@@ -141,6 +142,8 @@ class Command(ABC, Generic[ItsOptions]):
     def build_pipeline(self, **more: Any) -> hr.Pipeline:
         """`more` has the arguments that depend on the command, or on its learner."""
         options = self.options
+        acts = any(more.get(name) is not None for name in ("policy", "policy_factory"))
+        self._eager_on_cpu = acts and (options.compile, options.policy_device) == ("none", "cpu")
         return hr.Pipeline(
             self.make_env,
             num_collectors=options.num_collectors,

@@ -8,6 +8,7 @@ from headrace.stats import PipelineStats
 
 _WINDOW = 5.0  # Seconds that rates and shares are measured over.
 _MOST_POINTS = 1_000
+_WORTH_COMPILING = 0.2  # The policy's share of the collectors' time.
 
 
 class Progress:
@@ -17,9 +18,11 @@ class Progress:
         curve: The mean return of recent episodes, at even intervals over the whole run.
         eval_return: The latest evaluation, if there is a learner.
         target_return: The evaluation that ends the run, if one does.
+        eager_on_cpu: Whether the actors run a policy in plain PyTorch, on the CPU.
     """
 
-    def __init__(self, first: PipelineStats) -> None:
+    def __init__(self, first: PipelineStats, *, eager_on_cpu: bool = False) -> None:
+        self.eager_on_cpu = eager_on_cpu
         self.curve: list[float] = []
         self.eval_return: float | None = None
         self.target_return: float | None = None
@@ -64,6 +67,14 @@ class Progress:
         spent = {name: max(now[name] - then[name], 0.0) for name in now}
         total = sum(spent.values())
         return {name: seconds / total if total else 0.0 for name, seconds in spent.items()}
+
+    @property
+    def advice(self) -> str | None:
+        """A flag that would make this run faster."""
+        share = self.shares["inference"]
+        if self.eager_on_cpu and self.stats.state == "running" and share >= _WORTH_COMPILING:
+            return f"--compile onnx speeds up the policy, which takes {share:.0%} of collecting"
+        return None
 
     @property
     def scalars(self) -> dict[str, float | None]:

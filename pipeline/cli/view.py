@@ -51,13 +51,16 @@ def display(title: str, progress: Progress) -> Iterator[Callable[[], None]]:
             yield redraw
         return
 
-    last = progress.stats
+    last, advised = progress.stats, False
 
     def print_when_due() -> None:
-        nonlocal last
+        nonlocal last, advised
         if progress.stats.elapsed - last.elapsed >= _LINE_INTERVAL:
             last = progress.stats
             note(line(progress))
+            if not advised and (advice := progress.advice):
+                advised = True
+                note(f"Advice: {advice}.")
 
     note(title)
     yield print_when_due
@@ -110,6 +113,8 @@ def panel(title: str, progress: Progress, width: int) -> Panel:
     row("Policy", f"version {stats.policy_version:,}   lag {stats.policy_lag:,}")
     row("Restarts", Text(str(stats.restarts), style="red" if stats.restarts else ""))
     row("Bottleneck", _bottleneck(progress))
+    if advice := progress.advice:
+        row("Advice", advice)
     return Panel(
         grid,
         title=Text(title, style="bold"),
