@@ -1,5 +1,6 @@
 """The runtime that gives each actor a Ray worker process."""
 
+import asyncio
 import contextlib
 import functools
 import os
@@ -31,6 +32,7 @@ _NAMESPACE = "headrace"  # Another program finds a name only in the same namespa
 BULKY_RESULTS = dict.fromkeys(
     ("RAY_max_direct_call_object_size", "RAY_task_rpc_inlined_bytes_limit"), str(32 << 20)
 )
+_RETURNING = 10.0  # Seconds for a shard to get its room back, before it goes without.
 _ROOM = {"num_cpus", "memory", "resources"}  # Options that only reserve.
 _PRINTING = {"collector", "inference"}  # The roles that run envs and policies.
 _RESERVED = {"name", "namespace", "lifetime", "max_restarts", "max_concurrency", "get_if_exists"}
@@ -189,7 +191,8 @@ class Ray(Runtime):
             handle = remote_class().options(**options).remote(path, role, captures)
         except (TypeError, ValueError) as error:
             raise OptionError(f"Ray refuses {role}_options: {error}") from error
-        actor = _RayActor(handle, who := f"{role} {index}")
+        actor, given = _RayActor(handle, who := f"{role} {index}"), self._given(role)
+        returning = role == "shard" and node is not None and not _ROOM.isdisjoint(given)
         try:
             if name is not None and (access := ray_connection.private_cluster()):
                 actor.marker = access.marker(name)
@@ -197,17 +200,17 @@ class Ray(Runtime):
             grouped = "placementgroup" in type(options["scheduling_strategy"]).__name__.lower()
             demand = {} if grouped else _demand(options)
             waits = self.wait_for_nodes if node is None else False  # No new node is this one.
-            await ray_room.placed(actor.locate(), who, demand, waits, on_pending)
+            async with asyncio.timeout(_RETURNING if returning else None):
+                await ray_room.placed(actor.locate(), who, demand, waits, on_pending)
         except BaseException as error:
             actor.kill()
             # Ray takes seconds to notice a lost node. With soft affinity it would place at random.
             chosen = getattr(options["scheduling_strategy"], "node_id", None)
-            movable = chosen and node is None and "scheduling_strategy" not in self._given(role)
+            movable = chosen and node is None and "scheduling_strategy" not in given
             if movable and isinstance(error, ActorLostError) and await self._is_lost(chosen):
                 return await self._place(role, index, node, name, device, on_pending)
             # Another actor has taken a dead shard's room, and its rows can't move.
-            given = self._given(role)
-            if role == "shard" and node and isinstance(error, OptionError) and _ROOM & set(given):
+            if returning and isinstance(error, OptionError | TimeoutError):
                 free = replace(self, shard_options={k: given[k] for k in given.keys() - _ROOM})
                 return await free._place(role, index, node, name, device, on_pending)
             raise
