@@ -6,7 +6,6 @@ reports goes into one digest, in order. The monitor decides nothing: the driver 
 
 import asyncio
 import contextlib
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -39,7 +38,7 @@ class Digest:
 
     standings: dict[int, tuple[int, tuple[object, ...]]] = field(default_factory=dict)
     episodes: list[Finished] = field(default_factory=list)
-    times: Counter[str] = field(default_factory=Counter)
+    times: dict[str, float] = field(default_factory=dict)
     warnings: dict[Hashable, str] = field(default_factory=dict)
     faults: dict[int, Fault] = field(default_factory=dict)
 
@@ -84,11 +83,13 @@ class Monitor:
                 watched.heard = number
                 digest.standings[watched.key] = number, tuple(report.standing)
                 digest.episodes += [chunk for chunk in report.episodes if len(chunk.returns)]
-                digest.times.update(report.times)
+                for name, seconds in report.times.items():
+                    digest.times[name] = digest.times.get(name, 0.0) + seconds
                 digest.warnings |= report.warnings
                 self._news.set()
                 if report.over:
-                    self._end(watched, report.failure and Fault(report.failure, answers=True))
+                    failure = report.failure
+                    self._end(watched, Fault(failure, answers=True) if failure else None)
 
     def _end(self, watched: _Watched, fault: Fault | None) -> None:
         if self._watched.pop(watched.key, None) and fault:
