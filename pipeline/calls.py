@@ -121,6 +121,8 @@ class ReplayCalls(ABC):
         async def step(check_open: Callable[[], None]) -> "TensorDict":
             buffer, pipeline_guard = self._replay("batches")
             access = buffer.at_hand() or await buffer.ready()
+            if made and (batch := made[0].take()) is not None:
+                return batch
             access.client.check()
             check_open()
             if not made:
