@@ -139,7 +139,10 @@ class ReplayCalls(ABC):
                 raise StopAsyncIteration from None
 
         def at_hand() -> "TensorDict | None":
-            return made[0].take() if made and self._replay("batches")[0].running else None
+            if not (made and (buffer := self._replay("batches")[0]).running):
+                return None
+            buffer.client.check()
+            return made[0].take()
 
         return Iteration(step, lambda: made[0].close() if made else None, at_hand=at_hand)
 

@@ -107,13 +107,17 @@ class Access:
                 deadline if isinstance(deadline, Deadline) else Deadline("A learner", deadline)
             )
             items = await sampling.wait_for(order, waiting, guard)
+        return self.deliver(order, items, beta), items
+
+    def deliver(self, order: Order, items: Items, beta: float | None) -> "TensorDict":
+        """The batch of items that were sampled. If it can't be made, they are given back."""
         try:
             batch = self.weighted(order, items, beta)
         except BaseException:
-            sampling.give_back(order, items)
+            self.sampling.give_back(order, items)
             raise
-        sampling.commit(order, items)
-        return batch, items
+        self.sampling.commit(order, items)
+        return batch
 
     def weighted(self, order: Order, items: Items, beta: float | None) -> "TensorDict":
         """`batch`, with the importance weights of items that were drawn by priority."""

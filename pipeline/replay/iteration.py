@@ -1,10 +1,10 @@
 """The async iterators that users get."""
 
-import os
 from collections.abc import Awaitable, Callable
 from typing import Generic, Self, TypeVar
 
 from headrace.storage.errors import OptionError
+from headrace.storage.threads import after_fork
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ class Iteration(Generic[T]):
         at_hand: Callable[[], T | None] = lambda: None,
     ) -> None:
         self._step, self._close, self._owner, self._at_hand = step, close, owner, at_hand
-        self._pid = 0
+        self._going = self._inherited = False
         ended = self._ended = [False]
 
         def check() -> None:  # It doesn't hold the iterator, which is closed when it is dropped.
@@ -38,25 +38,32 @@ class Iteration(Generic[T]):
         return self
 
     async def __anext__(self) -> T:
-        self._check()
-        if (pid := os.getpid()) != (self._pid or pid):
-            raise OptionError("This iterator was begun before a fork. Make a new one in the child.")
-        self._pid = pid
+        if not self._going:
+            self._begin()
         try:
             return await self._step(self._check)
         except StopAsyncIteration:
             self.close()
             raise
 
+    def _begin(self) -> None:
+        self._check()
+        if self._inherited:
+            raise OptionError("This iterator was begun before a fork. Make a new one in the child.")
+        self._going = True
+        after_fork(self._forked)
+
+    def _forked(self) -> None:
+        self._going, self._inherited = False, True
+
     def _next_at_hand(self) -> T | None:
         """For `hr.sync`, which would otherwise turn to another thread."""
-        return None if self._ended[0] or self._pid != os.getpid() else self._at_hand()
+        return self._at_hand() if self._going else None
 
     def close(self) -> None:
-        if not self._ended[0]:
-            self._ended[0] = True
-            if self._pid == os.getpid():
-                self._close()
+        going, self._going, self._ended[0] = self._going, False, True
+        if going:
+            self._close()
 
     async def aclose(self) -> None:
         self.close()

@@ -5,27 +5,34 @@ from time import perf_counter
 
 _AHEAD = 0.05  # Seconds of the learner's own work that one lot should last.
 _HAND_OVER = 200e-6  # Seconds that a thread adds to a batch, at the least.
+_COOLING = 100e-6  # Seconds of work a batch, below which the caches stay warm by themselves.
 _TRIAL, _KEPT = 7, 300  # Batches for which a way is tried, and for which the faster one is kept.
+_UNTIMED = 100
 _MARGIN = 0.97  # The thread must be clearly faster, as its batches are older.
 
 
 class Pace:
-    """Ask it one of its two questions whenever a lot begins.
+    """Ask it one of its questions whenever a lot begins.
 
     Attributes:
         waited: Seconds that the learner has waited for batches since then. The caller adds to it.
+        untimed: Batches to draw one by one before asking again, as even asking has a cost. The
+            caller counts them off, and then calls `restart`.
     """
 
     def __init__(self) -> None:
-        self.waited, self._began = 0.0, perf_counter()
-        self._size = 1
+        self.restart()
+        self.untimed, self._size = 0, 1
         self._laps: list[tuple[float, float]] = []
         self._threaded, self._rival, self._length = False, 0.0, _TRIAL
 
+    def restart(self) -> None:
+        self.waited, self._began = 0.0, perf_counter()
+
     def _lap(self) -> tuple[float, float]:
         """The seconds that the learner has worked and waited since the last lot began."""
-        began, self._began = self._began, perf_counter()
-        waited, self.waited = self.waited, 0.0
+        began, waited = self._began, self.waited
+        self.restart()
         return max(self._began - began - waited, 1e-9), waited
 
     def lot_size(self, most: int) -> int:
@@ -33,6 +40,12 @@ class Pace:
         lasting = int(self._size * _AHEAD / self._lap()[0])
         self._size = max(1, min(lasting, 2 * self._size, most))
         return self._size
+
+    def run_length(self, most: int) -> int:
+        """`lot_size` for batches that are only drawn in a row."""
+        if most == 1 or perf_counter() - self._began - self.waited < self._size * _COOLING:
+            self.untimed, most = _UNTIMED, 1
+        return self.lot_size(most)
 
     def thread_pays(self) -> bool:
         """Whether to draw the next batch on a thread.
@@ -45,7 +58,10 @@ class Pace:
             period = median(map(sum, laps)) / (_MARGIN if self._threaded else 1)
             if self._rival:  # This was the trial.
                 self._threaded ^= period > self._rival
-                self._rival, self._length = 0.0, _KEPT
+                self._rival = 0.0
+                self._length, self.untimed = (_KEPT, 0) if self._threaded else (_TRIAL, _KEPT)
             elif self._threaded or median(map(min, laps)) > _HAND_OVER:
                 self._threaded, self._rival, self._length = not self._threaded, period, _TRIAL
+            else:  # There is too little to overlap.
+                self.untimed = _KEPT
         return self._threaded

@@ -43,18 +43,28 @@ class Stock:
         self._pace, self._lock, self._closed = Pace(), threading.RLock(), False
 
     def take(self) -> "TensorDict | None":
-        """The next batch, if it is in stock and the rate limit admits it."""
-        self._access.client.check()
+        """The next batch, if it is at hand and the rate limit admits it."""
+        access, pace = self._access, self._pace
+        if pace.untimed > 0 and not (self._ready or self._coming):
+            if (drawn := access.sampling.at_once(self._order)) is None:
+                return None
+            batch = access.deliver(self._order, drawn, self._beta)
+            pace.untimed -= 1
+            if not pace.untimed:
+                pace.restart()
+            return batch
+        if not access.client.current:
+            access.client.check()
         with self._lock:
             if not self._ready and (coming := self._coming) and coming.done():
                 self._coming = None
                 self._ready += coming.result()
                 if self._ready:
                     self._restock()
-            if not (self._ready and self._access.sampling.admit(self._order)):
+            if not (self._ready and access.sampling.admit(self._order)):
                 return None
             batch, items = self._ready.popleft()
-        self._access.sampling.commit(self._order, items)
+        access.sampling.commit(self._order, items)
         return batch
 
     async def next(self, timeout: float | None) -> "TensorDict":
@@ -86,11 +96,13 @@ class Stock:
         if access.client.remote:
             most = _MOST_BY_PRIORITY if prioritized else _MOST
             self._draw_on_thread(pace.lot_size(min(most, _REMOTE_BYTES // nbytes)))
+        elif pace.untimed > 0:
+            return
         elif 2 * nbytes > _LOCAL_BYTES or access.transforms or order.device.type != "cpu":
             if pace.thread_pays():
                 self._draw_on_thread(1)
-        elif not prioritized:
-            more = pace.lot_size(min(_MOST, _LOCAL_BYTES // nbytes)) - 1
+        else:
+            more = pace.run_length(1 if prioritized else min(_MOST, _LOCAL_BYTES // nbytes)) - 1
             self._ready += self._built(access.sampling.ahead_at_once(order, more))
 
     def _draw_on_thread(self, batches: int) -> None:

@@ -13,12 +13,13 @@ from headrace.replay.pace import Pace
 from tests.buffers import buffer, numbered
 
 
-@pytest.fixture(params=["in a row", "on a thread"])
+@pytest.fixture(params=["one by one", "in a row", "on a thread"])
 def options(request, monkeypatch):
     """A buffer's options for each way to draw ahead, which is taken whatever the timings."""
     monkeypatch.setattr(pace, "_AHEAD", 1e6)
+    monkeypatch.setattr(pace, "_COOLING", 1e6 * (request.param == "one by one"))
     monkeypatch.setattr(Pace, "thread_pays", lambda self: True)
-    return {} if request.param == "in a row" else {"transform": lambda batch: batch}
+    return {"transform": lambda batch: batch} if request.param == "on a thread" else {}
 
 
 async def taken(batches, count):
@@ -76,6 +77,7 @@ async def test_a_cancelled_wait_for_the_rate_limit_loses_no_row_of_the_pass(opti
 
 async def test_closing_gives_the_rows_in_stock_their_turn(monkeypatch):
     monkeypatch.setattr(pace, "_AHEAD", 1e6)
+    monkeypatch.setattr(pace, "_COOLING", 0)
     async with buffer(100, sampler=hr.WithoutReplacement()) as replay:
         await replay.extend(numbered(0, 100))
         batches = replay.batches(4)
@@ -87,6 +89,7 @@ async def test_closing_gives_the_rows_in_stock_their_turn(monkeypatch):
 
 async def test_small_batches_follow_the_latest_priorities(monkeypatch):
     monkeypatch.setattr(pace, "_AHEAD", 1e6)
+    monkeypatch.setattr(pace, "_COOLING", 0)
     async with buffer(20, sampler=hr.Prioritized()) as replay:
         await replay.extend(numbered(0, 20))
         rows, batches = await anext(replay.rows()), replay.batches(4)
@@ -139,10 +142,11 @@ class Loop:
 
     def share_on_thread(self, worked, waited_without, waited_with, batches=1000):
         choices = [False]
-        for _ in range(batches):
+        while len(choices) < batches:
             self.lap(worked, waited_with if choices[-1] else waited_without)
-            choices.append(self.pace.thread_pays())
-        return sum(choices) / batches
+            choices += [self.pace.thread_pays()] + [False] * self.pace.untimed
+            self.pace.untimed = 0
+        return sum(choices) / len(choices)
 
 
 @pytest.mark.parametrize(("worked", "size"), [(1e-4, 16), (0.011, 4), (1.0, 1)])
@@ -160,3 +164,12 @@ def test_the_thread_is_used_only_while_it_is_faster(monkeypatch):
     assert loop.share_on_thread(0.01, 0.005, 0.006) < 0.03
     assert loop.share_on_thread(0.01, 0.005, 0.001, batches=10_000) > 0.9
     assert loop.share_on_thread(0.01, 0.005, 0.006, batches=10_000) < 0.07
+
+
+@pytest.mark.parametrize(("worked", "length"), [(1e-5, 1), (1e-3, 16)])
+def test_only_a_learner_that_cools_the_caches_gets_batches_in_a_row(monkeypatch, worked, length):
+    loop, run = Loop(monkeypatch), 1
+    for _ in range(9):
+        loop.lap(worked * run, waited=1e-3)
+        run = loop.pace.run_length(16)
+    assert (run, bool(loop.pace.untimed)) == (length, length == 1)
