@@ -31,7 +31,7 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
     )
     for work in data.vector(plan), data.pixel(plan):
         yield Row(
-            f"learner-idle-{work.name}",
+            f"learner-{work.name}-idle",
             f"Batches of {work.batch} {work.name} rows, for a learner that computes nothing",
             {
                 "headrace": partial(buffers.headrace_batches, work),
