@@ -48,7 +48,7 @@ class _Moments(torch.nn.Module):
     def _scaled(self, values: torch.Tensor, center: torch.Tensor | None) -> torch.Tensor:
         dtype = values.dtype if values.is_floating_point() else torch.float32
         if center is not None:
-            values = values - center
+            values = values.to(center.dtype) - center
         values = (values / (self.var + self.epsilon).sqrt()).to(dtype)
         return values if self.clip is None else values.clamp(-self.clip, self.clip)
 

@@ -123,3 +123,9 @@ async def test_the_statistics_reach_the_actors_and_a_checkpoint(tmp_path):
     assert torch.equal(
         (await hr.read_checkpoint(tmp_path / "run")).weights["module.0.var"], norm.var
     )
+
+
+def test_booleans_are_normalised_as_zeros_and_ones():
+    norm, flags = hr.RunningNorm(1), torch.tensor([[False], [True]])
+    norm.update(flags)
+    assert torch.equal(norm(flags), norm(flags.float()))
