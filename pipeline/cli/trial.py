@@ -1,5 +1,7 @@
 """Trying a learner before any actor starts, so that a mistake in it costs no training."""
 
+import io
+import pickle
 from typing import Any
 
 import gymnasium as gym
@@ -32,10 +34,23 @@ def try_learner(
             f"{name}.greedy_weights names {unknown[0]!r}, but the policy's state dict has only: "
             f"{', '.join(policy.state_dict())}."
         )
+    _check_saving(name, learner)
+
+
+def _check_saving(name: str, learner: hr.Learner) -> None:
     try:
         Packed(state_of(learner, updates=0))
     except OptionError as error:
         raise OptionError(f"{name}'s state can't be saved: {error}") from None
+    torch.save(learner.policy_to_save().state_dict(), file := io.BytesIO())
+    file.seek(0)
+    try:
+        torch.load(file, "cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise OptionError(
+            f"{name}'s policy.pt couldn't be loaded without running code. Keep only tensors and "
+            "Python's own values in the policy's state dict, and none of NumPy's."
+        ) from None
 
 
 def _actions_of(name: str, policy: nn.Module, space: gym.Space[Any], device: str) -> Any:

@@ -29,16 +29,25 @@ def load_state(learner: Learner, state: Mapping[str, Any]) -> int:
     optimizers = _optimizers(learner)
     scheduled = [each.optimizer for each in optimizers.values() if isinstance(each, LRScheduler)]
     try:
+        _make_value_estimators(learner, state["module"])
         learner.load_state_dict(state["module"])
         for name, each in optimizers.items():
             saved = state["optimizers"][name]
             if isinstance(each, Optimizer) and each not in scheduled:
                 saved = each.state_dict() | {"state": saved["state"]}
             each.load_state_dict(saved)
-    except (KeyError, RuntimeError, ValueError) as error:
+    except (AttributeError, KeyError, RuntimeError, ValueError) as error:
         cause = f"It lacks {error}." if isinstance(error, KeyError) else error
         raise CheckpointError(f"The checkpoint is of another learner or network. {cause}") from None
     return int(state["updates"])
+
+
+def _make_value_estimators(learner: Learner, saved: Mapping[str, Any]) -> None:
+    """A TorchRL loss makes its estimator on first use, so a new one has no place for its state."""
+    for name in saved:
+        loss, _, entry = name.partition("._value_estimator.")
+        if entry:
+            learner.get_submodule(loss).value_estimator  # noqa: B018 (reading it makes it)
 
 
 def _optimizers(learner: Learner) -> dict[str, Optimizer | LRScheduler]:

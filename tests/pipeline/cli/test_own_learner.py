@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import gymnasium as gym
+import numpy as np
 import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
@@ -196,6 +197,23 @@ class Diverging(Bandit):
     def learn(self, batch):
         self.policy.values.data.fill_(torch.nan)
 
+class Unloadable(Bandit):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.policy.part = type("Part", (nn.Module,), {"get_extra_state": lambda _: np.zeros(2)})()
+
+class WithTorchRL(hr.Learner):
+    def __init__(self):
+        from torchrl.modules import QValueActor
+        from torchrl.objectives import DQNLoss
+
+        super().__init__()
+        self.policy = QValueActor(nn.Embedding(2, 2), action_space="categorical")
+        self.loss = DQNLoss(self.policy, action_space="categorical", delay_value=False)
+
+    def learn(self, batch):
+        return self.loss(batch)
+
 class Plain(Bandit):
     class Settings:
         sign: int = 1
@@ -262,6 +280,13 @@ def test_a_resume_restores_the_optimizer_of_a_submodule(headrace):
     first = result_of(headrace(f"{BRIEF} --learner mine:Nested --total-steps 256 --run-dir a"))
     result_of(headrace("run --resume a --json"))
     assert last_made().part.optimizer.state_dict()["state"][0]["step"] == first["updates"] > 0
+
+
+def test_a_learner_with_a_torchrl_loss_is_resumed(headrace):
+    flags = "--learner mine:WithTorchRL --random-steps 32 --total-steps 256 --run-dir a"
+    first = result_of(headrace(f"{BRIEF} {flags}"))
+    again = result_of(headrace("run --resume a --total-steps 512 --json"))
+    assert again["updates"] > first["updates"] > 0
 
 
 def test_a_resume_goes_on_past_a_damaged_best_policy(headrace, project):
@@ -365,6 +390,7 @@ def test_settings_come_from_the_config_and_flags_win(headrace, project):
         ("--learner mine:Misspelt", "greedy_weights names 'nosie'"),
         ("--learner mine:Unsavable", "state can't be saved"),
         ("--learner mine:Bandit --betas 0.9", "betas must have 2 values, not 1"),
+        ("--learner mine:Unloadable", "policy.pt couldn't be loaded"),
         ("--learner sac", "SAC needs a Box"),
         ("--learner dqn --env Pendulum-v1", "DQN needs Discrete actions"),
         ("--learner mine:Bandit --policy lab:make_network", "takes no argument `network`"),
