@@ -54,7 +54,7 @@ def nest(
 
 
 @lru_cache(64)
-def _blank(shape: tuple[int, ...], device: torch.device | None) -> dict[str, Any]:
+def _blank(shape: tuple[int, ...], device: torch.device | None) -> Mapping[str, Any]:
     """The attributes of an empty TensorDict."""
     return vars(TensorDict._new_unsafe({}, torch.Size(shape), device, nested=False))
 

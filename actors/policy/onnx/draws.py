@@ -43,7 +43,7 @@ def _integers(source: Source, shape: torch.Size, given: Arguments) -> Tensor | N
 
 
 def _bernoulli(source: Source, shape: torch.Size, given: Arguments) -> Tensor:
-    chance = given.get("p", given["self"])
+    chance: Any = given.get("p", given["self"])
     if isinstance(chance, Tensor):
         source.check((chance >= 0) & (chance <= 1))
     return source.noise("random", shape).lt(chance)
@@ -56,10 +56,11 @@ def _waits(source: Source, shape: Sequence[int]) -> Tensor:
 
 def _multinomial(source: Source, shape: torch.Size, given: Arguments) -> Tensor:
     """A race: each choice waits for an exponential time, at a rate of its weight."""
-    weights, count = given["self"], given["num_samples"]
+    weights: Tensor = given["self"]
+    count = given["num_samples"]
     source.check((weights.amin(-1) >= 0) & (weights.sum(-1) > 0))
     if count == 1:
-        speeds: Tensor = weights / _waits(source, weights.shape)
+        speeds = weights / _waits(source, weights.shape)
         return speeds.argmax(-1, keepdim=True)
     if given["replacement"]:
         speeds = weights.unsqueeze(-2) / _waits(source, (*shape, weights.shape[-1]))

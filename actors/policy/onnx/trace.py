@@ -64,7 +64,7 @@ class Trace(TorchDispatchMode):
     """
 
     def __init__(self, weights: dict[str, Tensor], earlier: "Trace | None" = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.values: list[Tensor] = []  # Holding them keeps their ids and addresses from reuse.
         self.steps: list[Step] = []
         self.given: dict[Ref, Tensor] = {}
@@ -125,7 +125,7 @@ class Trace(TorchDispatchMode):
         if func is _aten.lift_fresh.default:  # As from torch.tensor.
             self._own.add(_memory(args[0]))
         written = [given[a.name] for a in declared if a.alias_info and a.alias_info.is_write]
-        refs = tree_map_only(Tensor, self._ref, (args, kwargs))
+        refs: tuple[Any, Any] = tree_map_only(Tensor, self._ref, (args, kwargs))
         self._note_access(func, _tensors((args, kwargs)), _tensors(written))
         result = func(*args, **kwargs)
         self.steps.append(Step(func, *refs, [self._add(tensor) for tensor in _tensors(result)]))

@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-import imageio.v2 as imageio
+import imageio_ffmpeg
 import pytest
 
 RELEASE = Path(__file__).parents[2] / "release"
@@ -34,7 +34,7 @@ def test_an_env_id_is_filmed_with_its_arguments(headrace, folder, monkeypatch):
     status, out, err = headrace("eval [b]run --episodes 1 --video a.mp4 --json")
     assert status == 0, err
     assert json.loads(out)["mean_length"] == 5
-    assert len(imageio.mimread("a.mp4")) in (5, 6)
+    assert imageio_ffmpeg.count_frames_and_secs("a.mp4")[0] in (5, 6)
 
 
 @pytest.mark.parametrize(
