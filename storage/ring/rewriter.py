@@ -7,7 +7,7 @@ so whoever takes the write lock after a death finds the version odd, and finishe
 Everything here runs under the ring's write lock.
 """
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -21,22 +21,15 @@ from headrace.storage.shm.memory import Segment
 
 class Rewriter:
     def __init__(self, layout: Layout, meta: Segment, columns: Columns) -> None:
-        self._schema, self._columns = layout.schema, columns
+        self._schema = layout.schema
         self._version = meta.address + kernels.VERSION
         redo, keys = layout.redo, len(layout.schema)
         self._count = meta.array(redo.count, (1,), np.int64).data
         self._keys = meta.array(redo.keys, (keys,), bool)  # Which ones the record holds.
         self._slots = meta.array(redo.slots, (redo.rows,), np.int64)
-        self._values = meta.array(redo.values, (redo.nbytes,), np.uint8)
-        self._record = lru_cache(16)(self._lay_record)
-
-    def _lay_record(self, keys: tuple[Key, ...]) -> tuple[Record, int, Array]:
-        """The record for these keys, how many rows it has room for, and the keys' flags."""
-        fields = {key: field for key, field in self._schema.items() if key in keys}
-        row_bytes = max(1, sum(field.nbytes for field in fields.values()))
-        rows = min(len(self._slots), len(self._values) // row_bytes)
-        flags = np.array([key in fields for key in self._schema])
-        return self._columns.record(fields, rows, self._values), rows, flags
+        values = meta.array(redo.values, (redo.nbytes,), np.uint8)
+        # A cached method would be a cycle, and keep the rows until the next garbage collection.
+        self._record = lru_cache(16)(partial(_lay_record, layout, columns, values))
 
     def rewrite(self, rows: Rows, select: Array, slots: Array) -> None:
         """Give the selected rows' values to the rows in `slots`. Of repeats, the last wins."""
@@ -56,3 +49,14 @@ class Rewriter:
     def _apply(self, record: Record) -> None:
         record.apply(self._slots[: self._count[0]])
         kernels.add(self._version, 1)
+
+
+def _lay_record(
+    layout: Layout, columns: Columns, values: Array, keys: tuple[Key, ...]
+) -> tuple[Record, int, Array]:
+    """The record for these keys, how many rows it has room for, and the keys' flags."""
+    fields = {key: field for key, field in layout.schema.items() if key in keys}
+    row_bytes = max(1, sum(field.nbytes for field in fields.values()))
+    rows = min(layout.redo.rows, len(values) // row_bytes)
+    flags = np.array([key in fields for key in layout.schema])
+    return columns.record(fields, rows, values), rows, flags
