@@ -46,7 +46,8 @@ class DeviceGather:
         slots, homes = (found >> shift) % self._capacities[shards], self._homes[shards]
         shares: list[tuple[Array, Words, cuda.Stream]] = []
         for home, columns in enumerate(self._allocations):
-            if len(own := np.flatnonzero(homes == home)):
+            # With nothing but padding, shares of no rows still give the keys' forms.
+            if len(own := np.flatnonzero(homes == home)) or not len(real):
                 shares.append((real[own], out := Words(), columns.stream))
                 columns.stream.run(
                     partial(self._select, columns, shards[own], slots[own], keys, out)
@@ -69,7 +70,8 @@ class DeviceGather:
             else:
                 is_next = int(key[0] == "next")
                 numbers = words.sent(self._frames(key[is_next:], is_next, shards, slots), place)
-                rows = columns.pools[key[is_next:]].index_select(0, numbers).view(len(slots), -1)
+                frames = columns.pools[key[is_next:]].index_select(0, numbers)
+                rows = frames.view(len(slots), self._pools[key[is_next:]].stack * frames.shape[1])
             out[key] = rows if place == self._device else rows.to(self._device)
 
     def _frames(self, key: Key, is_next: int, shards: Array, slots: Array) -> Array:

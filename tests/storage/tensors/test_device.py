@@ -113,3 +113,8 @@ def test_where_pinning_fails_the_host_gathers_unless_pinning_was_demanded(monkey
     assert "staging buffer" in caplog.text
     with pytest.raises(DeviceError):
         draw(new_ring(8, pin_memory=True), 2, device=Gpu())
+
+
+def test_a_gather_of_nothing_but_padding_gives_zeros(ring):
+    leaves = reader_of(ring).rings.gathers.to(None)(np.full((2, 1), -1))
+    assert leaves[SEEN].tolist() == leaves[WIDE][..., -1].tolist() == [[0], [0]]
