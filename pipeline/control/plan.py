@@ -59,7 +59,9 @@ class Plan:
                 f"Central(actors={self.central.actors}) is more than the {len(self.envs)} "
                 "collectors."
             )
-        object.__setattr__(self, "acting", replace(self.acting, device=self._device_name()))
+        state = sources.state_on_host(self.acting.initial_state)
+        acting = replace(self.acting, device=self._device_name(), initial_state=state)
+        object.__setattr__(self, "acting", acting)
         self.runtime.check_room(
             "num_collectors", len(self.envs), "Use fewer, with more envs_per_collector."
         )

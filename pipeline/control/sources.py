@@ -82,7 +82,15 @@ def on_host(policy: Any) -> Any:
         return policy
     # Pruning and weight_norm keep a computed weight as an attribute, which deepcopy refuses.
     attributes = [value for module in policy.modules() for value in vars(module).values()]
-    computed = {id(a): a.detach().clone() for a in attributes if torch.is_tensor(a) and a.grad_fn}
+    tensors = filter(torch.is_tensor, attributes)
+    computed = {id(t): t.detach().to("cpu", copy=True) for t in tensors if t.grad_fn}
     if computed or not all(t.is_cpu for t in (*policy.parameters(), *policy.buffers())):
         return copy.deepcopy(policy, computed).cpu()
     return policy
+
+
+def state_on_host(state: Mapping[Any, Any] | None) -> Mapping[Any, Any] | None:
+    """Unpickling a CUDA tensor would start CUDA in each actor, before it is given its card."""
+    if not state:
+        return state
+    return {key: v.detach().cpu() if torch.is_tensor(v) else v for key, v in state.items()}
