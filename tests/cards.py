@@ -22,7 +22,10 @@ from headrace.storage import threads
 from headrace.storage.tensors import cuda
 
 _INDEXING = {"__getitem__", "__setitem__", "index_select", "index_copy_"}
-_CROSSING = {"copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type"}
+_CROSSING = {
+    *("copy_", "__getitem__", "__setitem__"),
+    *("__deepcopy__", "_has_compatible_shallow_copy_type"),
+}
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _clock = itertools.count(1)
 

@@ -29,8 +29,9 @@ class Feed:
     def __init__(
         self, client: Client, shard: int, writer: int, env_shards: EnvShards, began: Resumption
     ) -> None:
-        self._spec, self._shard = client.config.spec, shard
+        self._spec = client.config.spec
         self._number, self._began = writer, began
+        self._pins = allocation.on_gpu(self._spec, shard) and self._spec.pin_memory is not False
         self._writer = self._repeater = Writer(client, env_shards, collector=True)
         if began.env_shards != env_shards:
             self._repeater = Writer(client, began.env_shards, collector=True)
@@ -84,15 +85,15 @@ class Feed:
         return data
 
     def _pin(self, slot: Slot) -> None:
-        spec = self._spec
-        if slot.segment and allocation.on_gpu(spec, self._shard) and spec.pin_memory is not False:
+        if slot.segment and self._pins:
             from headrace.storage.tensors import cuda
 
             try:
                 cuda.pin(slot.segment)
             except DeviceError as error:
-                if spec.pin_memory:
+                if self._spec.pin_memory:
                     raise
+                self._pins = False
                 _log.warning("%s Rollouts reach the GPU from unpinned memory instead.", error)
 
 

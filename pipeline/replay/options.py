@@ -48,7 +48,8 @@ def configure(
         raise OptionError("directory= keeps rows in files, which can't be pinned or on a GPU.")
     if pin_memory:
         cuda.require("pin_memory=True", "Leave pin_memory out, or install a CUDA build.")
-        cuda.pin(Segment.create(1))  # Where registering is forbidden, say so now.
+        with cuda.working_on(cuda.resolve(devices[0] if devices else "cuda")):
+            cuda.pin(Segment.create(1))  # Where registering is forbidden, say so now.
     spec = Spec(
         capacity,
         shards,

@@ -25,7 +25,6 @@ class Prefetcher(Generic[T]):
         self._fetch, self._give_back = fetch, give_back
         self._adopt_stream = cuda.lend_stream()
         self._thread = LoopThread("headrace-prefetch")
-        self._thread.loop.call_soon_threadsafe(cuda.lend_stream())
         self._one_at_a_time, self._taking = asyncio.Lock(), threading.Lock()
         self._fetching = Deadline("A learner")
         self._ahead = deque(self._thread.submit(self._next()) for _ in range(depth))

@@ -33,8 +33,19 @@ def available() -> bool:
 
 def require(what: str, remedy: str) -> None:
     if not available():
-        build = "no GPU is visible" if torch.version.cuda else "this PyTorch is built without it"
-        raise DeviceError(f"{what} needs CUDA, but {build}. {remedy}")
+        raise DeviceError(f"{what} needs CUDA, but {_obstacle()}. {remedy}")
+
+
+def _obstacle() -> str:
+    """`is_available` doesn't tell a machine with no GPU from one whose driver is too old."""
+    if not torch.version.cuda:
+        return "this PyTorch is built without it"
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).partition("\n")[0].rstrip(". ")
+        return f"PyTorch can't start CUDA {torch.version.cuda}: {cause}"
+    return "no GPU is visible"
 
 
 def resolve(device: Any, option: str = "device") -> torch.device:
@@ -140,8 +151,9 @@ def pin(segment: Segment) -> None:
 
 def _unpin(device: torch.device, address: int, mapping: Array) -> None:
     """`mapping` keeps the pages mapped until they are unregistered."""
-    with working_on(device):
-        torch.cuda.cudart().cudaHostUnregister(address)
+    if torch.cuda.is_initialized():  # It isn't in a fork, where any call into CUDA raises.
+        with working_on(device):
+            torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def _clear_error() -> None:

@@ -3,11 +3,14 @@
 import asyncio
 import gc
 import multiprocessing
+import weakref
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import headrace as hr
+from headrace.control import sources
 from headrace.storage import allocation
 from headrace.storage.shm.memory import Segment
 from headrace.storage.tensors import cuda, ipc
@@ -24,6 +27,7 @@ from tests.buffers import (
 from tests.cards import cards as cards
 from tests.cards import device as device
 from tests.envs import Counter, assert_transitions
+from tests.faults import until
 from tests.storage.rings import counting, new_ring, read_and_write, steps_in
 
 GPU = "cuda:0"
@@ -89,6 +93,13 @@ def test_a_segment_is_registered_once_and_until_it_is_dropped(cards):
     assert cards.registered == {segment.address: 1 << 16}
     del segment
     assert cards.registered == {}
+
+
+def test_a_fork_drops_a_pinned_segment_without_calling_cuda(cards, monkeypatch):
+    cuda.pin(segment := Segment.create(1))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)  # As PyTorch's is in a fork.
+    del segment
+    assert cards.registered
 
 
 @pytest.mark.usefixtures("cards")
@@ -260,3 +271,59 @@ async def test_a_buffer_larger_than_the_card_is_an_error_with_both_sizes():
 async def test_shards_on_two_gpus_give_one_batch():
     async with buffer(50, shards=2) as plain, buffer(50, shards=2, device=[GPU, "cuda:1"]) as both:
         await assert_same_samples(plain, both, GPU)
+
+
+@pytest.fixture
+def no_garbage_collection():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("route", [{}, {"device": "cuda:1"}], ids=["pinned", "stored there"])
+@pytest.mark.usefixtures("no_garbage_collection")
+async def test_closing_frees_the_cards_memory_and_unpins_at_once(route, cards, monkeypatch):
+    def noting(*args):
+        held.add((memory := allocate(*args)).untyped_storage())
+        return memory
+
+    held, allocate = weakref.WeakSet(), ipc.allocate
+    monkeypatch.setattr(ipc, "allocate", noting)
+    async with hr.Pipeline(Counter, buffer=buffer(64, shards=2, **route), total_steps=64) as pipe:
+        batch = await pipe.sample(8, device="cuda:1", timeout=60)
+        await pipe.update(batch["index"], {"action": batch["action"]})
+        assert (len(held), bool(cards.registered)) == (len(route), True)
+    await until(lambda: not (held or cards.registered))
+
+
+def test_a_driver_that_cannot_start_is_named(monkeypatch):
+    def start():
+        raise RuntimeError("The NVIDIA driver is too old (found version 12040).\nA C++ trace")
+
+    monkeypatch.setattr(cuda, "available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "init", start)
+    with pytest.raises(hr.DeviceError, match=r"CUDA 13.0: The NVIDIA .*12040\)\. Pass device"):
+        hr.ReplayBuffer(8, device="cuda")
+
+
+def test_trying_to_pin_makes_a_context_only_on_the_buffers_card(cards):
+    hr.ReplayBuffer(8, device="cuda:1", pin_memory=True)
+    assert cards.contexts == {1}
+
+
+async def test_a_shard_that_cannot_pin_says_so_once_for_each_collector(cards, caplog):
+    cards.refusal, replay = 2, buffer(64, device="cuda:1")
+    options = {"num_collectors": 1, "envs_per_collector": 1, "rollout_length": 4, "total_steps": 16}
+    async with hr.Pipeline(Counter, buffer=replay, postprocess=lambda r: r[0], **options) as pipe:
+        await pipe.join()
+        assert_transitions((await pipe.sample(8)).cpu(), 3)
+    assert caplog.text.count("unpinned memory") == 1
+
+
+def test_actors_get_no_tensor_that_is_on_the_learners_card(device):
+    policy = prune.identity(torch.nn.Linear(3, 1).to(device), "weight")
+    acting = hr.Acting(initial_state={"hidden": torch.ones(2, device=device), "count": 0})
+    plan = hr.Pipeline(Counter, policy=policy, acting=acting, runtime=hr.Inline())._service.plan
+    assert plan.acting.initial_state["hidden"].is_cpu
+    assert sources.on_host(policy).weight.is_cpu

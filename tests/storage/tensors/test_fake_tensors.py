@@ -25,6 +25,10 @@ CARDS = ["cuda:0", "cuda:1"]
 IMAGE = Field((2, 3), "uint16")
 SCHEMA = {("observation",): IMAGE, ("next", "observation"): IMAGE, REWARD: Field((1,), "float32")}
 
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="with a GPU, fake tensors need the cards that they name"
+)
+
 
 @pytest.fixture(autouse=True)
 def fake_tensors(monkeypatch):
