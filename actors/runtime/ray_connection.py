@@ -47,6 +47,7 @@ class _Connection:
         self.access: cluster.Access | None = None
         self.address: str | None = None
         self.modules: list[str] = []  # For the workers of a cluster that is about to start.
+        self.early: cluster.Cluster | None = None
         self.inherited = False
 
 
@@ -102,6 +103,23 @@ def preload(modules: list[str]) -> None:
     _connection.modules = [*dict.fromkeys(_connection.modules + modules)]
     if access := _connection.access:
         fork_server.preload(access.folder, modules)
+
+
+@contextlib.contextmanager
+def start_early(address: str | None, modules: list[str]) -> Iterator[None]:
+    """If `acquire(address, {})` will start a private cluster, start it now, without waiting."""
+    if address == "local" or not (address or users_cluster()):
+        _connection.early = cluster.Cluster({}, modules, forwards_logs=False)
+    try:
+        yield
+    finally:
+        if unused := _take_early():
+            unused.stop()
+
+
+def _take_early() -> cluster.Cluster | None:
+    early, _connection.early = _connection.early, None
+    return early
 
 
 def acquire(address: str | None, options: Mapping[str, Any]) -> None:
@@ -180,7 +198,7 @@ def _connect(address: str | None, options: Mapping[str, Any], undo: contextlib.E
     job = {"log_to_driver": False, "logging_level": logging.ERROR, **options}
     if address is None:
         own = {key: value for key, value in options.items() if key not in _JOB_OPTIONS}
-        started = cluster.Cluster(
+        started = (None if options else _take_early()) or cluster.Cluster(
             own, _connection.modules, forwards_logs=bool(job["log_to_driver"])
         )
         undo.callback(started.stop)

@@ -10,6 +10,7 @@ import typer
 
 from headrace import __version__
 from headrace.cli.config import resolve
+from headrace.cli.head_start import head_start
 from headrace.cli.options import GROUPS, Options, RunOptions, ServeOptions, options_of, value_type
 from headrace.cli.settings import settings_in
 from headrace.cli.terminal import log_to_stderr, plain_errors, print_result, stdout_to_stderr
@@ -75,9 +76,11 @@ def run(context: typer.Context, config: Config = None, **flags: Any) -> None:
     with plain_errors(verbose=flags["verbose"]):
         flags["settings"] = settings_in(context.args)
         options = resolve(RunOptions, flags, config)
-        from headrace.cli.run import Run
+        for_actors = "headrace.learners", "headrace.actors.collect.evaluator"
+        with head_start(options, "headrace.cli.run", *for_actors):
+            from headrace.cli.run import Run
 
-        raise typer.Exit(Run(options).execute())
+            raise typer.Exit(Run(options).execute())
 
 
 @app.command("eval")
@@ -105,9 +108,10 @@ def serve(config: Config = None, **flags: Any) -> None:
     """Collect into a named buffer, for learners in other programs."""
     with plain_errors(verbose=flags["verbose"]):
         options = resolve(ServeOptions, flags, config)
-        from headrace.cli.serve import Serve
+        with head_start(options, "headrace.cli.serve"):
+            from headrace.cli.serve import Serve
 
-        raise typer.Exit(Serve(options).execute())
+            raise typer.Exit(Serve(options).execute())
 
 
 @app.command()

@@ -52,7 +52,7 @@ class Command(ABC, Generic[ItsOptions]):
 
     @abstractmethod
     def prepare(self) -> None:
-        """Try the user's env and policy before a cluster starts. Set `pipe`, `title`, `folder`."""
+        """Try the user's env and policy before an actor starts. Set `pipe`, `title`, `folder`."""
 
     @abstractmethod
     async def work(self) -> None:
