@@ -10,6 +10,7 @@ import time
 import uuid
 from pathlib import Path
 
+import psutil
 import pytest
 
 ROOT = Path(__file__).parents[3]
@@ -52,6 +53,24 @@ def test_cartpole_is_solved_with_one_object_on_stdout_and_no_noise(tmp_path):
     assert result["eval_return"] >= 475
     lines = [line for line in err.splitlines() if "has waited" not in line]  # On a busy machine.
     assert all(line.startswith(("Starting", "DQN on", "0:")) for line in lines), err
+
+
+def test_a_refused_run_ends_the_cluster_that_it_started_early(project):
+    (project / "spy.py").write_text(
+        "import json, pathlib, psutil\n"
+        "def make_env():\n"
+        "    [host] = psutil.Process().children()\n"
+        "    pathlib.Path('host').write_text(json.dumps([host.pid, host.cmdline()[-2]]))\n"
+        "    raise ValueError('no licence')\n"
+    )
+    with launched("run --env spy:make_env") as process:
+        _, err = process.communicate()
+    assert process.returncode == 2, err
+    assert "no licence" in err
+    pid, folder = json.loads((project / "host").read_text())
+    assert Path(folder).name.startswith("headrace-")
+    assert not Path(folder).exists()
+    assert not psutil.pid_exists(pid)
 
 
 def test_sigterm_saves_a_users_run_and_it_resumes(project, headrace):
