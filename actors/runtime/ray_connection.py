@@ -278,6 +278,11 @@ def _reload_settings(ray: Any) -> None:
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
+def free_on_nodes() -> list[dict[str, float]]:
+    """The resources that nothing has reserved, on each live node."""
+    return list(import_ray()._private.state.state.available_resources_per_node().values())
+
+
 def queued(demand: Mapping[str, float]) -> int:
     """How many actors wait for just these resources. One that is slow to start doesn't."""
     ray = import_ray()

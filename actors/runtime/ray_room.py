@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import logging
-import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable
@@ -15,7 +14,8 @@ from headrace.actors.runtime.runtime import Demand, OnPending
 from headrace.storage.errors import OptionError
 from headrace.storage.threads import in_thread
 
-_PLACING = 5.0  # Seconds after which an actor that has no room counts as a shortfall.
+# Seconds in Ray's queue that make a shortfall. A hung actor keeps its room for 5 once killed.
+_PLACING = 10.0
 _STARTING = 30.0  # Seconds that a pending actor gives those that did fit, before it says so.
 _LOOKS = 1.0  # Seconds between looks at the cluster.
 
@@ -28,7 +28,7 @@ _log = logging.getLogger("headrace")
 
 
 class _Room(NamedTuple):
-    free: Demand
+    free: list[Demand]  # On each node.
     queued: int
     autoscales: bool
 
@@ -36,8 +36,8 @@ class _Room(NamedTuple):
 @functools.lru_cache(16)
 def _room(shape: _Shape, look: int) -> _Room:
     """All actors of one shape share each look, or a thousand would each ask Ray every second."""
-    free = sys.modules["ray"].available_resources()
-    return _Room(free, ray_connection.queued(dict(shape)), ray_connection.autoscales())
+    queued = ray_connection.queued(dict(shape))
+    return _Room(ray_connection.free_on_nodes(), queued, ray_connection.autoscales())
 
 
 async def placed(
@@ -48,6 +48,7 @@ async def placed(
     deadline, began, pending = Deadline("The supervisor", slow=True), time.monotonic(), False
     asked = ", ".join(f"{amount:g} {name}" for name, amount in shape)
     _unplaced[shape] += 1
+    unqueued = began  # When Ray's queue was last seen to be empty.
     try:
         while not (await asyncio.wait([located], timeout=_LOOKS))[0]:
             if pending:
@@ -60,14 +61,14 @@ async def placed(
             if not demand:
                 continue
             room = await in_thread(_room, shape, int(time.monotonic() / _LOOKS))
-            waited = time.monotonic() - began
+            now = time.monotonic()
             if not room.queued or located.done():
-                continue
-            if not (room.autoscales if waits is None else waits):
-                if waited > _PLACING:
+                unqueued = now
+            elif not (room.autoscales if waits is None else waits):
+                if now - unqueued > _PLACING:
                     _check_free(who, demand, room.free)
             # Ray doesn't say which are queued. Once as many are as have no process, this one is.
-            elif room.queued >= _unplaced[shape] or waited > _STARTING:
+            elif room.queued >= _unplaced[shape] or now - began > _STARTING:
                 pending = True
                 _pending[shape].append(who)
                 on_pending(demand)
@@ -81,11 +82,14 @@ async def placed(
             on_pending(None)
 
 
-def _check_free(who: str, demand: Demand, free: Demand) -> None:
+def _check_free(who: str, demand: Demand, nodes: list[Demand]) -> None:
+    """One node must have all that the actor asks for."""
+    where = " on the node that comes closest" * (len(nodes) > 1)
     for name, amount in demand.items():
-        if free.get(name, 0) < amount:
+        if (most := max((free.get(name, 0) for free in nodes), default=0)) < amount:
             raise OptionError(
-                f"Ray has no room for {who}: it asks for {amount:g} {name}, and "
-                f"{free.get(name, 0):g} is free. Ask for less in hr.Ray's options, use fewer "
-                "actors, or add nodes. To wait for nodes, pass hr.Ray(wait_for_nodes=True)."
+                f"Ray has no room for {who}: it asks for {amount:g} {name}, and {most:g} is "
+                f"free{where}. Ask for less in hr.Ray's options, use fewer actors, or add nodes. "
+                "To wait for nodes, pass hr.Ray(wait_for_nodes=True)."
             )
+        nodes = [free for free in nodes if free.get(name, 0) >= amount]

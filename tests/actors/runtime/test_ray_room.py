@@ -9,7 +9,7 @@ import headrace as hr
 from headrace.actors.runtime import ray_connection
 from headrace.control import monitors
 from tests.cluster import add_second_node, autoscaling, kill_node, two_nodes
-from tests.faults import actor, assert_nothing_lost_or_repeated, counter, every_row, until
+from tests.faults import DEADLINE, actor, assert_nothing_lost_or_repeated, counter, every_row, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -137,3 +137,40 @@ async def test_a_killed_shard_returns_to_its_rows_though_a_pending_collector_too
         for _ in range(4):
             await pipe.sample(64)
         assert (await pipe.get(first["index"]))["observation"].equal(first["observation"])
+
+
+async def test_scaling_down_makes_room_for_a_shard_that_has_lost_its_node():
+    half = {"resources": {"second": 50}}
+    runtime = hr.Ray(collector_options=half, shard_options=half, wait_for_nodes=True)
+    buffer = hr.ReplayBuffer(4096, samples_per_insert=1)
+    options = {"num_collectors": 3, "total_steps": 1024, "runtime": runtime, **SMALL}
+    with two_nodes() as nodes:
+        async with hr.Pipeline(counter, buffer=buffer, **options) as pipe:
+            add_second_node(nodes)
+            await with_collectors(pipe, 3, 0)
+            await pipe.sample(64)
+            kill_node((await actor(pipe, "shard")).pid)
+            await with_collectors(pipe, 2, 2)
+            await asyncio.wait_for(pipe.scale(1), DEADLINE)
+            await with_collectors(pipe, 1, 0)
+            await learn_to_the_end(pipe)
+            assert (await pipe.stats()).steps == 1024
+
+
+async def test_room_that_is_free_only_in_parts_on_several_nodes_is_a_shortfall():
+    with two_nodes():
+        runtime = hr.Ray(collector_options={"num_cpus": 2})
+        pipe = hr.Pipeline(counter, num_collectors=1, runtime=runtime)
+        with pytest.raises(hr.OptionError, match="asks for 2 CPU, and 1 is free on the node"):
+            await asyncio.wait_for(pipe.start(), DEADLINE)
+
+
+async def test_a_hung_collectors_successor_waits_for_the_room_that_it_held():
+    runtime = hr.Ray("local", init_options={"num_cpus": 1}, collector_options={"num_cpus": 1})
+    options = {"num_collectors": 1, "step_timeout": 3, "runtime": runtime, **SMALL}
+    async with hr.Pipeline(counter, **options) as pipe:
+        first = (await anext(rollouts := pipe.rollouts()))["observation"][0, 0, 0]
+        psutil.Process((await actor(pipe, "collector")).pid).suspend()
+        while (await anext(rollouts))["observation"][0, 0, 0] == first:
+            pass
+        assert (await pipe.stats()).restarts >= 1
