@@ -69,8 +69,8 @@ class Budget:
         if self._total is None:
             await self._limit({each: UNLIMITED for each in able if each.quota < UNLIMITED})
             return
+        await self._limit({each: 0 for each in collectors if each.pending})
         if able:
-            await self._limit({each: 0 for each in collectors if each.pending})
             await self._even_out(able)
         for each in able:  # Those in their last rollouts refuse more.
             if spare := self.spare:

@@ -6,7 +6,7 @@ consent, or while the place is vacant and the consumer has said what it has stor
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ from headrace.actors.runtime.heartbeat import HEARTBEAT, in_time
 from headrace.actors.transport.queue import Source
 from headrace.control.workers import STOP, Member
 from headrace.storage.errors import HeadraceError
-from headrace.storage.threads import together
+from headrace.storage.threads import stop, together
 
 if TYPE_CHECKING:
     from headrace.control.crew import Crew
@@ -220,20 +220,35 @@ class CollectorWorker(Member[Collector]):
             ending.add_done_callback(lambda _: self.wake())
             with contextlib.suppress(HeadraceError):
                 try:
-                    while not ending.done():
-                        await self.heartbeat()
-                    self.quota, self.ended = ending.result(), True
+                    if await self._keep(ending.done, unless=self._crew.is_stalled):
+                        self.quota, self.ended = ending.result(), True
+                        await self._close_envs()
+                        return
                 finally:
                     ending.cancel() or ending.exception()
-                await self._close_envs()
-                return
         await self.give_up()
 
     async def drain(self) -> None:
         """Keep the actor until its last rollouts are stored, which may be up to the learner."""
         with contextlib.suppress(HeadraceError):
-            while not self.done:
+            await self._keep(lambda: self.done, unless=self._crew.needs_room)
+
+    async def _keep(self, until: Callable[[], bool], *, unless: Callable[[], bool]) -> bool:
+        """Watch a retired actor. Returns False early if another may be waiting for its room."""
+
+        async def watch() -> None:
+            while not until():
                 await self.heartbeat()
+
+        watching = asyncio.ensure_future(watch())
+        try:
+            while not (await asyncio.wait([watching], timeout=HEARTBEAT))[0]:
+                if unless():
+                    return False
+            watching.result()
+            return True
+        finally:
+            await stop(watching)
 
     async def give_up(self) -> None:
         """End the actor. The steps that it hasn't stored are left to the others."""

@@ -75,6 +75,13 @@ class Crew:
     def finished(self) -> bool:
         return all(each.done for each in self.collectors + self.leaving) and not self.budget.spare
 
+    def is_stalled(self) -> bool:
+        """Whether rollouts wait for an inference actor or a shard that has yet to get a node."""
+        return self.feed.homeless or any(server.pending for server in self.servers)
+
+    def needs_room(self) -> bool:
+        return self.is_stalled() or any(each.pending for each in self.collectors + self.joining)
+
     def job_of(self, index: int) -> Job:
         return self._jobs[index % len(self._jobs)]
 

@@ -44,6 +44,11 @@ class Feed(ABC):
     def held_up(self) -> bool:
         """Whether it is up to the learner when the next rollout is taken."""
 
+    @property
+    def homeless(self) -> bool:
+        """Whether the consumer has lost its machines, and takes no rollout until it has another."""
+        return False
+
     def check(self) -> None:  # noqa: B027
         """Raise if the consumer has failed for good."""
 

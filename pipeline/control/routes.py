@@ -133,6 +133,10 @@ class BufferFeed(Feed):
     def held_up(self) -> bool:
         return bool(self._client.why_writers_wait())
 
+    @property
+    def homeless(self) -> bool:
+        return not any(place.actor for place in self._client.directory.places)
+
     def check(self) -> None:
         check_keeper(self._client)
         self._client.check()

@@ -181,7 +181,8 @@ class Scaling:
         while True:
             await asyncio.sleep(HEARTBEAT)
             async with self._changing:
-                await self._admit()
+                if not self._crew.feed.homeless:  # It would keep `scale` from making room.
+                    await self._admit()
                 await self._settle()
 
     async def drop_pending(self) -> None:
