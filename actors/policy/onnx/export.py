@@ -68,7 +68,8 @@ def _graph(policy: Policy, size: int) -> Graph:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise refusal(f"ONNX can't express or run it: {str(cause).strip():.600}") from error
+        said = str(cause).strip().removesuffix(".")
+        raise refusal(f"ONNX can't express or run it: {said:.600}.") from error
     return graph
 
 
@@ -174,9 +175,11 @@ def _convert(trace: Trace) -> Graph:
             ([trace.given[ref] for ref in refs],),
             input_names=list(map(_name, refs)),
             output_names=[*outputs, *([CHECKS] if trace.checks else [])],
+            optimize=False,
             verbose=False,
         )
-    assert program is not None
+        assert program is not None
+        _simplify(program.model)
     model = program.model_proto
     weights = {_name(ref): name for ref, name in trace.weights.items()}
     packed = {name: weights.pop(name) for name in _pack_convolutions(model.graph, weights)}
@@ -190,6 +193,15 @@ def _convert(trace: Trace) -> Graph:
         outputs,
         [where for _, where in trace.checks],
     )
+
+
+def _simplify(model: Any) -> None:
+    """The exact part of the exporter's optimizer. The rest would take `x + 1e-8` for `x`."""
+    from onnxscript import optimizer
+
+    optimizer.inline(model)
+    optimizer.fold_constants(model, onnx_shape_inference=True)
+    optimizer.remove_unused_nodes(model)
 
 
 def _pack_convolutions(graph: Any, weights: Collection[str]) -> list[str]:

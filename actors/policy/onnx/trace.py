@@ -9,7 +9,6 @@ dispatch mode and operator schemas are used.
 import contextlib
 import dis
 import linecache
-import math
 import os
 import sys
 import traceback
@@ -28,6 +27,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from headrace.actors.policy.onnx import refusal
 from headrace.actors.policy.onnx.draws import DRAWS
 from headrace.actors.policy.onnx.graph import Law
+from headrace.actors.policy.onnx.stand_ins import STAND_INS
 from headrace.storage.errors import OptionError
 
 _aten = torch.ops.aten
@@ -202,30 +202,9 @@ class Trace(TorchDispatchMode):
         values = {ref: tensor.clone() for ref, tensor in (self.given | given).items()}
         for operator, args, kwargs, refs in self.steps:
             args, kwargs = tree_map_only(Ref, values.__getitem__, (args, kwargs))
-            results = _STAND_INS.get(operator, operator)(*args, **kwargs)
+            results = STAND_INS.get(operator, operator)(*args, **kwargs)
             values.update(zip(refs, _tensors(results), strict=True))
         return values
-
-
-def _log_gamma(x: Tensor) -> Tensor:
-    """Stirling's series at x + 4, for the positive numbers of a Beta's or Dirichlet's density."""
-    z = x + 4
-    series = (z - 0.5) * z.log() - z + math.log(2 * math.pi) / 2 + (1 - 1 / (30 * z * z)) / (12 * z)
-    return series - x.log() - ((x + 1) * (x + 2) * (x + 3)).log()
-
-
-def _extremes(x: Tensor, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    axes = list(range(x.ndim)) if dim is None else [dim]
-    return x.amin(axes, keepdim), x.amax(axes, keepdim)
-
-
-# For operators that the exporter lacks.
-_STAND_INS: dict[Any, Callable[..., Any]] = {
-    _aten.lift_fresh.default: torch.clone,
-    _aten._is_all_true.default: torch.all,  # As torch.distributions validate with.
-    _aten.lgamma.default: _log_gamma,
-    _aten.aminmax.default: _extremes,
-}
 
 
 @contextlib.contextmanager
@@ -259,7 +238,7 @@ class _Escapes(TorchFunctionMode):
             if func in _TO_PYTHON or listed:
                 raise _escape()
             if func is Tensor.item and args[0].is_floating_point():
-                return args[0].reshape(())  # In arithmetic, it does as well as its number.
+                return args[0].reshape(()).clone()  # In arithmetic, it does as well as its number.
             classes = kwargs.get("num_classes", args[-1])
             if func is torch.nn.functional.one_hot and isinstance(classes, int) and classes > 0:
                 return (args[0].unsqueeze(-1) == torch.arange(classes)).long()

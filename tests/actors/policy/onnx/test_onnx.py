@@ -1,5 +1,7 @@
 """A policy that runs through ONNX Runtime acts as it would in PyTorch, or is refused."""
 
+import functools
+import itertools
 import logging
 import os
 import random
@@ -135,6 +137,40 @@ async def test_a_recurrent_policy_is_exact_in_central_batches_of_any_size(export
     assert exports == [2, 3]
 
 
+EXTREMES = torch.tensor([0.0, -0.0, 1.0, -1.0, 30.0, -30.0, 200.0, torch.nan])
+DELICATE = {
+    "epsilon": lambda x: (x.abs() + 1e-8).log(),
+    "nearly one": lambda x: (x.clamp(-1, 1) * 0.999999).atanh(),
+    "tanh": lambda x: (x + torch.linspace(-10, 10, 5000)[:, None, None]).tanh().abs().amax(0) > 1,
+    "tanh of NaN": torch.tanh,
+    "relu": torch.relu,
+    "sigmoid": lambda x: x.clamp(min=-50).sigmoid().log(),
+    "logaddexp": lambda x: torch.logaddexp(x, x.flip(-1).abs().log()),
+    "atan2": lambda x: torch.atan2(x[..., None], x[:, None]),
+    "where": lambda x: torch.where(x > 0, x > 1, x < -1),
+}
+
+
+async def test_values_that_the_first_observations_lack_give_what_they_do_in_pytorch():
+    def env():
+        space = gym.spaces.Box(-np.inf, np.inf, EXTREMES.shape)
+        return Scripted(space, lambda time: EXTREMES.numpy() if time else np.full(8, 2, "f"))
+
+    def forward(seen):
+        return seen[:, 0] > 0, *(function(seen) for function in DELICATE.values())
+
+    policy = TensorDictModule(forward, ["observation"], ["action", *DELICATE])
+    rollout = await collect(env, policy=policy, acting=ONNX)
+    seen = rollout["observation"][0]
+    torch.testing.assert_close(
+        {name: rollout[name][0] for name in DELICATE},
+        {name: function(seen) for name, function in DELICATE.items()},
+        rtol=1e-3,
+        atol=1e-4,
+        equal_nan=True,
+    )
+
+
 CHANCES = torch.tensor([0.3, 0.7])
 
 
@@ -225,6 +261,21 @@ def in_a_closure():
     return lambda seen: best(seen) * (generator.random() < 0.999)
 
 
+GENERATOR = np.random.default_rng(0)
+
+
+def mostly_best(seen, generator=GENERATOR):
+    return best(seen) * (generator.random() < 0.999)
+
+
+class Exploring:
+    def __call__(self, seen):
+        return best(seen) * all(self.is_greedy(seen))
+
+    def is_greedy(self, seen):
+        return [GENERATOR.random() < 0.999 for _ in seen]
+
+
 def with_a_view():
     net = Net(lambda self, seen: best(seen) * self.views[0], table=torch.ones(2))
     net.views = [net.table[1]]
@@ -254,6 +305,10 @@ FROZEN = {
     "random": (lambda x: best(x) * (random.random() < 2), "state of `random`"),
     "numpy's random": (lambda x: best(x) * (np.random.rand() < 2), "state of `numpy.random`"),
     "generator": (in_a_closure(), "state of `generator`"),
+    "default": (mostly_best, "state of `generator`"),
+    "partial": (functools.partial(mostly_best, generator=random.Random(0)), "state of `generator`"),
+    "method": (Exploring(), "state of `GENERATOR`"),
+    "count": (Net(lambda s, x: best(x) * (next(s.n) < 99), n=itertools.count()), "`policy.n`"),
     "counter": (Net(counts, calls=0), "state of `policy.calls`"),
     "counting buffer": (Net(counts, calls=torch.tensor(0)), "keeps a tensor.*calls"),
     "memory": (Net(remembers), "keeps a tensor"),
