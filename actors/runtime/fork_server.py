@@ -14,6 +14,7 @@ import gc
 import marshal
 import os
 import pkgutil
+import resource
 import runpy
 import signal
 import socket
@@ -23,8 +24,8 @@ _FOLDER, _SCRIPT = "HEADRACE_CLUSTER_FOLDER", "HEADRACE_WORKER_SCRIPT"
 _SOCKET = "fork-server"  # In the cluster's folder, which only its user can enter.
 _PR_SET_PDEATHSIG = 1
 
-Worker = tuple[list[str], dict[str, str]]
-"""Its arguments and its environment."""
+Worker = tuple[list[str], dict[str, str], tuple[int, int]]
+"""Its arguments, its environment, and its limits on open files, which Ray raises for the raylet."""
 
 
 def start(folder: os.PathLike[str], script: os.PathLike[str], modules: list[str]) -> dict[str, str]:
@@ -73,11 +74,20 @@ def _serve(listener: socket.socket, modules: list[str]) -> Worker:
             gc.freeze()  # Or each fork's collections would copy the pages that they all share.
             if worker and not os.fork():
                 return worker
-            with listener.accept()[0] as connection, connection.makefile("rb") as message:
-                modules, worker = marshal.load(message)
+            modules, worker = _receive(listener)
 
 
-def _become(arguments: list[str], environment: dict[str, str]) -> None:
+def _receive(listener: socket.socket) -> tuple[list[str], Worker | None]:
+    with listener.accept()[0] as connection, connection.makefile("rb") as message:
+        try:
+            modules, worker = marshal.load(message)
+        except EOFError:  # Its sender was interrupted or killed.
+            return [], None
+    return modules, worker
+
+
+def _become(arguments: list[str], environment: dict[str, str], files: tuple[int, int]) -> None:
+    resource.setrlimit(resource.RLIMIT_NOFILE, files)
     os.setpgid(0, 0)  # The raylet ends a worker together with its group.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     gc.enable()
@@ -94,7 +104,8 @@ def _become(arguments: list[str], environment: dict[str, str]) -> None:
 def _ask_for_fork() -> None:
     folder, arguments = os.environ.pop(_FOLDER), [os.environ.pop(_SCRIPT), *sys.argv[1:]]
     plain = "--runtime-env-hash=0" in arguments
-    if not (plain and _send(folder, [], (arguments, dict(os.environ)))):
+    worker = arguments, dict(os.environ), resource.getrlimit(resource.RLIMIT_NOFILE)
+    if not (plain and _send(folder, [], worker)):
         os.execv(sys.executable, [sys.executable, *arguments])
 
 

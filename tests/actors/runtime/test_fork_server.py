@@ -2,6 +2,8 @@
 
 import gc
 import os
+import resource
+import socket
 import subprocess
 import sys
 
@@ -9,7 +11,7 @@ import psutil
 import pytest
 
 import headrace as hr
-from headrace.actors.runtime import ray_connection
+from headrace.actors.runtime import fork_server, ray_connection
 
 
 class Probe:
@@ -54,6 +56,13 @@ async def test_forks_have_what_was_preloaded_and_share_no_random_numbers(ray_run
     assert all(one.values()), one
 
 
+async def test_the_server_outlives_a_sender_that_was_interrupted(spawn):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(str(ray_connection.private_cluster().folder / fork_server._SOCKET))
+    for _ in range(2):
+        assert (await (await spawn()).call(Probe.state))["parent"] != "raylet"
+
+
 async def test_an_actor_with_several_cpus_is_a_new_process_with_as_many_threads(ray_runtime, spawn):
     if ray_connection.import_ray().cluster_resources()["CPU"] < 2:
         pytest.skip("needs two CPUs")
@@ -74,3 +83,17 @@ def test_workers_start_without_the_server_once_it_is_killed():
         psutil.wait_procs([server], timeout=60)
         parents = (psutil.Process(ray.get(parent.remote())).name() for _ in range(20))
         assert "raylet" in parents  # The first may be a fork that Ray had kept in reserve.
+
+
+@pytest.mark.slow
+def test_a_fork_may_open_as_many_files_as_ray_allows_its_workers():
+    program = """
+import resource as r, headrace as hr
+r.setrlimit(r.RLIMIT_NOFILE, (512, r.getrlimit(r.RLIMIT_NOFILE)[1]))
+with hr.Ray("local"):
+    import ray
+    print(ray.get(ray.remote(lambda: r.getrlimit(r.RLIMIT_NOFILE)[0]).remote()))
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    assert result.stdout.split() == [str(min(hard, 65536))], result.stderr
