@@ -14,6 +14,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except HeadraceError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
-    from headrace.cli import app
-
+    try:
+        from headrace.cli import app
+    except KeyboardInterrupt:  # From here on, typer does the same.
+        return 130
     return app.main(argv)

@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports its work when it runs, so `--help` answers at once."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
@@ -30,6 +31,16 @@ Config = Annotated[
 ]
 
 
+def integer(word: str) -> int:
+    """`1e6` is one too, as in a config. `--help` shows this function's name."""
+    with contextlib.suppress(ValueError):
+        return int(word)
+    with contextlib.suppress(ValueError):
+        if float(word).is_integer():
+            return int(float(word))
+    raise typer.BadParameter(f"{word!r} isn't a whole number.")
+
+
 def _flags_of(kind: type[Options]) -> Callable[[Function], Function]:
     """Give a command, as its `**flags`, a flag for each option. One that isn't given is `None`."""
     fields = sorted(options_of(kind).values(), key=lambda f: GROUPS.index(f.metadata["group"]))
@@ -40,6 +51,7 @@ def _flags_of(kind: type[Options]) -> Callable[[Function], Function]:
             None,
             help=field.metadata["text"],
             rich_help_panel=field.metadata["group"],
+            parser=integer if value_type(field) is int else None,
             show_default=default is not None and default is not False and str(default),
         )
         return inspect.Parameter(

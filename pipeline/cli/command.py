@@ -76,7 +76,7 @@ class Command(ABC, Generic[ItsOptions]):
         return 128 + interruption.signal if interruption.signal else 0
 
     async def _execute(self, interruption: Interruption) -> Result | None:
-        """Returns None if a signal came before the pipeline had started."""
+        """Returns None if a signal cut the start or the last save short."""
         async with self.undo:
             self.prepare()
             self.undo.push_async_callback(self.pipe.close)
@@ -87,9 +87,13 @@ class Command(ABC, Generic[ItsOptions]):
             self.progress = Progress(first, eager_on_cpu=self._eager_on_cpu)
             self.begin()
             await interruption.guard(self._watch())
-            await self.pipe.pause()
-            last = await self.pipe.stats()
-            await self.save()
+            if interruption.signal and self.folder:
+                note("Saving. Another Ctrl-C would cut that short.")
+            last = await interruption.guard(self._finish(), patient=True)
+            if last is None:
+                if self.folder:
+                    note("The save was cut short. Any earlier checkpoint stays.")
+                return None
 
         if interruption.signal and self.folder:
             folder = shlex.quote(str(self.folder.shown))
@@ -158,6 +162,12 @@ class Command(ABC, Generic[ItsOptions]):
             runtime=hr.Inline() if options.runtime == "inline" else hr.Ray(address=options.address),
             **more,
         )
+
+    async def _finish(self) -> hr.PipelineStats:
+        await self.pipe.pause()
+        last = await self.pipe.stats()
+        await self.save()
+        return last
 
     async def _watch(self) -> None:
         """Run `work`, and beside it the view, the log and the checkpoints."""

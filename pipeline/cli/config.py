@@ -52,7 +52,13 @@ def resolve(kind: type[AnyOptions], flags: Mapping[str, Any], config: Path | Non
 def saved_in(kind: type[Options], folder: str, purpose: str) -> dict[str, Any]:
     """The options of the run in this folder."""
     if not (path := expand(folder) / SAVED_CONFIG).is_file():
-        raise OptionError(f"Can't {purpose} {folder}: it isn't a folder with a {SAVED_CONFIG}.")
+        fault = f"Can't {purpose} {folder}: it isn't a folder with a {SAVED_CONFIG}."
+        near = [expand(folder).parent / SAVED_CONFIG] if expand(folder).is_file() else []
+        near += expand(folder).glob(f"*/{SAVED_CONFIG}")
+        if runs := [each for each in near if each.is_file()]:
+            newest = max(runs, key=lambda each: each.stat().st_mtime)
+            fault += f" Did you mean {newest.parent}?"
+        raise OptionError(fault)
     return read(kind, path)
 
 

@@ -10,9 +10,11 @@ import importlib
 import inspect
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -127,4 +129,14 @@ def users_code(folder: str, what: str) -> Iterator[None]:
             for package, extra in _EXTRAS.items():
                 if re.search(rf"\b{package}\b", str(error), re.IGNORECASE):
                     cause = f"it needs the {extra} extra: pip install 'headrace[{extra}]'"
-        raise hr.OptionError(f"Can't make the {what}: {cause}") from error
+        raise hr.OptionError(f"Can't make the {what}: {cause}{_place(error, folder)}") from error
+
+
+def _place(error: Exception, folder: str) -> str:
+    """The innermost line of the user's own modules, and not of a library that lies beside them."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        file = Path(frame.f_code.co_filename)
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if file == Path(folder, f"{package}.py") or file.is_relative_to(Path(folder, package)):
+            return f" ({file.relative_to(folder)}, line {line})"
+    return ""

@@ -1,6 +1,8 @@
 """The folder that holds a run's options, checkpoint, policies and TensorBoard events."""
 
 import contextlib
+import errno
+import fcntl
 import io
 import itertools
 import re
@@ -79,19 +81,32 @@ def checkpoint_to_resume(options: Options, cwd: Path) -> Path | None:
     return checkpoint
 
 
-def create_folder(run_dir: str | None, options: Options, cwd: Path) -> RunFolder:
-    """Make `run_dir`, or a new folder under `runs`. Another run's checkpoint is never replaced."""
+@contextlib.contextmanager
+def own_folder(run_dir: str | None, options: Options, cwd: Path) -> Iterator[RunFolder]:
+    """Make `run_dir`, or a new folder under `runs`, and keep other runs out of it meanwhile.
+
+    Another run's checkpoint is never replaced.
+    """
     try:
         folder = RunFolder(run_dir or _claim_name(options.env, cwd), cwd)
         folder.path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise DiskError(f"Can't make the folder {run_dir or 'runs'}: {error.strerror}.") from None
-    resumed = checkpoint_to_resume(options, cwd)
-    if folder.checkpoint.exists() and not (resumed and resumed.samefile(folder.checkpoint)):
-        raise OptionError(
-            f"{run_dir} already holds a run. Go on with --resume, or choose another --run-dir."
-        )
-    return folder
+    with (folder.path / ".lock").open("ab") as lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock's, no fork inherits it.
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # Or the file system has no locks.
+                raise OptionError(
+                    f"Another run is still writing to {run_dir}. Stop it first, or choose another "
+                    "--run-dir."
+                ) from None
+        resumed = checkpoint_to_resume(options, cwd)
+        if folder.checkpoint.exists() and not (resumed and resumed.samefile(folder.checkpoint)):
+            raise OptionError(
+                f"{run_dir} already holds a run. Go on with --resume, or choose another --run-dir."
+            )
+        yield folder
 
 
 def _claim_name(env: str, cwd: Path) -> str:

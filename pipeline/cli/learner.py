@@ -14,7 +14,7 @@ import headrace as hr
 from headrace import OptionError
 from headrace.cli.factories import PolicyFactory, find, users_code
 from headrace.cli.options import BUFFER, TUNED, Given, RunOptions, ServeOptions, check, options_of
-from headrace.cli.settings import check_required, convert, types_of
+from headrace.cli.settings import check_declared, check_required, convert, types_of
 from headrace.cli.trial import try_learner
 from headrace.learners import BUILT_IN, default_for
 
@@ -95,8 +95,7 @@ def _find_class(name: str, cwd: Path) -> type[hr.Learner]:
         raise OptionError(f"The learner {name!r} must be a subclass of hr.Learner.")
     if missing := sorted(kind.__abstractmethods__):
         raise OptionError(f"The learner {name!r} lacks a method: {', '.join(missing)}.")
-    if not dataclasses.is_dataclass(kind.Settings):
-        raise OptionError(f"{kind.__name__}.Settings must be a dataclass. Put @dataclass above it.")
+    check_declared(kind.Settings, kind.__name__)
     return kind
 
 

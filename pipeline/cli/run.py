@@ -13,7 +13,7 @@ from headrace.actors.runtime.failure import Failure
 from headrace.cli.best import Best
 from headrace.cli.command import Command
 from headrace.cli.factories import longest_episode, spaces_of
-from headrace.cli.folder import RunFolder, create_folder, save_weights
+from headrace.cli.folder import RunFolder, own_folder, save_weights
 from headrace.cli.learner import Replay, build
 from headrace.cli.options import RunOptions
 from headrace.cli.snapshots import Snapshot, snapshot, snapshot_with
@@ -52,7 +52,7 @@ class Run(Command[RunOptions]):
             **source,
         )
         self.title = f"{type(self._learner).__name__} on {options.env}"
-        self.folder = create_folder(options.run_dir, options, self.cwd)
+        self.folder = self.undo.enter_context(own_folder(options.run_dir, options, self.cwd))
         note(f"Starting {options.env}. Files go to {self.folder.shown}")
 
     def begin(self) -> None:
@@ -73,6 +73,7 @@ class Run(Command[RunOptions]):
         if (earlier := self._best.unscored) is not None:
             policy, steps = snapshot_with(self._learner, earlier), self.progress.stats.steps
             self._best.offer(earlier, await self._mean_return(policy, steps), steps)
+        updates = self._training.updates
         training = asyncio.create_task(self._training.run())
         reaching = asyncio.create_task(self._evaluate_until_target())
         try:
@@ -86,6 +87,11 @@ class Run(Command[RunOptions]):
         if reaching not in done:
             await self._reaches_target()
         self._stopped_by = "target" if reaching in done else "budget"
+        if self._stopped_by == "budget" and self._training.updates == updates:
+            note(
+                "Nothing was learned in this launch. Raise --total-steps, which counts random "
+                "steps and those before a resume too."
+            )
 
     async def save(self) -> None:
         diverged = any(weight.isnan().any() for weight in self._learner.parameters())

@@ -6,7 +6,7 @@ import contextlib
 import headrace as hr
 from headrace.cli.command import Command
 from headrace.cli.factories import PolicyFactory, spaces_of
-from headrace.cli.folder import create_folder
+from headrace.cli.folder import own_folder
 from headrace.cli.options import ServeOptions
 from headrace.cli.terminal import Result
 
@@ -33,7 +33,7 @@ class Serve(Command[ServeOptions]):
         )
         self.title = f"Serving {options.env} as {options.name}"
         if options.run_dir:
-            self.folder = create_folder(options.run_dir, options, self.cwd)
+            self.folder = self.undo.enter_context(own_folder(options.run_dir, options, self.cwd))
 
     async def work(self) -> None:
         await self.pipe.join()

@@ -45,6 +45,24 @@ def _resolved(field: dataclasses.Field[Any], settings: type) -> Any:
         return field.type
 
 
+def check_declared(settings: type, learner: str) -> None:
+    """Refuse a class that would silently lose one of its settings, or a new default for one."""
+    own, annotated = vars(settings), inspect.get_annotations(settings)
+    if not dataclasses.is_dataclass(settings) or (annotated and "__dataclass_fields__" not in own):
+        raise OptionError(f"{learner}.Settings must be a dataclass. Put @dataclass above it.")
+    for field in dataclasses.fields(settings):
+        value = own.get(field.name, field.default)
+        if (
+            field.name not in annotated
+            and not hasattr(value, "__get__")
+            and value is not field.default
+        ):
+            raise OptionError(
+                f"{learner}.Settings gives {field.name} no type, so its dataclass would ignore the "
+                f"new default. Write {field.name}: {type(value).__name__} = {value!r}."
+            )
+
+
 def check_required(settings: type, given: Collection[str], learner: str) -> None:
     """Refuse to go on without a setting that has no default."""
     for field in dataclasses.fields(settings):

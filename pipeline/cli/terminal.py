@@ -32,14 +32,18 @@ class Interruption:
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
 
-    async def guard(self, work: Coroutine[Any, Any, T]) -> T | None:
-        """Run `work` until it ends or a signal comes. After a signal, return `None`."""
+    async def guard(self, work: Coroutine[Any, Any, T], *, patient: bool = False) -> T | None:
+        """Run `work` until it ends, or a signal cuts it short. Then return `None`.
+
+        If `patient`, the command's first signal is only recorded.
+        """
         loop = asyncio.get_running_loop()
         task = loop.create_task(work)
 
         def stop(number: int, _: object) -> None:
+            if self.signal or not patient:
+                loop.call_soon_threadsafe(task.cancel)
             self.signal = self.signal or signal.Signals(number)
-            loop.call_soon_threadsafe(task.cancel)
 
         # Set for each piece of work, because starting Ray replaces the SIGTERM handler.
         before = {number: signal.signal(number, stop) for number in _SIGNALS}

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -18,6 +19,11 @@ from headrace.learners.state import state_of
 from headrace.storage.checkpoint.extra import Packed
 
 _COUNT = 3
+_HOOKS = {
+    "sample_options": (Mapping, "a dict"),
+    "greedy_weights": (Mapping, "a dict"),
+    "policy_to_save": (nn.Module, "a module"),
+}
 
 
 def try_learner(
@@ -27,6 +33,7 @@ def try_learner(
     name, policy = type(learner).__name__, getattr(learner, "policy", None)
     if not isinstance(policy, nn.Module):
         raise OptionError(f"{name} must set self.policy to the module that chooses actions.")
+    _check_hooks(name, learner)
     if actions.shape is not None:
         _check_actions(name, _actions_of(name, policy, observations, device), actions)
     if unknown := sorted(learner.greedy_weights().keys() - policy.state_dict().keys()):
@@ -35,6 +42,16 @@ def try_learner(
             f"{', '.join(policy.state_dict())}."
         )
     _check_saving(name, learner)
+
+
+def _check_hooks(name: str, learner: hr.Learner) -> None:
+    for hook, (kind, words) in _HOOKS.items():
+        if not callable(method := getattr(learner, hook)):
+            raise OptionError(f"{name}.{hook} must be a method that returns {words}.")
+        if not isinstance(value := method(), kind):
+            raise OptionError(f"{name}.{hook} must return {words}, not a {type(value).__name__}.")
+    if "batch_size" in learner.sample_options():
+        raise OptionError(f"{name}.sample_options can't give batch_size. Make it a setting.")
 
 
 def _check_saving(name: str, learner: hr.Learner) -> None:

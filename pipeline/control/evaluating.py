@@ -90,7 +90,8 @@ async def evaluated(
     if file:
         if order.video not in videos.FORMATS or file.is_dir():
             raise OptionError(
-                f"video must name a file that ends in {', '.join(videos.FORMATS)}, not {video!r}."
+                f"video must name a file that ends in {', '.join(videos.FORMATS)}, "
+                f"not {str(video)!r}."
             )
         await in_thread(videos.import_ffmpeg)
         await _on_disk(file, lambda: file.parent.mkdir(parents=True, exist_ok=True))

@@ -49,7 +49,7 @@ def _state_dict(weights: Any, fields: Fields) -> dict[Any, Any]:
     if not isinstance(weights, Mapping) and hasattr(weights, "state_dict"):
         given = weights.state_dict()
     if not isinstance(given, Mapping):
-        raise OptionError(f"update_policy takes a module or a state dict, not {weights!r:.80}.")
+        raise OptionError(f"The weights must be a module or a state dict, not {weights!r:.80}.")
     if hasattr(given, "flatten_keys"):  # A TensorDict.
         given = given.flatten_keys(".")
     return {

@@ -33,6 +33,7 @@ from rich.text import Text
         ("run --policy lab:gives_a_number", "not a module"),
         ("run --policy lab:make_env", "not a module"),
         ("run --device abacus", "'abacus' can't be used"),
+        ("run --total-steps 0e6", "total_steps must be at least 1, not 0."),
         ("run --resume absent", "Can't resume absent"),
         ("run --run-dir lab.py/run", "Can't make the folder lab.py/run"),
         ("run --runtime inline --address auto", "runtime 'inline'"),
@@ -51,7 +52,8 @@ def test_bad_input_gets_one_message_and_no_traceback(headrace, project, command,
 
 
 @pytest.mark.parametrize(
-    ("command", "named"), [("run --seed one", "--seed"), ("run --[bold]one", "--[bold]one")]
+    ("command", "named"),
+    [("run --seed one", "--seed"), ("run --seed 1.5", "'1.5'"), ("run --[bold]one", "--[bold]one")],
 )
 def test_a_wrong_flag_is_named_as_typed(headrace, command, named):
     status, _, err = headrace(command)

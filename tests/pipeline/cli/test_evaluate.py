@@ -51,3 +51,8 @@ def test_a_folder_that_cannot_be_scored_gets_its_cause(headrace, folder, harm, m
     status, out, err = headrace("eval [b]run")
     assert (bool(status), out) == (True, "")
     assert message in err
+
+
+@pytest.mark.parametrize("named", ["[b]run/policy.pt", "."])
+def test_a_runs_file_or_parent_gets_the_runs_folder_as_a_hint(headrace, folder, named):
+    assert headrace(f"eval {named}").err.endswith("Did you mean [b]run?\n")

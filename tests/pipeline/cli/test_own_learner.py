@@ -214,6 +214,26 @@ class WithTorchRL(hr.Learner):
     def learn(self, batch):
         return self.loss(batch)
 
+class Undecorated(Bandit):
+    class Settings(Bandit.Settings):
+        sign: int = -1
+
+class Untyped(Bandit):
+    @dataclass
+    class Settings(Bandit.Settings):
+        sign = -1
+
+class Tabled(Bandit):
+    sample_options = {"n_step": 3}
+
+class Sized(Bandit):
+    def sample_options(self):
+        return {"batch_size": 3}
+
+class Eager(Bandit):
+    def policy_to_save(self):
+        return self.policy.state_dict()
+
 class Plain(Bandit):
     class Settings:
         sign: int = 1
@@ -380,6 +400,12 @@ def test_settings_come_from_the_config_and_flags_win(headrace, project):
         ("--learner mine:Forgetful", "lacks a method: learn"),
         ("--learner mine:Idle", "must set self.policy"),
         ("--learner mine:Plain", "must be a dataclass"),
+        ("--learner mine:Undecorated", "Put @dataclass above it"),
+        ("--learner mine:Untyped", "Write sign: int = -1."),
+        ("--learner mine:Tabled", "sample_options must be a method that returns a dict"),
+        ("--learner mine:Sized", "can't give batch_size"),
+        ("--learner mine:Eager", "policy_to_save must return a module"),
+        ("--learner mine:Bandit --env CartPole-v1", "no attribute 'n' (mine.py, line 48)"),
         ("--learner mine:Clashing", "setting alpha has the name of"),
         ("--learner mine:Continuous --env CartPole-v1", "doesn't suit the action space Discrete"),
         ("--learner mine:Bandit --env Pendulum-v1", "for actions of Box(-2.0, 2.0"),

@@ -1,11 +1,17 @@
 """`headrace run`, with the actors in this process."""
 
+import asyncio
 import json
 import math
+import signal
+import subprocess
+import sys
 
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import headrace as hr
 
 BRIEF = (
     "run --runtime inline --json --num-collectors 1 --envs-per-collector 2 --rollout-length 16 "
@@ -130,3 +136,47 @@ def test_a_damaged_checkpoint_gets_a_message(headrace, project):
     assert status == 1
     assert err.splitlines()[-1].startswith("Error: ")
     assert "checkpoint" in err
+
+
+def test_a_run_keeps_its_folder_locked_and_is_refused_one_that_is(headrace, project, monkeypatch):
+    lock = "import fcntl; fcntl.lockf(f := open('a/.lock', 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    save, statuses = hr.Pipeline.save, []
+
+    async def try_the_lock(pipe, *arguments, **options):
+        statuses.append(subprocess.run([sys.executable, "-c", lock], check=False).returncode)
+        await save(pipe, *arguments, **options)
+
+    monkeypatch.setattr(hr.Pipeline, "save", try_the_lock)
+    result_of(headrace(f"{BRIEF} --total-steps 128 --run-dir a"))
+    assert statuses == [1]
+
+    holding = [sys.executable, "-uc", f"{lock}; print(); input()"]
+    with subprocess.Popen(holding, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        status, _, err = headrace("run --resume a")
+        other.communicate(b"\n")
+    assert status == 2
+    assert "Another run is still writing to a." in err
+
+
+@pytest.mark.parametrize(("signals", "message"), [(1, "Saved."), (2, "The save was cut short.")])
+def test_only_a_second_signal_cuts_the_last_save_short(
+    headrace, project, monkeypatch, signals, message
+):
+    save = hr.Pipeline.save
+
+    async def interrupted(pipe, *arguments, **options):
+        for _ in range(signals):
+            signal.raise_signal(signal.SIGINT)
+        await asyncio.sleep(0)
+        await save(pipe, *arguments, **options)
+
+    monkeypatch.setattr(hr.Pipeline, "save", interrupted)
+    status, _, err = headrace(f"{BRIEF} --total-steps 128 --run-dir a")
+    assert (status, (project / "a/checkpoint").exists()) == (130, signals == 1)
+    assert message in err
+
+
+def test_a_resume_with_no_steps_left_says_so(headrace):
+    assert "Nothing was learned" not in headrace(f"{BRIEF} --total-steps 1.28e2 --run-dir a").err
+    assert "Raise --total-steps" in headrace("run --resume a").err
