@@ -34,7 +34,7 @@ BULKY_RESULTS = dict.fromkeys(
 )
 _RETURNING = 10.0  # Seconds for a shard to get its room back, before it goes without.
 _ROOM = {"num_cpus", "memory", "resources"}  # Options that only reserve.
-_PRINTING = {"collector", "inference"}  # The roles that run envs and policies.
+_PRINTING = {"collector", "evaluator", "inference"}  # The roles that run envs and policies.
 _RESERVED = {"name", "namespace", "lifetime", "max_restarts", "max_concurrency", "get_if_exists"}
 
 
@@ -222,7 +222,8 @@ class Ray(Runtime):
         return node not in await in_thread(self.nodes)
 
     def _given(self, role: Role) -> Mapping[str, Any]:
-        return getattr(self, f"{role}_options", None) or {}
+        like = "collector" if role == "evaluator" else role
+        return getattr(self, f"{like}_options", None) or {}
 
     def _on_gpu(
         self, role: Role, index: int, device: str, factory: Callable[[], T]
@@ -237,7 +238,7 @@ class Ray(Runtime):
         options = {"num_cpus": 0, "max_concurrency": 100_000, "enable_task_events": False, **given}
         booked = bool(given.get("num_gpus"))
         variables = gpus.variables(device, stores=role in ("keeper", "shard"), booked=booked)
-        if role in ("shard", "collector") and not ray_connection.private_cluster():
+        if role in ("shard", "collector", "evaluator") and not ray_connection.private_cluster():
             variables |= BULKY_RESULTS
         cpus = given.get("num_cpus") or 0
         if (cpus > 1 or booked or device != "cpu") and ray_connection.private_cluster():

@@ -161,7 +161,7 @@ class Evaluations:
     async def _play(self, match: Match, weights: Any) -> Result:
         plan, lost = self._plan, False
         actor = self._actor = self._actor or await plan.runtime.spawn(
-            "collector", Evaluator, device=plan.acting.device if match.job.policy else "cpu"
+            "evaluator", Evaluator, device=plan.acting.device if match.job.policy else "cpu"
         )
         try:
             fields = await self._ask(actor.call(Evaluator.setup, match), "set up", _SET_UP)

@@ -330,3 +330,14 @@ async def test_batches_from_another_node_come_several_to_a_call_and_each_is_fair
     assert len(draws) < 25
     assert_distributed(drawn.ravel().tolist(), dict.fromkeys(range(64), 1))
     assert all(len(batch.unique()) > 24 for batch in drawn)
+
+
+async def test_a_batch_costs_one_call_to_a_node_however_many_shards_it_has(nodes, monkeypatch):
+    asked, fetch = [], RemoteNode.fetch
+    monkeypatch.setattr(RemoteNode, "fetch", lambda *call: asked.append(call[0]) or fetch(*call))
+    async with hr.ReplayBuffer(64, shards=4, seed=0) as buffer:
+        await buffer.extend({"x": torch.arange(64)})
+        await buffer.sample(1)  # The first call loads the kernels.
+        asked.clear()
+        assert (await buffer.sample(4000))["x"].unique().tolist() == list(range(64))
+    assert [len(node.shards) for node in asked] == [2]

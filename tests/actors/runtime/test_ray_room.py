@@ -112,6 +112,8 @@ async def test_with_no_autoscaler_a_shortfall_is_refused_unless_nodes_are_awaite
         async with hr.Pipeline(counter, runtime=hr.Ray(collector_options=there), **options) as pipe:
             with pytest.raises(hr.OptionError, match=r"no room for collector 1.*wait_for_nodes"):
                 await pipe.scale(2)
+            with pytest.raises(hr.OptionError, match="no room for evaluator"):
+                await pipe.evaluate()
             assert not ray_connection.autoscales()
             await with_collectors(pipe, 1, 0)
             await anext(pipe.rollouts())
