@@ -18,8 +18,8 @@ from headrace.storage.shm.memory import Segment
 from headrace.storage.shm.notifier import Notifier
 
 GENERATION_BITS = 40  # A ring that replaces a lost one starts this far past all other serials.
-ENDED, EPOCH, UNLINKED, FEEDERS, FINISHED, INSERTED_ELSEWHERE, WRITERS = range(7)
-COUNTERS = range(FEEDERS, WRITERS + 1)  # The words that the coordinator keeps for all machines.
+ENDED, EPOCH, UNLINKED, FEEDERS, FINISHED, INSERTED_ELSEWHERE, WRITERS, CLEARS = range(8)
+COUNTERS = range(FEEDERS, CLEARS + 1)  # The words that the coordinator keeps for all machines.
 _NOTIFIER, _LIMITER, _ENDING = 64, 128, 128 + rate_limiter.NBYTES
 _STATUSES = _ENDING + (1 << 17)
 
@@ -49,6 +49,7 @@ class SharedState:
     FINISHED: Whether the pipeline that owns the buffer has finished.
     INSERTED_ELSEWHERE: Rows counted as inserted that no present ring saw: lost or restored.
     WRITERS: The last number given to a collector.
+    CLEARS: How often all rows were dropped, by `clear` or `restore`.
     """
 
     def __init__(self, config: Config, segment: Segment | None = None) -> None:

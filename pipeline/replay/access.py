@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from headrace.actors.replay import priorities
+from headrace.actors.replay import priorities, state
 from headrace.actors.replay.client import Client
 from headrace.actors.replay.sampling import Guard, Order, Sampling
 from headrace.actors.replay.writing import Writer
@@ -157,6 +157,7 @@ class Access:
         if self.client.reader:
             await self.client.on_every_ring(Ring.clear, 0)
         self.client.limiter.restart(0)
+        await self.client.add(state.CLEARS, 1)
         await self.client.sync()
 
 

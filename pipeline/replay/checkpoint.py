@@ -137,6 +137,7 @@ async def restore(client: Client, plan: Restoration) -> None:
         await client.on_every_ring(
             Ring.clear, -(-int(saved["next_key"]) >> client.config.spec.shift)
         )
+        await client.add(state.CLEARS, 1)
         writes = plan.writes()
         while (some := await in_thread(next, writes, None)) is not None:
             await _store(writer, some)

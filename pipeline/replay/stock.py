@@ -5,6 +5,7 @@ other machines come several to a call, on a thread. Any others use a thread if t
 
 Invariant: a batch in stock hasn't been counted. The rate limit admits it when it is taken, as it
 would a sample. Drawing ahead never waits for rows: where it finds none, `sample` does the waiting.
+No batch outlasts a `clear` or a `restore`.
 """
 
 import threading
@@ -13,6 +14,7 @@ from concurrent.futures import Future
 from time import perf_counter
 from typing import TYPE_CHECKING
 
+from headrace.actors.replay import state
 from headrace.actors.replay.sampling import Guard, Order
 from headrace.actors.runtime.deadline import Deadline
 from headrace.replay.access import Access
@@ -39,6 +41,7 @@ class Stock:
         self._access, self._order, self._beta, self._guard = access, order, beta, guard
         self._ready = deque[tuple["TensorDict", Items]]()
         self._coming: Future[Lot] | None = None
+        self._clears = 0  # The buffer's count of them when the last lot began.
         self._thread: LoopThread | None = None
         self._pace, self._lock, self._closed = Pace(), threading.RLock(), False
 
@@ -56,6 +59,8 @@ class Stock:
         if not access.client.current:
             access.client.check()
         with self._lock:
+            if self._clears != access.client.state.words[state.CLEARS]:
+                self._discard()
             if not self._ready and (coming := self._coming) and coming.done():
                 self._coming = None
                 self._ready += coming.result()
@@ -92,6 +97,7 @@ class Stock:
     def _restock(self) -> None:
         """Begin the next lot, if any is worth drawing ahead."""
         access, order, pace = self._access, self._order, self._pace
+        self._clears = access.client.state.words[state.CLEARS]
         nbytes, prioritized = order.count * order.request.item_bytes, self._beta is not None
         if access.client.remote:
             most = _MOST_BY_PRIORITY if prioritized else _MOST
@@ -126,16 +132,22 @@ class Stock:
         for items in reversed(drawn):
             self._access.sampling.selection.give_back(items)
 
-    def close(self) -> None:
-        def discard(lot: Future[Lot]) -> None:
+    def _discard(self) -> None:
+        """Give back the batches in stock, and those on their way. It needs the lock."""
+
+        def arrived(lot: Future[Lot]) -> None:
             if not lot.cancelled() and lot.exception() is None:
                 self._give_back([items for _, items in lot.result()])
 
+        ready, coming = self._ready, self._coming
+        self._ready, self._coming = deque(), None
+        if coming:
+            coming.add_done_callback(arrived)
+        self._give_back([items for _, items in ready])
+
+    def close(self) -> None:
         with self._lock:
-            ready, coming = self._ready, self._coming
-            self._ready, self._coming, self._closed = deque(), None, True
+            self._closed = True
+            self._discard()
         if self._thread:
             self._thread.stop()
-        if coming:
-            coming.add_done_callback(discard)
-        self._give_back([items for _, items in ready])

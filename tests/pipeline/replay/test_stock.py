@@ -87,6 +87,20 @@ async def test_closing_gives_the_rows_in_stock_their_turn(monkeypatch):
     assert sorted(itertools.chain(*drawn)) == list(range(100))
 
 
+@pytest.mark.parametrize("sampler", [hr.Uniform(), hr.WithoutReplacement()], ids=repr)
+async def test_no_batch_outlasts_a_clear_or_a_restore(options, sampler, tmp_path):
+    async with buffer(100, sampler=sampler, **options) as replay:
+        await replay.extend(numbered(0, 100))
+        await replay.save(tmp_path / "saved")
+        batches = replay.batches(4)
+        await taken(batches, 17)
+        await replay.clear()
+        await replay.extend(numbered(100, 200))
+        assert min(itertools.chain(*await taken(batches, 17))) >= 100
+        await replay.restore(tmp_path / "saved")
+        assert max(itertools.chain(*await taken(batches, 17))) < 100
+
+
 async def test_small_batches_follow_the_latest_priorities(monkeypatch):
     monkeypatch.setattr(pace, "_AHEAD", 1e6)
     monkeypatch.setattr(pace, "_COOLING", 0)
