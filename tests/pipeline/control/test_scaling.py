@@ -93,6 +93,7 @@ async def test_no_step_is_lost_and_no_id_shared_as_collectors_come_and_go(infere
         for count in (5, 1, 3, 3, 2):
             await learn(pipe, 128)
             await pipe.scale(count)
+            await until(lambda: all(each.steps >= EPISODE for each in made))
             assert [actor.index for actor in await collectors(pipe)] == list(range(count))
             assert sum(not each.closed for each in made) == 2 * count
         assert_consecutive(await pipe.sample(128, sequence_length=4))
