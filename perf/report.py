@@ -97,7 +97,8 @@ def _figure(figure: float, result: Result, comparison: Comparison) -> str:
 def _verdict(bound: float | None, result: Result, comparison: Comparison, miss: str | None) -> str:
     if bound is None:
         return ""
-    sign = "≥" if comparison.target.kind == "speed" else "≤"
+    kind = comparison.target.kind
+    sign = "≥" if kind == "speed" or (kind, result.row.unit) == ("value", "rate") else "≤"
     text = f"{sign} {_figure(bound, result, comparison)}"
     if comparison.figure is None or miss is None:
         return text
