@@ -5,18 +5,50 @@ exit, which is when a pipeline that was left open has to close its envs.
 """
 
 import asyncio
+import atexit
+import contextlib
 import os
 import threading
 import types
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
+from time import monotonic
 from typing import Any, ParamSpec, TypeVar
 
 import uvloop
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_AT_EXIT = 2.0  # Seconds that an exit waits for threads that are at work.
+_TURNS = 64  # Of a loop, for the tasks that are ready then, such as samples that are drawn ahead.
+
+
+class _Daemon(threading.Thread):
+    loop: asyncio.AbstractEventLoop | None = None  # The one that it runs, until told to stop.
+
+    def come_to_rest(self, seconds: float) -> None:
+        """Wait until it has ended, or its loop has done the work at hand."""
+
+        async def turn() -> None:
+            for _ in range(_TURNS):
+                await asyncio.sleep(0)
+
+        if loop := self.loop:
+            with contextlib.suppress(Exception):  # It is stuck, or was stopped meanwhile.
+                asyncio.run_coroutine_threadsafe(turn(), loop).result(seconds)
+        if not self.loop:
+            self.join(seconds)
+
+
+@atexit.register
+def _let_threads_rest() -> None:
+    """Python ends a daemon thread wherever it is. Inside PyTorch, that aborts the process."""
+    deadline = monotonic() + _AT_EXIT
+    for thread in threading.enumerate():
+        if isinstance(thread, _Daemon) and thread.is_alive():
+            thread.come_to_rest(max(0, deadline - monotonic()))
 
 
 def start_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
@@ -30,7 +62,7 @@ def start_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) ->
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=work, name="headrace-work", daemon=True).start()
+    _Daemon(target=work, name="headrace-work", daemon=True).start()
     return future
 
 
@@ -91,7 +123,9 @@ class LoopThread:
 
     def __init__(self, name: str) -> None:
         self.loop = uvloop.new_event_loop()
-        threading.Thread(target=self._serve, name=name, daemon=True).start()
+        self._thread = _Daemon(target=self._serve, name=name, daemon=True)
+        self._thread.loop = self.loop
+        self._thread.start()
 
     def _serve(self) -> None:
         try:
@@ -115,6 +149,7 @@ class LoopThread:
 
     def stop(self) -> None:
         """Cancel the loop's tasks and end the thread, without waiting for either."""
+        self._thread.loop = None
         if not self.loop.is_closed():
             self.loop.call_soon_threadsafe(self.loop.stop)
 
