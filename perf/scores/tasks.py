@@ -37,9 +37,8 @@ TASKS = {
     task.name: task
     for task in (
         Task("dqn_cartpole", "dqn", "CartPole-v1", 500, 50_000),
-        Task("dqn_acrobot", "dqn", "Acrobot-v1", -76.6, 100_000),
-        Task("dqn_mountaincar", "dqn", "MountainCar-v0", -100.8, 120_000),
-        # Pendulum's return depends much on where an episode starts.
+        Task("dqn_acrobot", "dqn", "Acrobot-v1", -76.6, 100_000, eval_episodes=40),
+        Task("dqn_mountaincar", "dqn", "MountainCar-v0", -100.8, 120_000, eval_episodes=40),
         Task("sac_pendulum", "sac", "Pendulum-v1", -157, 20_000, eval_episodes=100),
         Task("ppo_cartpole", "ppo", "CartPole-v1", 500, 100_000),
         Task("ppo_hopper", "ppo", "Hopper-v5", 2_410, 1_000_000, seeds=1, by_default=False),
