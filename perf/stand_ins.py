@@ -34,7 +34,7 @@ class BusyCollector:
         self._position, self._reports = 0, Unheard[Report]()
 
     async def setup(self, *_: object) -> Ready:
-        return Ready(ENVS, None, Signature({}, {}), {"rollouts": ""})
+        return Ready(ENVS, [ENVS], None, Signature({}, {}), {"rollouts": ""})
 
     async def heartbeat(self, heard: int) -> dict[int, Report]:
         await asyncio.sleep(HEARTBEAT)

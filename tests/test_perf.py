@@ -62,6 +62,13 @@ def test_the_smoke_run_writes_a_table_a_chart_and_pyperf_json(tmp_path):
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_stand_in_collectors_still_fit_the_real_supervision(tmp_path):
+    command = [sys.executable, "-m", "perf", "supervision", "--smoke", "--output", tmp_path]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "cost of headrace-1000 / headrace-0100" in run.stdout
+
+
 def test_contenders_take_turns_and_are_cleaned_up(plan):
     events = []
 

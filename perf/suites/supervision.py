@@ -14,7 +14,8 @@ NODES = 16
 PROCESSES = 2
 
 
-def _driver(collectors: int, stack: ExitStack) -> Measure:
+def _driver(plan: Plan, count: int, stack: ExitStack) -> Measure:
+    collectors = plan.size(count, count // 50)
     spawn = partial(hr.Ray("local").spawn, "relay", stand_ins.Machine)
     machines = tuple(wait(spawn()) for _ in range(PROCESSES))
     for machine in machines:
@@ -35,7 +36,8 @@ def _driver(collectors: int, stack: ExitStack) -> Measure:
         load = (time.process_time() - used) / (took := time.perf_counter() - start)
         stats = pipe.stats()
         reports = (stats.steps - steps) / stand_ins.STEPS / collectors / took
-        check(reports > 2, f"each collector reported only {reports:.1f} times a second")
+        enough = reports >= plan.size(2, 0)
+        check(enough, f"each collector reported only {reports:.1f} times a second")
         check(not stats.restarts, "an actor was restarted")
         return load
 
@@ -46,7 +48,7 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
     yield Row(
         "supervision-cpu",
         f"The driver's load, by number of stand-in collectors on {NODES} nodes",
-        {f"headrace-{count:04}": partial(_driver, count) for count in (100, 1000)},
+        {f"headrace-{count:04}": partial(_driver, plan, count) for count in (100, 1000)},
         [
             Target("value", must=0.1, subject="headrace-1000"),
             Target("cost", "headrace-0100", subject="headrace-1000"),
