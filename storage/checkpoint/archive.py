@@ -54,7 +54,7 @@ class ArchiveWriter:
             raise self._failure(error) from error
         self._file = os.fdopen(descriptor, "wb", buffering=0)
         self._hash = xxhash.xxh3_64()
-        self._offset = 0
+        self._offset = self._sent = 0
         self._after_rows: tuple[int, xxhash.xxh3_64] | None = None
         try:
             self._write(_HEADER.pack(_MAGIC, VERSION))
@@ -109,6 +109,9 @@ class ArchiveWriter:
         try:
             while rest:
                 rest = rest[self._file.write(rest) :]
+            if (unsent := self._offset - self._sent) >= _STEP:  # The disk starts before the fsync.
+                os.posix_fadvise(self._file.fileno(), self._sent, unsent, os.POSIX_FADV_DONTNEED)
+                self._sent = self._offset
         except OSError as error:
             raise self._failure(error) from error
 
