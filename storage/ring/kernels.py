@@ -314,15 +314,16 @@ def read_flags(plan, inner, flags):
 
     An absent leaf has LENGTH 0. As in TorchRL, `done` alone means terminated.
     """
-    i = j = 0
-    for k in range(len(flags)):
-        found = 0
-        for leaf in range(3):
-            for byte in range(plan[leaf, LENGTH]):
-                found |= (_load_byte(_row_address(plan, leaf, i, j) + byte) != 0) << leaf
+    for leaf in range(3):  # `flags` begins as zeros, and first gets a bit for each leaf.
+        run, step = 1 if plan[leaf, INNER_PIECE] else inner, plan[leaf, INNER]
+        for byte in range(plan[leaf, LENGTH]):
+            for first in range(0, len(flags), run):
+                source = _row_address(plan, leaf, first // inner, first % inner) + byte
+                for k in range(run):
+                    flags[first + k] |= (_load_byte(source + k * step) != 0) << leaf
+    for k, found in enumerate(flags):
         terminated = found & 2 if plan[1, LENGTH] else found == 1
         flags[k] = (found != 0) * ENDS | (terminated != 0) * TERMINATES
-        i, j = (i + 1, 0) if j + 1 == inner else (i, j + 1)
 
 
 @_kernel("write", "(i8[], i8[], u1[], i8[], i8[,])")

@@ -160,7 +160,8 @@ class Ring:
         """The slots of the serials in `[first, end)`."""
         start = first % self.capacity
         slots = np.arange(start, start + end - first)
-        slots[self.capacity - start :] -= self.capacity
+        if start + end - first > self.capacity:
+            slots[self.capacity - start :] -= self.capacity
         return slots
 
     def ids(self, serials: Array) -> Array:

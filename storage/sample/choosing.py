@@ -34,7 +34,8 @@ class Chooser:
             return self._draw(self._rings, count, wait)
         acceptance = self._acceptance.get(window, 0.8)
         rings, narrowed = window.narrow(self._rings), locked or not self._rings.trees
-        found, accepted, tried = list[Drawn](), 0, 0
+        found: list[Drawn] = []
+        accepted = tried = 0
         while accepted < count:
             asked = min(int((count - accepted) / acceptance * 1.2) + 8, _AT_A_TIME)
             if acceptance < _POOR and not narrowed and self._should_narrow(window, asked):
@@ -54,10 +55,11 @@ class Chooser:
             drawn = self._draw(rings, asked, wait)
             if not len(drawn.ids):
                 break
-            found.append(drawn.select(window.can_start(rings, drawn.ids)))
-            accepted, tried = accepted + len(found[-1].ids), tried + asked
+            starts = window.can_start(rings, drawn.ids).nonzero()[0]
+            found.append(drawn.select(starts[: count - accepted]))
+            accepted, tried = accepted + len(starts), tried + asked
             acceptance = self._acceptance[window] = max(accepted, 0.5) / tried
-        return _first(found, count)
+        return _joined(found)
 
     def _should_narrow(self, window: Window, draws: int) -> bool:
         """Whether that beats making `draws` poor draws, which this counts as wasted.
@@ -140,9 +142,9 @@ class Chooser:
         return np.concatenate(starts), np.concatenate(masses)
 
 
-def _first(found: list[Drawn], count: int) -> Drawn:
+def _joined(found: list[Drawn]) -> Drawn:
     if len(found) == 1:
-        return found[0].select(slice(count))
+        return found[0]
     masses = [drawn.masses for drawn in found if drawn.masses is not None]
     ids = np.concatenate([NO_IDS, *(drawn.ids for drawn in found)])
-    return Drawn(ids, np.concatenate(masses) if masses else None).select(slice(count))
+    return Drawn(ids, np.concatenate(masses) if masses else None)

@@ -91,8 +91,8 @@ class Rings:
 
     def reach(self, starts: Array, most: Array | int, *, cross: bool = False) -> Reached:
         """Follow up to `most` links from each start, without noting the rows on the way."""
-        hops, ids = np.empty((2, len(starts)), np.int64)
-        hops[:], flags = most, np.empty(len(starts), np.uint8)
+        hops, ids = np.empty(len(starts), np.int64), np.empty(len(starts), np.int64)
+        hops[...], flags = most, np.empty(len(starts), np.uint8)
         kernels.reach(self.table, self.shift, starts, cross, hops, ids, flags)
         return Reached(hops, ids, flags)
 

@@ -79,7 +79,7 @@ def episode_flags(rows: Rows) -> Array:
             leaves[place] = leaf.converted(Field(leaf.field.shape, "bool"))
     plan = [(*leaf.place, 0, 0, leaf.field.nbytes) if leaf else (0,) * 8 for leaf in leaves]
     flags = np.zeros(len(rows), np.uint8)
-    if any(leaves):
+    if any(leaves) and len(flags):
         kernels.read_flags(np.array(plan), rows.grid[1], flags)
     return flags
 

@@ -92,7 +92,8 @@ class EpisodePlacer:
         """Chain a write's episodes to those before them. Call `record` once it is stored."""
         self._prune(statuses)
         loads, names = self.loads(statuses), episodes.names
-        chain_of, ends, begun = [-1] * len(names), list[_End](), []
+        chain_of, begun = [-1] * len(names), []
+        ends: list[_End] = []
         for episode in sorted(range(len(names)), key=episodes.firsts.__getitem__):
             repeated = episode > 0 and names[episode - 1] == names[episode]
             if episodes.named and not repeated and (end := self._open.get(names[episode])):
@@ -115,7 +116,7 @@ class EpisodePlacer:
                 ends.append(end)
             chain_of[episode] = chain
             loads[end.shard] += episodes.sizes[episode]
-        shards, last = np.array(ends).T.copy()
+        shards, last = map(np.array, zip(*ends, strict=True))
         return self.spill(Chains(np.array(chain_of)[episodes.labels], shards, last, begun), loads)
 
     def _predecessor(self, episodes: Episodes, episode: int) -> tuple[int | None, _End | None]:

@@ -52,7 +52,7 @@ class Router:
         episodes = Episodes.of(data.episode_ids, data.flags, data.rows.grid[1] * data.rows.timed)
         chains = self._placer.place(episodes, statuses)
         self._fill_ids(data, episodes.labels, len(episodes.names))
-        if IS_INIT in data.blanks:
+        if chains.begun and IS_INIT in data.blanks:
             data.rows.leaves[IS_INIT].flat()[[episodes.firsts[e] for e in chains.begun]] = True
         shards = chains.shards[chains.labels] if len(statuses) > 1 else None
         writes = split(data, shards, chains.labels, chains.last)
