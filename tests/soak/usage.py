@@ -1,6 +1,7 @@
 """The processes, memory and descriptors that the soak holds, and whether they grow."""
 
 import contextlib
+import ctypes
 import os
 import re
 import statistics
@@ -28,6 +29,7 @@ def family():
 
 def usage(mortal, founders):
     """`mortal` has the pids that may be killed, and `founders` those that ran from the start."""
+    ctypes.CDLL(None).malloc_trim(0)  # The audits' large arrays leave free heap in this process.
     memory, descriptors = {}, {}
     for pid in family() | mortal:
         with contextlib.suppress(OSError):
