@@ -14,11 +14,12 @@ from tests.envs import assert_transitions
 from tests.faults import DEADLINE, EPISODE, counter, ended, outputs, program, said, until
 
 DRIVER = """
-    import asyncio, pathlib, sys, time
+    import asyncio, pathlib, signal, sys, time
     import headrace as hr
     from headrace.actors.runtime import ray_connection
     from tests.envs import Counter
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     folder, seconds = pathlib.Path(sys.argv[1]), float(sys.argv[2])
 
     class SlowToClose(Counter):
