@@ -1,5 +1,6 @@
 """Starting a private cluster while a command is still importing PyTorch. Each takes seconds."""
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -27,5 +28,6 @@ def head_start(options: Options, command: str, *for_actors: str) -> Iterator[Non
             gc.disable()  # It would take a third of the time, and find nothing.
             importlib.import_module(command)
             gc.freeze()
+            atexit.register(gc.unfreeze)  # Or Triton's bindings print their objects as leaks.
             gc.enable()
         yield
