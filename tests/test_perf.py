@@ -23,6 +23,11 @@ def constant(value):
     return lambda stack: lambda seconds: value
 
 
+def smoke_run(output, *names):
+    command = [sys.executable, "-m", "perf", *names, "--smoke", "--output", output]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
 def raising(error):
     def start(stack):
         raise error
@@ -41,8 +46,7 @@ def catalogue(plan):
 
 
 def test_the_smoke_run_writes_a_table_a_chart_and_pyperf_json(tmp_path):
-    command = [sys.executable, "-m", "perf", "--smoke", "--output", tmp_path]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    run = smoke_run(tmp_path)
     assert run.returncode == 0, run.stdout + run.stderr
     assert "FAILED" not in run.stdout
     assert "cost of headrace / bare" in run.stdout
@@ -63,8 +67,7 @@ def test_the_smoke_run_writes_a_table_a_chart_and_pyperf_json(tmp_path):
 
 
 def test_the_stand_in_collectors_still_fit_the_real_supervision(tmp_path):
-    command = [sys.executable, "-m", "perf", "supervision", "--smoke", "--output", tmp_path]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    run = smoke_run(tmp_path, "supervision")
     assert run.returncode == 0, run.stdout + run.stderr
     assert "cost of headrace-1000 / headrace-0100" in run.stdout
 

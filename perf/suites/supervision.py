@@ -36,7 +36,7 @@ def _driver(plan: Plan, count: int, stack: ExitStack) -> Measure:
         load = (time.process_time() - used) / (took := time.perf_counter() - start)
         stats = pipe.stats()
         reports = (stats.steps - steps) / stand_ins.STEPS / collectors / took
-        enough = reports >= plan.size(2, 0)
+        enough = plan.mode == "smoke" or reports > 2
         check(enough, f"each collector reported only {reports:.1f} times a second")
         check(not stats.restarts, "an actor was restarted")
         return load
