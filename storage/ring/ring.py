@@ -160,8 +160,8 @@ class Ring:
         """The slots of the serials in `[first, end)`."""
         start = first % self.capacity
         slots = np.arange(start, start + end - first)
-        if start + end - first > self.capacity:
-            slots[self.capacity - start :] -= self.capacity
+        if (room := self.capacity - start) < len(slots):
+            slots[room:] -= self.capacity
         return slots
 
     def ids(self, serials: Array) -> Array:
