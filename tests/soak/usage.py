@@ -29,7 +29,7 @@ def family():
 
 def usage(mortal, founders):
     """`mortal` has the pids that may be killed, and `founders` those that ran from the start."""
-    ctypes.CDLL(None).malloc_trim(0)  # The audits' large arrays leave free heap in this process.
+    ctypes.CDLL(None).malloc_trim(0)  # Heap that this process has freed is not counted.
     memory, descriptors = {}, {}
     for pid in family() | mortal:
         with contextlib.suppress(OSError):
