@@ -15,7 +15,7 @@ import numpy as np
 
 from headrace.actors.collect.collector import Ready, Report, Standing
 from headrace.actors.collect.rollout import Finished
-from headrace.actors.policy.signature import Signature
+from headrace.actors.policy.spec import Signature
 from headrace.actors.runtime.heartbeat import HEARTBEAT, Unheard
 from headrace.actors.runtime.ray_runtime import Ray
 from headrace.actors.runtime.runtime import Actor, Answer, Host, Role

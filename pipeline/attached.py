@@ -8,7 +8,7 @@ import torch
 
 from headrace.actors.collect.steering import Answer, Request
 from headrace.actors.policy.relay import Gateway
-from headrace.actors.policy.weight_store import CLOSED, Fields, WeightStore
+from headrace.actors.policy.weights import CLOSED, Fields, WeightStore
 from headrace.actors.replay.sampling import Guard
 from headrace.actors.runtime import cluster, ray_connection
 from headrace.actors.runtime.deadline import Deadline

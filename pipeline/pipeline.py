@@ -10,8 +10,7 @@ import torch
 
 from headrace.actors.collect.steering import Answer, Request
 from headrace.actors.options import Acting, Central, Recording
-from headrace.actors.policy import weight_store
-from headrace.actors.policy.weight_store import Fields
+from headrace.actors.policy.weights import PAUSED, Fields
 from headrace.actors.replay.sampling import Guard
 from headrace.actors.runtime.ray_runtime import Ray
 from headrace.actors.runtime.runtime import Runtime
@@ -247,7 +246,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls):
 
     async def resume(self) -> None:
         """Undo `pause`."""
-        self._live().store.set(weight_store.PAUSED, 0)
+        self._live().store.set(PAUSED, 0)
 
     async def join(self, timeout: float | None = None) -> None:
         """Return once `total_steps`, rounded up to whole rollouts, are stored.

@@ -33,18 +33,17 @@ from headrace.actors.collect.source import EnvSource, OwnEnvs
 from headrace.actors.collect.stopwatch import Stopwatch
 from headrace.actors.collect.turns import group_of
 from headrace.actors.options import Context, PolicyRecipe, Recording, call, wants_context
-from headrace.actors.policy import weight_store
 from headrace.actors.policy.onnx.session import OnnxPolicy
-from headrace.actors.policy.signature import Interface, Signature
-from headrace.actors.policy.weight_store import Address, WeightStore
+from headrace.actors.policy.spec import Interface, Signature
+from headrace.actors.policy.weights import PAUSED, ROUNDS, Address, WeightStore
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.heartbeat import HEARTBEAT, IDLE_HEARTBEAT, Heartbeat, Unheard
-from headrace.actors.transport.queue import Outlet, Producer, Slot
+from headrace.actors.transport.queue import Producer, Sender, Slot
 from headrace.storage.schema import Arrays, Schema
 from headrace.storage.threads import stop
 
 if TYPE_CHECKING:
-    from headrace.actors.policy.policy import Policy
+    from headrace.actors.policy.torch_policy import TorchPolicy
 
 DEPTH = 2  # Slots of the rollout queue: one being filled, one being written.
 
@@ -134,8 +133,8 @@ class Collector(Producer):
         self._job, self._context = job, context
         self._warnings, self._outside = job.warnings, OutsideLoop()
         self._opened = OwnEnvs(self._warnings)
-        self.outlets = {"rollouts": Outlet(DEPTH, self._stored)}
-        self._policy: Policy | None = None
+        self.senders = {"rollouts": Sender(DEPTH, self._stored)}
+        self._policy: TorchPolicy | None = None
         self._clock = Stopwatch()
         self._task: asyncio.Task[None] | None = None
         self._over, self._news = asyncio.Event(), asyncio.Event()
@@ -169,14 +168,14 @@ class Collector(Producer):
         if job.policy is None:
             signature = Signature(first.observation.schema, first.action.unrounded)
         elif job.central:
-            self.outlets["requests"] = Outlet(len(self._envs), eager=not job.shares_process)
+            self.senders["requests"] = Sender(len(self._envs), eager=not job.shares_process)
         self._postprocess: Any = job.postprocess and job.postprocess()
         wants_policy = self._postprocess is not None and wants_context(self._postprocess)
         acts = job.policy and not (job.central or job.policy.onnx)
         if job.policy and (wants_policy or acts):
-            from headrace.actors.policy.policy import Policy
+            from headrace.actors.policy.torch_policy import TorchPolicy
 
-            self._policy = Policy(job.policy, self._context)
+            self._policy = TorchPolicy(job.policy, self._context)
             probed = self._policy.probe(self._interface)
             signature = probed if acts else None
             self._scope = self._policy.scope
@@ -184,7 +183,7 @@ class Collector(Producer):
             from headrace.actors.policy.randomness import seeded
 
             self._scope = seeded(self._context.seed, shares_process=job.shares_process)
-        addresses = {name: outlet.address for name, outlet in self.outlets.items()}
+        addresses = {name: sender.address for name, sender in self.senders.items()}
         groups = [envs.count for envs in self._envs]
         return Ready(self._count, groups, self._interface, signature, addresses)
 
@@ -225,7 +224,7 @@ class Collector(Producer):
                 group_of(envs, places, assignment.first_env + start, assignment.signature)
             )
         self._store = store
-        policy: Policy | OnnxPolicy | None = None if self._job.central else self._policy
+        policy: TorchPolicy | OnnxPolicy | None = None if self._job.central else self._policy
         if assignment.signature.exported:
             policy = OnnxPolicy(assignment.signature, self._context.seed)
         for each in filter(None, (policy, self._policy)):
@@ -237,7 +236,7 @@ class Collector(Producer):
             groups,
             assignment.signature,
             policy,
-            self.outlets.get("requests"),
+            self.senders.get("requests"),
             store,
             assignment.random_steps - assignment.position,
             self._clock,
@@ -284,7 +283,7 @@ class Collector(Producer):
         """Finish the rollout under way, unless paused, and begin no other. Returns the position."""
         self._retiring = True
         if task := self._task:
-            while self._filling and not (task.done() or self._store.words[weight_store.PAUSED]):
+            while self._filling and not (task.done() or self._store.words[PAUSED]):
                 await asyncio.wait([task], timeout=0.01)
             await stop(task)
         self._clock.switch("done")
@@ -300,7 +299,7 @@ class Collector(Producer):
         self._news.set()
 
     async def _collect(self) -> None:
-        job, outlet = self._job, self.outlets["rollouts"]
+        job, sender = self._job, self.senders["rollouts"]
         size = self._count * job.rollout_length
         skips, backlog = self._envs[0].skipped is not None, None
         if self._postprocess or (skips and (job.in_rounds or not job.buffered)):
@@ -309,7 +308,7 @@ class Collector(Producer):
         while self._committed < self._quota and not self._retiring:
             self._promised = min(self._committed + 2 * size, self._quota)
             self._clock.switch(self._blocked_by)
-            slot = await outlet.reserve()
+            slot = await sender.reserve()
             await self._recorder.wait_until(
                 functools.partial(_may_begin, self._committed // size), "learner"
             )
@@ -322,11 +321,11 @@ class Collector(Producer):
                 filled = await self._filler.directly(slot, self._quota - self._committed)
             self._committed, self._filling = self._committed + filled.steps, False
             self._sent[slot.index] = filled
-            outlet.commit(slot, Header(self._committed, filled.time_major))
+            sender.commit(slot, Header(self._committed, filled.time_major))
         self._promised = self._quota
         self._clock.switch(self._blocked_by)
-        for slot in outlet.slots:
-            await outlet.returned(slot)
+        for slot in sender.slots:
+            await sender.returned(slot)
 
     def _run_postprocess(self, block: Arrays, schema: Schema, slot: Slot) -> bool:
         from headrace.actors.collect.postprocess import postprocess
@@ -370,8 +369,8 @@ class Collector(Producer):
             self._position,
             self._oldest_version,
             self._clock.activity,
-            len(self.outlets["rollouts"].pending),
-            self._store.words[weight_store.PAUSED],
+            len(self.senders["rollouts"].pending),
+            self._store.words[PAUSED],
         )
         over, warnings = self._over.is_set(), self._warnings.take()
         report = Report(standing, episodes, times, warnings, over, self._failure)
@@ -382,8 +381,8 @@ class Collector(Producer):
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
-        for outlet in self.outlets.values():
-            outlet.close()
+        for sender in self.senders.values():
+            sender.close()
         return self._warnings.take()
 
     async def close(self) -> bool:
@@ -407,4 +406,4 @@ def seeds_of(seed: int, count: int) -> list[int]:
 
 
 def _may_begin(rounds: int, words: memoryview) -> bool:
-    return rounds < words[weight_store.ROUNDS]
+    return rounds < words[ROUNDS]

@@ -29,10 +29,10 @@ from headrace.actors.collect.stopwatch import Stopwatch
 from headrace.actors.collect.turns import group_of
 from headrace.actors.collect.video import Video, cannot_render
 from headrace.actors.options import Context
-from headrace.actors.policy.policy import Policy
 from headrace.actors.policy.randomness import seeded
-from headrace.actors.policy.signature import Signature
-from headrace.actors.policy.weight_store import Fields, WeightStore
+from headrace.actors.policy.spec import Signature
+from headrace.actors.policy.torch_policy import TorchPolicy
+from headrace.actors.policy.weights import Fields, WeightStore
 from headrace.storage.schema import Array, Arrays, Schema
 
 SEEDS = 2**31  # Some simulators take no larger one.
@@ -84,7 +84,7 @@ class Evaluator:
             self._undo.callback(self._video.close)
         self._reset_envs()
         self._signature = Signature(self._envs.observation.schema, self._envs.action.unrounded)
-        self._policy = Policy(job.policy, match.context) if job.policy else None
+        self._policy = TorchPolicy(job.policy, match.context) if job.policy else None
         if self._policy:
             self._signature = self._policy.probe(self._envs.interface())
         return self._signature.weights

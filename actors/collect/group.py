@@ -5,7 +5,7 @@ import numpy as np
 from headrace.actors.collect.adapters.base import Envs
 from headrace.actors.collect.mistakes import explain_step
 from headrace.actors.collect.rollout import DERIVED, FLAGS
-from headrace.actors.policy.signature import ENV_INDEX, Signature
+from headrace.actors.policy.spec import ENV_INDEX, Signature
 from headrace.storage.errors import HeadraceError, SchemaError, key_name
 from headrace.storage.schema import (
     IS_INIT,

@@ -9,15 +9,14 @@ from headrace.actors.collect.group import Group
 from headrace.actors.collect.outside import OutsideLoop
 from headrace.actors.collect.rollout import FLAGS
 from headrace.actors.collect.stopwatch import Stopwatch
-from headrace.actors.policy import weight_store
 from headrace.actors.policy.onnx.session import OnnxPolicy
-from headrace.actors.policy.signature import Signature
-from headrace.actors.policy.weight_store import WeightStore
-from headrace.actors.transport.queue import Outlet
+from headrace.actors.policy.spec import Signature
+from headrace.actors.policy.weights import PAUSED, UNLIMITED, WeightStore
+from headrace.actors.transport.queue import Sender
 from headrace.storage.schema import Arrays, Schema
 
 if TYPE_CHECKING:
-    from headrace.actors.policy.policy import Policy
+    from headrace.actors.policy.torch_policy import TorchPolicy
 
 _YIELD_EVERY = 0.01  # Seconds of stepping after which the actor's other calls get their turn.
 
@@ -32,8 +31,8 @@ class Recorder:
         self,
         groups: list[Group],
         signature: Signature,
-        policy: "Policy | OnnxPolicy | None",
-        requests: Outlet | None,
+        policy: "TorchPolicy | OnnxPolicy | None",
+        requests: Sender | None,
         store: WeightStore,
         random_steps: int,
         clock: Stopwatch,
@@ -50,7 +49,7 @@ class Recorder:
 
     def act_at_random(self, steps: int) -> None:
         """For so many further steps, or for ever if there is no policy."""
-        self._random_steps = steps if self._policy or self._requests else weight_store.UNLIMITED
+        self._random_steps = steps if self._policy or self._requests else UNLIMITED
 
     @property
     def unconfirmed(self) -> bool:
@@ -87,7 +86,7 @@ class Recorder:
             self._random_steps -= group.actions_taken()
         return step + 1
 
-    def _with_policy(self, policy: "Policy | OnnxPolicy", first: int, end: int) -> int:
+    def _with_policy(self, policy: "TorchPolicy | OnnxPolicy", first: int, end: int) -> int:
         [group] = self._groups
         for step in range(first, end):
             group.begin(step)
@@ -98,7 +97,7 @@ class Recorder:
                 break
         return step + 1
 
-    async def _with_requests(self, requests: Outlet, first: int, end: int) -> int:
+    async def _with_requests(self, requests: Sender, first: int, end: int) -> int:
         for place in range(len(self._groups)):
             self._ask(requests, place)
         for step in range(first, end):
@@ -122,10 +121,10 @@ class Recorder:
         group.finish(step)
 
     def _must_breathe(self) -> bool:
-        paused = self._store.words[weight_store.PAUSED]
+        paused = self._store.words[PAUSED]
         return bool(paused) or perf_counter() - self._yielded > _YIELD_EVERY
 
-    def _ask(self, requests: Outlet, place: int) -> None:
+    def _ask(self, requests: Sender, place: int) -> None:
         slot, inputs = requests.slots[place], self._groups[place].inputs
         for key in self._signature.inputs:
             slot.arrays[key][...] = inputs[key]
@@ -142,7 +141,7 @@ class Recorder:
             each.attach(tape)
 
     async def _breathe(self) -> None:
-        await self.wait_until(lambda words: not words[weight_store.PAUSED], "paused")
+        await self.wait_until(lambda words: not words[PAUSED], "paused")
         for _ in range(4):  # A call from outside takes a few turns of the loop.
             await asyncio.sleep(0)
         self._yielded = perf_counter()

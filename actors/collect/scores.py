@@ -6,7 +6,7 @@ import numpy as np
 
 from headrace.actors.collect.adapters.base import Envs
 from headrace.actors.collect.rollout import FLAGS
-from headrace.actors.policy.signature import PLAYER
+from headrace.actors.policy.spec import PLAYER
 from headrace.storage.schema import SKIP, TERMINATED, TRUNCATED, Arrays
 
 

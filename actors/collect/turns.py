@@ -6,8 +6,8 @@ from headrace.actors.collect.adapters.base import Envs
 from headrace.actors.collect.adapters.turn_based import TurnBasedEnvs
 from headrace.actors.collect.group import Group
 from headrace.actors.collect.rollout import TRACK
-from headrace.actors.policy.signature import PLAYER, Signature
-from headrace.actors.policy.weight_store import UNLIMITED
+from headrace.actors.policy.spec import PLAYER, Signature
+from headrace.actors.policy.weights import UNLIMITED
 from headrace.storage.errors import OptionError
 from headrace.storage.schema import IS_INIT, POLICY_VERSION, REWARD, Field, Schema
 

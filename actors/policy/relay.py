@@ -5,8 +5,7 @@ import contextlib
 import itertools
 from typing import Any
 
-from headrace.actors.policy import weight_store
-from headrace.actors.policy.weight_store import Address, Fields, WeightStore
+from headrace.actors.policy.weights import PAUSED, ROUNDS, Address, Fields, WeightStore
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.named import Named
 from headrace.actors.runtime.runtime import repeatable
@@ -29,8 +28,8 @@ class Relay:
         await asyncio.Event().wait()
 
     async def switch(self, paused: int, rounds: int) -> None:
-        self._store.set(weight_store.PAUSED, paused)
-        self._store.set(weight_store.ROUNDS, rounds)
+        self._store.set(PAUSED, paused)
+        self._store.set(ROUNDS, rounds)
 
 
 class Gateway(Named):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from headrace.actors.runtime.runtime import Actor
 from headrace.actors.transport.direct import Port
-from headrace.actors.transport.queue import Source
+from headrace.actors.transport.queue import QueueAddress
 from headrace.storage.ring.ring import Status
 from headrace.storage.schema import Schema
 
@@ -37,7 +37,7 @@ class ShardCalls(ABC):
 
     @abstractmethod
     async def feed(
-        self, writer: int, source: Source, env_shards: EnvShards, began: Resumption
+        self, writer: int, source: QueueAddress, env_shards: EnvShards, began: Resumption
     ) -> int:
         """Store a collector's rollouts from now on. Returns the writer's steps stored so far."""
 

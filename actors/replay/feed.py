@@ -12,7 +12,7 @@ from headrace.actors.replay.directory import EnvShards, Resumption
 from headrace.actors.replay.writing import Writer
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import Failure
-from headrace.actors.transport.queue import Inlet, Slot
+from headrace.actors.transport.queue import Receiver, Slot
 from headrace.storage import allocation
 from headrace.storage.errors import DeviceError
 from headrace.storage.ring.ring import Ring
@@ -36,20 +36,20 @@ class Feed:
         if began.env_shards != env_shards:
             self._repeater = Writer(client, began.env_shards, collector=True)
 
-    async def drain(self, inlet: Inlet) -> None:
+    async def drain(self, receiver: Receiver) -> None:
         """Store rollouts until their collector ends.
 
         It answers each with a Failure, or with whether the learners held the rollout back. After
         a Failure it stores none, as the collector's successor takes those steps anew.
         """
         failure = None
-        with contextlib.closing(inlet), contextlib.suppress(ConnectionError):
+        with contextlib.closing(receiver), contextlib.suppress(ConnectionError):
             while True:
-                slot = await inlet.get()
+                slot = await receiver.get()
                 try:
-                    inlet.release(slot, failure or await self._store(slot))
+                    receiver.release(slot, failure or await self._store(slot))
                 except Exception as error:
-                    inlet.release(slot, failure := Failure.of(error))
+                    receiver.release(slot, failure := Failure.of(error))
                 await asyncio.sleep(0)
 
     async def _store(self, slot: Slot) -> bool:

@@ -19,7 +19,7 @@ from headrace.actors.replay.state import Config
 from headrace.actors.runtime.runtime import Actor, repeatable
 from headrace.actors.transport.direct import Listener, Port
 from headrace.actors.transport.packing import pack
-from headrace.actors.transport.queue import Source
+from headrace.actors.transport.queue import QueueAddress
 from headrace.storage import allocation
 from headrace.storage.errors import ClosedError
 from headrace.storage.ring import kernels
@@ -68,7 +68,7 @@ class Shard(ShardCalls):
                 self._feeds.pop(writer).result()
 
     async def feed(
-        self, writer: int, source: Source, env_shards: EnvShards, began: Resumption
+        self, writer: int, source: QueueAddress, env_shards: EnvShards, began: Resumption
     ) -> int:
         began = began._replace(position=max(began.position, await self.unfeed(writer)))
         feed = Feed(self._client, self._index, writer, env_shards, began)

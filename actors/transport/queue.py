@@ -8,9 +8,9 @@ The producer owns the slots, in shared memory. A consumer on the same machine ma
 pass small messages over a socket that their event loops watch; its end-of-file says that the peer
 died. A consumer elsewhere pulls the slots' arrays through the runtime.
 
-    slot = await outlet.reserve()                 item = await inlet.get()
+    slot = await sender.reserve()                 item = await receiver.get()
     slot.fit(schema, shape); fill slot.arrays     read item.arrays
-    outlet.commit(slot, note)                     inlet.release(item)
+    sender.commit(slot, note)                     receiver.release(item)
 """
 
 import asyncio
@@ -120,7 +120,7 @@ class _Wire:
             self._socket.close()
 
 
-class Outlet:
+class Sender:
     """The producer's end, with `depth` slots. `on_release` sees each slot as it comes back.
 
     `eager` is for a consumer in another process that answers within microseconds.
@@ -226,32 +226,32 @@ class Outlet:
 
 
 class Producer:
-    """An actor with outlets, as consumers on other machines call it."""
+    """An actor with senders, as consumers on other machines call it."""
 
-    outlets: dict[str, Outlet]
+    senders: dict[str, Sender]
 
     @repeatable
     async def pull(self, name: str, after: int) -> Slot | None:
-        return await self.outlets[name].pull(after)
+        return await self.senders[name].pull(after)
 
     async def release(self, name: str, number: int, reply: Any, arrays: Arrays | None) -> None:
-        self.outlets[name].release(number, reply, arrays)
+        self.senders[name].release(number, reply, arrays)
 
 
 @dataclass(frozen=True)
-class Source:
-    """Where an outlet is."""
+class QueueAddress:
+    """Where a sender is."""
 
     actor: Actor[Producer]
     name: str
     address: str
 
-    def connect(self, node: str) -> "Inlet":
+    def connect(self, node: str) -> "Receiver":
         """Open the consumer's end, from `node`. Raises ConnectionError if the producer is gone."""
-        return LocalInlet(self.address) if node == self.actor.node else RemoteInlet(self)
+        return LocalReceiver(self.address) if node == self.actor.node else RemoteReceiver(self)
 
 
-class Inlet(ABC):
+class Receiver(ABC):
     """The consumer's end. Await `get`, or take from `items` when `arrived` is called."""
 
     def __init__(self) -> None:
@@ -277,7 +277,7 @@ class Inlet(ABC):
         self._signal.fire()
 
 
-class LocalInlet(Inlet):
+class LocalReceiver(Receiver):
     """The consumer's end on the producer's machine."""
 
     def __init__(self, address: str) -> None:
@@ -328,10 +328,10 @@ class LocalInlet(Inlet):
         self.arrived()
 
 
-class RemoteInlet(Inlet):
+class RemoteReceiver(Receiver):
     """The consumer's end on another machine. Its items' arrays are read-only."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: QueueAddress) -> None:
         super().__init__()
         self._source = source
         self._tasks = {asyncio.ensure_future(self._pull())}

@@ -11,7 +11,7 @@ import numpy as np
 import ray
 from ray.util.queue import Queue
 
-from headrace.actors.transport.queue import LocalInlet, Outlet
+from headrace.actors.transport.queue import LocalReceiver, Sender
 from headrace.storage.schema import OBSERVATION, Field
 from perf.benchmark import Measure, Plan, Row, Target, check
 from perf.timing import per_await, per_call, wait
@@ -36,10 +36,10 @@ def _echo_socket(connection: socket.socket) -> None:
 @ray.remote(num_cpus=0)
 class HeadraceEcho:
     async def serve(self, address: str) -> None:
-        inlet = LocalInlet(address)
+        receiver = LocalReceiver(address)
         while True:
-            item = await inlet.get()
-            inlet.release(item, item.arrays[OBSERVATION].item(-1))
+            item = await receiver.get()
+            receiver.release(item, item.arrays[OBSERVATION].item(-1))
 
 
 @ray.remote(num_cpus=0)
@@ -69,22 +69,22 @@ def _socket(stack: ExitStack) -> Measure:
 def _headrace(stack: ExitStack) -> Measure:
     schema, upcoming = {OBSERVATION: Field((WIDTH,), "float32")}, _messages()
 
-    async def open_outlet() -> Outlet:
-        return Outlet(depth=1)
+    async def open_sender() -> Sender:
+        return Sender(depth=1)
 
     async def close() -> None:
-        outlet.close()
+        sender.close()
 
     async def round_trip() -> None:
-        slot = await outlet.reserve()
+        slot = await sender.reserve()
         slot.fit(schema, (ENVS,))[OBSERVATION][...] = message = upcoming()
-        outlet.commit(slot)
-        _check(message, (await outlet.returned(slot)).reply)
+        sender.commit(slot)
+        _check(message, (await sender.returned(slot)).reply)
 
-    outlet, echo = wait(open_outlet()), HeadraceEcho.remote()
+    sender, echo = wait(open_sender()), HeadraceEcho.remote()
     stack.callback(lambda: wait(close()))
     stack.callback(ray.kill, echo)
-    echo.serve.remote(outlet.address)
+    echo.serve.remote(sender.address)
     wait(asyncio.wait_for(round_trip(), 60))
     return per_await(round_trip)
 

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from headrace.actors.policy.weight_store import UNLIMITED
+from headrace.actors.policy.weights import UNLIMITED
 from headrace.control import placement
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from headrace.actors.collect.steering import Request
 from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.heartbeat import HEARTBEAT, in_time
-from headrace.actors.transport.queue import Source
+from headrace.actors.transport.queue import QueueAddress
 from headrace.control.workers import STOP, Member
 from headrace.storage.errors import HeadraceError
 from headrace.storage.threads import stop, together
@@ -71,8 +71,8 @@ class CollectorWorker(Member[Collector]):
     def rollout_steps(self) -> int:
         return self.ready.envs * self._plan.rollout_length
 
-    def source(self, queue: str) -> Source:
-        return Source(self.actor, queue, self.ready.addresses[queue])
+    def source(self, queue: str) -> QueueAddress:
+        return QueueAddress(self.actor, queue, self.ready.addresses[queue])
 
     async def launch(self) -> None:
         crew, job, index = self._crew, self._job, self.index

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from headrace.actors.collect.collector import Job, seeds_of
-from headrace.actors.policy.signature import Signature
+from headrace.actors.policy.spec import Signature
 from headrace.actors.runtime.heartbeat import HEARTBEAT
 from headrace.control.budget import Budget
 from headrace.control.collectors import CollectorWorker

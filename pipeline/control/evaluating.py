@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.actors.collect import video as videos
-from headrace.actors.policy.weight_store import Fields
+from headrace.actors.policy.weights import Fields
 from headrace.actors.runtime.runtime import Runtime
 from headrace.control import sources
 from headrace.control.evaluations import Exploration, Order, Outcome

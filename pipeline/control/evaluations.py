@@ -15,7 +15,7 @@ from headrace.actors.collect.evaluator import SEEDS, Evaluator, Match, Result
 from headrace.actors.collect.source import EnvSource
 from headrace.actors.collect.steering import Request
 from headrace.actors.options import Context
-from headrace.actors.policy.weight_store import WeightStore
+from headrace.actors.policy.weights import WeightStore
 from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import ActorLostError, Failure
 from headrace.actors.runtime.runtime import Actor

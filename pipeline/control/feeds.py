@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
-from headrace.actors.transport.queue import Inlet, Slot, Source
+from headrace.actors.transport.queue import QueueAddress, Receiver, Slot
 from headrace.storage.schema import Schema
 from headrace.storage.threads import in_thread
 
@@ -28,7 +28,7 @@ class Feed(ABC):
         """Note which collectors there are now."""
 
     @abstractmethod
-    async def connect(self, writer: int, source: Source) -> int:
+    async def connect(self, writer: int, source: QueueAddress) -> int:
         """Take rollouts from `source`, in place of any before. Returns the steps taken so far."""
 
     @abstractmethod
@@ -77,8 +77,8 @@ class LearnerFeed(Feed):
         self._head_starts: dict[int, int] = {}
         self._node, self._arrived, self._in_rounds = node, arrived, in_rounds
         self._loop = asyncio.get_running_loop()
-        self._inlets: dict[int, Inlet] = {}
-        self._lent: list[tuple[Inlet, Slot]] = []
+        self._receivers: dict[int, Receiver] = {}
+        self._lent: list[tuple[Receiver, Slot]] = []
         self._lock = threading.Lock()
         self.writers = writers
 
@@ -86,25 +86,25 @@ class LearnerFeed(Feed):
         self.writers += count
         return range(self.writers - count + 1, self.writers + 1)
 
-    async def connect(self, writer: int, source: Source) -> int:
-        inlet = source.connect(self._node)
-        inlet.arrived = self._arrived
+    async def connect(self, writer: int, source: QueueAddress) -> int:
+        receiver = source.connect(self._node)
+        receiver.arrived = self._arrived
         position = await self.disconnect(writer)
         with self._lock:
-            self._inlets[writer], self.positions[writer] = inlet, position
+            self._receivers[writer], self.positions[writer] = receiver, position
             self._head_starts.setdefault(writer, min(map(self._turn, self._head_starts), default=0))
         return position
 
     async def disconnect(self, writer: int) -> int:
         with self._lock:
-            if inlet := self._inlets.get(writer):
-                inlet.close()
-                inlet.items.clear()
+            if receiver := self._receivers.get(writer):
+                receiver.close()
+                receiver.items.clear()
             return self.positions.get(writer, 0)
 
     def forget(self, writer: int) -> None:
         with self._lock:
-            self._inlets.pop(writer, None)
+            self._receivers.pop(writer, None)
             self._head_starts.pop(writer, None)
             self._gone_steps += self.positions.pop(writer, 0)
 
@@ -125,8 +125,8 @@ class LearnerFeed(Feed):
         """End the loan of the last lazy rollout."""
         with self._lock:
             lent, self._lent = self._lent, []
-        for inlet, item in lent:
-            self._loop.call_soon_threadsafe(inlet.release, item)
+        for receiver, item in lent:
+            self._loop.call_soon_threadsafe(receiver.release, item)
 
     async def take(self, *, lazy: bool) -> "TensorDictBase | None":
         """The next rollout, or None if there is none yet. A cancelled call has taken nothing."""
@@ -136,7 +136,7 @@ class LearnerFeed(Feed):
             with self._lock:
                 if not (chosen := self._next()):
                     return None
-                taken, items = self.taken, [inlet.items[0] for inlet in chosen.values()]
+                taken, items = self.taken, [receiver.items[0] for receiver in chosen.values()]
                 empty = any(0 in item.shape for item in items)  # No lazy stack has no members.
                 form = rollouts.lent if lazy and not empty else rollouts.copied
                 if rollouts.quick(items, lazy):
@@ -145,30 +145,30 @@ class LearnerFeed(Feed):
                     break
             rollout = await in_thread(form, items)
             with self._lock:  # Another caller may have taken them, or a collector been replaced.
-                if taken == self.taken and all(inlet.items for inlet in chosen.values()):
+                if taken == self.taken and all(receiver.items for receiver in chosen.values()):
                     self._lend(chosen)
                     break
         if not lazy:
             self.give_back()
         return rollout
 
-    def _next(self) -> dict[int, Inlet]:
+    def _next(self) -> dict[int, Receiver]:
         """The collectors whose first slots make the next rollout."""
-        ready = [index for index, inlet in sorted(self._inlets.items()) if inlet.items]
-        if not ready or (self._in_rounds and len(ready) < len(self._inlets)):
+        ready = [index for index, receiver in sorted(self._receivers.items()) if receiver.items]
+        if not ready or (self._in_rounds and len(ready) < len(self._receivers)):
             return {}
         chosen = ready if self._in_rounds else [min(ready, key=self._turn)]
-        return {index: self._inlets[index] for index in chosen}
+        return {index: self._receivers[index] for index in chosen}
 
-    def _lend(self, chosen: dict[int, Inlet]) -> None:
-        for index, inlet in chosen.items():
-            self._lent.append((inlet, item := inlet.items.popleft()))
+    def _lend(self, chosen: dict[int, Receiver]) -> None:
+        for index, receiver in chosen.items():
+            self._lent.append((receiver, item := receiver.items.popleft()))
             self.positions[index] = item.note.position
         self.taken += 1
 
     async def close(self) -> None:
         with self._lock:
-            for inlet in self._inlets.values():
-                inlet.close()
-                inlet.items.clear()
-            self._inlets, self._lent = {}, []
+            for receiver in self._receivers.values():
+                receiver.close()
+                receiver.items.clear()
+            self._receivers, self._lent = {}, []

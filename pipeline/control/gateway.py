@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from headrace.actors.collect.steering import Request
 from headrace.actors.policy.relay import Gateway
-from headrace.actors.policy.weight_store import Address
+from headrace.actors.policy.weights import Address
 from headrace.actors.replay.coordinator import Coordinator
 from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import Failure

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from headrace.actors.policy.weight_store import UNLIMITED
+from headrace.actors.policy.weights import UNLIMITED
 
 
 def quotas(steps: int | None, sizes: Sequence[int], *, in_rounds: bool) -> list[int]:

@@ -89,7 +89,7 @@ class Plan:
     def modules(self) -> list[str]:
         """What its actors will import, as far as that can be done once for all."""
         needs_torch = self.policy is not None and self.exports != "once"
-        return [Job.__module__, *["headrace.actors.policy.policy"] * needs_torch]
+        return [Job.__module__, *["headrace.actors.policy.torch_policy"] * needs_torch]
 
     @property
     def exports(self) -> Literal["once", "in each actor"] | None:

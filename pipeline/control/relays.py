@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import TypeVar
 
 from headrace.actors.policy.relay import Relay
-from headrace.actors.policy.weight_store import PAUSED, ROUNDS, VERSION, Address, WeightStore
+from headrace.actors.policy.weights import PAUSED, ROUNDS, VERSION, Address, WeightStore
 from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.runtime import Actor, Runtime

@@ -15,7 +15,7 @@ from headrace.actors.replay.client import Client
 from headrace.actors.replay.directory import EnvShards, Resumption, ShardCalls
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError
-from headrace.actors.transport.queue import Source
+from headrace.actors.transport.queue import QueueAddress
 from headrace.control import placement
 from headrace.control.feeds import Feed, Placed
 from headrace.control.shards import check_keeper
@@ -27,7 +27,7 @@ from headrace.storage.write import bookkeeping
 class _Route(NamedTuple):
     """Rollouts go to the actor that `shard` had after so many `restarts`, or with None, nowhere."""
 
-    source: Source
+    source: QueueAddress
     shard: int
     restarts: int | None
     env_shards: EnvShards
@@ -79,7 +79,7 @@ class BufferFeed(Feed):
         replaced = place.restarts != route.restarts or place.actor is None
         return replaced or self._splits.get(writer, split) != split
 
-    async def connect(self, writer: int, source: Source) -> int:
+    async def connect(self, writer: int, source: QueueAddress) -> int:
         client, deadline = self._client, Deadline("A collector")
         while True:
             stored = await self.disconnect(writer)
@@ -98,7 +98,7 @@ class BufferFeed(Feed):
                     return began.position
             await asyncio.sleep(min(0.1, deadline.allow(reason)))
 
-    def _route(self, writer: int, source: Source, stored: int) -> _Route:
+    def _route(self, writer: int, source: QueueAddress, stored: int) -> _Route:
         places, before = self._client.directory.places, self._routes.get(writer)
         own = self._splits.get(writer, before and before.env_shards)
         began = Resumption(0, own)

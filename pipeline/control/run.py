@@ -8,9 +8,15 @@ from dataclasses import replace
 from time import monotonic
 
 from headrace.actors.collect.steering import Answer, Request
-from headrace.actors.policy import weight_store
-from headrace.actors.policy.policy import weights_of
-from headrace.actors.policy.weight_store import WeightStore
+from headrace.actors.policy.torch_policy import weights_of
+from headrace.actors.policy.weights import (
+    CLOSED,
+    PAUSED,
+    ROUNDS,
+    ROUNDS_LIMIT,
+    VERSION,
+    WeightStore,
+)
 from headrace.actors.replay import state
 from headrace.actors.replay.by_queue import check_room
 from headrace.actors.replay.client import Client
@@ -142,7 +148,7 @@ class Run(Service):
     def _open_store(self) -> None:
         plan, crew = self.plan, self.crew
         self.store = WeightStore(crew.signature.weights)
-        self.undo.callback(self.store.set, weight_store.CLOSED, 1)
+        self.undo.callback(self.store.set, CLOSED, 1)
         crew.stores = WeightStores(
             plan.runtime, self.store, crew.supervisor, plan.step_timeout, crew.wake_all
         )
@@ -153,7 +159,7 @@ class Run(Service):
             raise SchemaError(f"The checkpoint's weights don't fit the policy: {error}") from None
         self.store.publish(arrays, self.saved.version, wait=True)
         if plan.max_policy_lag is not None:
-            self.store.set(weight_store.ROUNDS, plan.max_policy_lag + 1)
+            self.store.set(ROUNDS, plan.max_policy_lag + 1)
 
     async def _feed_buffer(self, client: Client, archive: Archive | None) -> None:
         """The buffer's rows are replaced last, when nothing is left that could refuse the run."""
@@ -188,7 +194,7 @@ class Run(Service):
     def note_taken(self) -> None:
         """Updates between two rollouts add one round at most, or rollouts would grow stale."""
         if self.learner and (lag := self.plan.max_policy_lag) is not None:
-            self.store.set(weight_store.ROUNDS_LIMIT, self.learner.taken + lag + 1)
+            self.store.set(ROUNDS_LIMIT, self.learner.taken + lag + 1)
 
     async def _supervise(self) -> None:
         try:
@@ -243,7 +249,7 @@ class Run(Service):
 
     @property
     def paused(self) -> bool:
-        return bool(self.store.words[weight_store.PAUSED])
+        return bool(self.store.words[PAUSED])
 
     @property
     def steps(self) -> int:
@@ -251,7 +257,7 @@ class Run(Service):
 
     def pause(self) -> None:
         if not self.paused:
-            self.store.set(weight_store.PAUSED, next(self._pauses))
+            self.store.set(PAUSED, next(self._pauses))
 
     async def scale(self, count: int) -> None:
         await self._scaling.scale(count, self.guard)
@@ -278,7 +284,7 @@ class Run(Service):
         return self.snapshot()
 
     def snapshot(self) -> PipelineStats:
-        crew, version = self.crew, self.store.words[weight_store.VERSION]
+        crew, version = self.crew, self.store.words[VERSION]
         actors, pending, restarts = [], [], crew.gone_restarts
         for m in crew.members + crew.joining + crew.leaving:
             restarts += m.restarts

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from headrace.actors.policy import weight_store
+from headrace.actors.policy.weights import PAUSED
 from headrace.actors.runtime.deadline import Deadline
 from headrace.control.collectors import CollectorWorker
 from headrace.control.feeds import LearnerFeed
@@ -56,7 +56,7 @@ async def pause(run: Run) -> None:
         if collector.done or collector.restarting:
             return True
         report = collector.standing
-        if report is None or report.pause != run.store.words[weight_store.PAUSED]:
+        if report is None or report.pause != run.store.words[PAUSED]:
             return False
         stuck = run.client is None or run.client.why_writers_wait()
         stepping = report.activity in ("starting", "envs", "inference")

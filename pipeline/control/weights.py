@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from headrace.actors.policy.signature import TiedWeight
-from headrace.actors.policy.weight_store import Fields, WeightStore
+from headrace.actors.policy.spec import TiedWeight
+from headrace.actors.policy.weights import Fields, WeightStore
 from headrace.storage.errors import MissingKeyError, OptionError, SchemaError, missing_key
 from headrace.storage.schema import Array, Field
 from headrace.storage.shm.mutex import BusyError

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from headrace.actors.collect.collector import Collector, Job
 from headrace.actors.options import Context
-from headrace.actors.policy.inference import Inference
-from headrace.actors.policy.signature import Signature
-from headrace.actors.policy.weight_store import Address
+from headrace.actors.policy.server import InferenceServer
+from headrace.actors.policy.spec import Signature
+from headrace.actors.policy.weights import Address
 from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import ActorLostError, Failure
 from headrace.actors.runtime.heartbeat import HEARTBEAT, IDLE_HEARTBEAT, in_time
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from headrace.control.collectors import CollectorWorker
     from headrace.control.crew import Crew
 
-A = TypeVar("A", Collector, Inference)
+A = TypeVar("A", Collector, InferenceServer)
 T = TypeVar("T")
 
 STOP = 5.0  # Seconds for an actor to finish its step when it is closed.
@@ -119,7 +119,7 @@ class Member(Worker, Generic[A]):
                 self.actor.kill()
 
 
-class InferenceWorker(Member[Inference]):
+class InferenceWorker(Member[InferenceServer]):
     role = "inference"
     signature: Signature
 
@@ -127,21 +127,21 @@ class InferenceWorker(Member[Inference]):
         super().__init__(crew, index)
         assert job.policy is not None
         assert crew.plan.central is not None
-        self._factory = partial(Inference, job.policy, crew.plan.central)
+        self._factory = partial(InferenceServer, job.policy, crew.plan.central)
         self._serves = False
 
     async def launch(self) -> None:
         self._serves = False
         await self._spawn(self._factory, len(self._crew.servers), self._plan.acting.device)
-        await self.ask(self.actor.call(Inference.setup), "set up")
+        await self.ask(self.actor.call(InferenceServer.setup), "set up")
 
     async def probe(self) -> None:
         crew, interface = self._crew, self._crew.collectors[0].ready.interface
         if self._plan.exports:
             requests = [size for each in crew.collectors for size in each.ready.groups]
-            call = self.actor.call(Inference.export, interface, requests)
+            call = self.actor.call(InferenceServer.export, interface, requests)
         else:
-            call = self.actor.call(Inference.probe, interface)
+            call = self.actor.call(InferenceServer.probe, interface)
         self.signature = await self.ask(call, "try the policy")
         crew.signature = replace(self.signature, exported=None)  # For the collectors.
 
@@ -149,7 +149,7 @@ class InferenceWorker(Member[Inference]):
         crew = self._crew
         self.store = await crew.stores.on(self.actor.node)
         signature = (crew.servers[0] if self._plan.exports == "once" else self).signature
-        await self.ask(self.actor.call(Inference.start, self.store, signature), "start")
+        await self.ask(self.actor.call(InferenceServer.start, self.store, signature), "start")
         self._serves = True
         stepping = [each for each in crew.leaving if each.started and not each.ended]
         for collector in stepping + crew.collectors:
@@ -161,7 +161,7 @@ class InferenceWorker(Member[Inference]):
         if self._serves and self._answers:
             source, node = collector.source("requests"), self.actor.node
             with contextlib.suppress(WorkerError):
-                call = self.actor.call(Inference.serve, collector.index, source, node)
+                call = self.actor.call(InferenceServer.serve, collector.index, source, node)
                 await self.ask(call, "take a collector's requests", HEARTBEAT)
 
     async def restart(self) -> None:
@@ -171,12 +171,12 @@ class InferenceWorker(Member[Inference]):
         await self.connect()
 
     async def heartbeat(self) -> None:
-        call = self.actor.call(Inference.heartbeat, HEARTBEAT, IDLE_HEARTBEAT)
+        call = self.actor.call(InferenceServer.heartbeat, HEARTBEAT, IDLE_HEARTBEAT)
         await self.ask(call, "take one step", IDLE_HEARTBEAT)
         self._check_weights()
 
     async def _close(self) -> None:
-        await answered(self.actor.call(Inference.stop), str(self), "stop", STOP)
+        await answered(self.actor.call(InferenceServer.stop), str(self), "stop", STOP)
 
 
 async def first_start(member: Member[Any], work: Awaitable[None]) -> None:

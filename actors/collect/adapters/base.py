@@ -16,7 +16,7 @@ from headrace.actors.collect.info import InfoColumns, numeric_leaves
 from headrace.actors.collect.layers import layers, own
 from headrace.actors.collect.mistakes import Warnings
 from headrace.actors.options import Recording
-from headrace.actors.policy.signature import Interface
+from headrace.actors.policy.spec import Interface
 from headrace.actors.spaces import Shape, exact
 from headrace.storage.errors import SchemaError
 from headrace.storage.schema import (

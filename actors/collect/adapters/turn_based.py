@@ -17,7 +17,7 @@ from headrace.actors.collect.adapters.base import Envs, Settings
 from headrace.actors.collect.adapters.pettingzoo import possible_agents, shared_space
 from headrace.actors.collect.info import InfoColumns, numbers
 from headrace.actors.collect.random_actions import RandomActions, masks_of
-from headrace.actors.policy.signature import PLAYER
+from headrace.actors.policy.spec import PLAYER
 from headrace.actors.spaces import Shape
 from headrace.storage.errors import SchemaError
 from headrace.storage.schema import ACTION, OBSERVATION, REWARD, Arrays

@@ -23,8 +23,8 @@ from headrace.actors.policy.onnx import python_state, refusal
 from headrace.actors.policy.onnx.graph import CHECKS, Exported, Graph
 from headrace.actors.policy.onnx.session import Session
 from headrace.actors.policy.onnx.trace import Ref, Trace, tracing
-from headrace.actors.policy.policy import Policy
-from headrace.actors.policy.signature import Interface, Signature
+from headrace.actors.policy.spec import Interface, Signature
+from headrace.actors.policy.torch_policy import TorchPolicy
 from headrace.storage.errors import HeadraceError, OptionError, key_name
 from headrace.storage.schema import IS_INIT, Array, Arrays
 from headrace.storage.tensors.arrays import field_of, to_array, to_tensor
@@ -39,7 +39,7 @@ def export(
 ) -> Signature:
     """The policy's signature, with graphs for batches of these sizes."""
     with _exporting, torch.no_grad():
-        policy = Policy(recipe, context)
+        policy = TorchPolicy(recipe, context)
         policy.probe(interface)
         graphs = [_graph(policy, size) for size in sorted(sizes)]
     used = {name for graph in graphs for name in (graph.weights | graph.packed).values()}
@@ -48,7 +48,7 @@ def export(
     return replace(policy.signature, exported=Exported(graphs, weights, threads))
 
 
-def _graph(policy: Policy, size: int) -> Graph:
+def _graph(policy: TorchPolicy, size: int) -> Graph:
     try:
         with tracing(as_compiler=False):
             first, second = _two_traces(policy, size)
@@ -73,7 +73,7 @@ def _graph(policy: Policy, size: int) -> Graph:
     return graph
 
 
-def _two_traces(policy: Policy, size: int) -> tuple[Trace, Trace]:
+def _two_traces(policy: TorchPolicy, size: int) -> tuple[Trace, Trace]:
     inputs = {key: np.resize(a, (size, *a.shape[1:])) for key, a in policy.example.items()}
     first, weights = _trace(policy, inputs, None), _copies(policy)
     before = python_state.snapshot(policy.module)
@@ -103,7 +103,7 @@ def _two_traces(policy: Policy, size: int) -> tuple[Trace, Trace]:
     return first, second
 
 
-def _trace(policy: Policy, inputs: Arrays, earlier: Trace | None) -> Trace:
+def _trace(policy: TorchPolicy, inputs: Arrays, earlier: Trace | None) -> Trace:
     fields, trace = policy.signature.inputs, Trace(_weights(policy), earlier)
     tensors = {key: to_tensor(inputs[key].copy(), field) for key, field in fields.items()}
 
@@ -120,12 +120,12 @@ def _trace(policy: Policy, inputs: Arrays, earlier: Trace | None) -> Trace:
     return trace
 
 
-def _weights(policy: Policy) -> dict[str, Tensor]:
+def _weights(policy: TorchPolicy) -> dict[str, Tensor]:
     state = policy.module.state_dict() if policy.signature.weights else {}
     return {name: state[name] for name in policy.signature.weights}
 
 
-def _copies(policy: Policy) -> dict[str, Array]:
+def _copies(policy: TorchPolicy) -> dict[str, Array]:
     return {name: to_array(tensor).copy() for name, tensor in _weights(policy).items()}
 
 

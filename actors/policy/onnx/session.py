@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from headrace.actors.policy import blame, onnx, weight_store
+from headrace.actors.policy import blame, onnx
 from headrace.actors.policy.onnx.graph import CHECKS, Graph
-from headrace.actors.policy.signature import Signature
-from headrace.actors.policy.weight_store import WeightStore
+from headrace.actors.policy.spec import Signature
+from headrace.actors.policy.weights import VERSION, WeightStore
 from headrace.actors.spaces import exact
 from headrace.storage.schema import Array, Arrays, Schema
 
@@ -84,7 +84,7 @@ class OnnxPolicy:
 
     def refresh(self) -> None:
         """Load the newest weights, if there are newer ones."""
-        if self.store.words[weight_store.VERSION] != self.version:
+        if self.store.words[VERSION] != self.version:
             self.version = self.store.load(self.version, self._load)
 
     def _load(self, weights: dict[str, Array]) -> None:

@@ -131,7 +131,9 @@ async def test_a_new_collector_takes_turns_with_the_others():
         await pipe.scale(2)
         names = []
         for _ in range(10):
-            await until(lambda: all(each.items for each in pipe._service.learner._inlets.values()))
+            await until(
+                lambda: all(each.items for each in pipe._service.learner._receivers.values())
+            )
             names.append((await anext(stream))["observation"][0, 0, 0])
     assert 4 <= names.count(first) <= 6
 

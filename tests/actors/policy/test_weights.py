@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from headrace.actors.policy import weight_store
-from headrace.actors.policy.weight_store import WeightStore
+from headrace.actors.policy.weights import ROUNDS, ROUNDS_LIMIT, WeightStore
 from headrace.storage.schema import Field
 
 FIELDS = {"weight": Field((3,), "float32"), "steps": Field((), "int64")}
@@ -53,10 +52,10 @@ def test_a_publish_that_stops_halfway_leaves_the_old_version_whole():
 
 def test_each_update_adds_a_round_up_to_the_limit():
     home = WeightStore({})
-    home.set(weight_store.ROUNDS, 1)
-    home.set(weight_store.ROUNDS_LIMIT, 3)
+    home.set(ROUNDS, 1)
+    home.set(ROUNDS_LIMIT, 3)
     rounds = []
     for _ in range(3):
         home.publish({}, wait=True)
-        rounds.append(home.words[weight_store.ROUNDS])
+        rounds.append(home.words[ROUNDS])
     assert rounds == [2, 3, 3]

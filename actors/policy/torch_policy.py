@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from headrace.actors.options import Context, PolicyRecipe, call
-from headrace.actors.policy import blame, randomness, weight_store
-from headrace.actors.policy.signature import ENV_INDEX, Interface, Signature, TiedWeight
-from headrace.actors.policy.weight_store import WeightStore
+from headrace.actors.policy import blame, randomness
+from headrace.actors.policy.spec import ENV_INDEX, Interface, Signature, TiedWeight
+from headrace.actors.policy.weights import VERSION, WeightStore
 from headrace.actors.spaces import exact
 from headrace.storage.errors import OptionError, SchemaError, key_name, missing_key
 from headrace.storage.schema import (
@@ -39,7 +39,7 @@ _DERIVED = (DONE, TRAJ_IDS, POLICY_VERSION, ("next", *OBSERVATION))
 _inference_mode = functools.partial(torch._C._InferenceMode, True)
 
 
-class Policy:
+class TorchPolicy:
     """A private copy of the policy. Make it, call `probe`, set `store`, then call `act`."""
 
     store: WeightStore
@@ -172,7 +172,7 @@ class Policy:
 
     def refresh(self) -> None:
         """Load the newest weights, if there are newer ones."""
-        if self.store.words[weight_store.VERSION] != self.version:
+        if self.store.words[VERSION] != self.version:
             self.version = self.store.load(self.version, self.load)
 
     def load(self, weights: dict[str, Any]) -> None:

@@ -13,22 +13,22 @@ import numpy as np
 
 from headrace.actors.options import Central, Context, PolicyRecipe
 from headrace.actors.policy.onnx.session import OnnxPolicy
-from headrace.actors.policy.signature import Interface, Signature
-from headrace.actors.policy.weight_store import Address, WeightStore
+from headrace.actors.policy.spec import Interface, Signature
+from headrace.actors.policy.weights import Address, WeightStore
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.heartbeat import Heartbeat
 from headrace.actors.transport.polling import Polling
-from headrace.actors.transport.queue import Inlet, LocalInlet, Slot, Source
+from headrace.actors.transport.queue import LocalReceiver, QueueAddress, Receiver, Slot
 
 if TYPE_CHECKING:
-    from headrace.actors.policy.policy import Policy
+    from headrace.actors.policy.torch_policy import TorchPolicy
 
 _LARGE_BATCH = 256  # Envs. On a CPU, a larger batch costs no less for each.
 _TURN = 0.01  # Seconds of answering after which the actor's other calls get their turn.
 
 
-class Inference:
-    _policy: "Policy | OnnxPolicy"
+class InferenceServer:
+    _policy: "TorchPolicy | OnnxPolicy"
 
     def __init__(self, recipe: PolicyRecipe, central: Central, context: Context) -> None:
         self._recipe, self._context = recipe, context
@@ -36,9 +36,9 @@ class Inference:
         usual_wait = 0.0 if recipe.acting.device == "cpu" else 0.001
         self._max_wait = usual_wait if central.max_wait is None else central.max_wait
         self._polling = Polling(enabled=not recipe.shares_process)
-        self._local: list[LocalInlet] = []
-        self._inlets: dict[int, Inlet] = {}
-        self._answered: dict[Inlet, float] = {}
+        self._local: list[LocalReceiver] = []
+        self._receivers: dict[int, Receiver] = {}
+        self._answered: dict[Receiver, float] = {}
         self._timer: asyncio.Handle | None = None
         self._due = False
         self._failure: Failure | None = None
@@ -47,9 +47,9 @@ class Inference:
 
     async def setup(self) -> None:
         if not self._recipe.onnx:
-            from headrace.actors.policy.policy import Policy
+            from headrace.actors.policy.torch_policy import TorchPolicy
 
-            self._policy = Policy(self._recipe, self._context)
+            self._policy = TorchPolicy(self._recipe, self._context)
 
     async def probe(self, interface: Interface) -> Signature:
         assert not isinstance(self._policy, OnnxPolicy)
@@ -69,15 +69,15 @@ class Inference:
             self._policy = OnnxPolicy(signature, self._context.seed)
         self._policy.store = WeightStore.open(store)
 
-    async def serve(self, collector: int, source: Source, node: str) -> None:
+    async def serve(self, collector: int, source: QueueAddress, node: str) -> None:
         """Answer a collector's requests from now on, in place of its predecessor's."""
-        if old := self._inlets.pop(collector, None):
+        if old := self._receivers.pop(collector, None):
             old.close()
             del self._answered[old]
-        inlet = self._inlets[collector] = source.connect(node)
-        self._answered[inlet] = 0.0
-        self._local = [each for each in self._answered if isinstance(each, LocalInlet)]
-        inlet.arrived = self._arrived
+        receiver = self._receivers[collector] = source.connect(node)
+        self._answered[receiver] = 0.0
+        self._local = [each for each in self._answered if isinstance(each, LocalReceiver)]
+        receiver.arrived = self._arrived
 
     def _arrived(self) -> None:
         """Run a batch at the end of this turn of the loop if one is complete, else set a timer."""
@@ -91,23 +91,23 @@ class Inference:
 
     def _complete(self) -> bool:
         """Whether the requests that have come need wait for no other."""
-        waiting = sum([item.shape[0] for inlet in self._answered for item in inlet.items])
+        waiting = sum([item.shape[0] for receiver in self._answered for item in receiver.items])
         if not waiting or not self._max_wait or waiting >= self._max_batch:
             return waiting > 0
         # A collector that has had its answer for longer than the deadline is slow, not busy.
         since = monotonic() - self._max_wait
-        return all(inlet.items or at <= since for inlet, at in self._answered.items())
+        return all(receiver.items or at <= since for receiver, at in self._answered.items())
 
     def _look(self) -> bool:
-        for inlet in self._local:
-            inlet.poll()
+        for receiver in self._local:
+            receiver.poll()
         return self._complete()
 
     def _run(self) -> None:
         if self._timer:
             self._timer.cancel()
         # Only the loop brings requests from other machines.
-        ends = monotonic() + _TURN * (len(self._local) == len(self._inlets))
+        ends = monotonic() + _TURN * (len(self._local) == len(self._receivers))
         self._timer, self._due = None, True
         try:
             while self._failure is None:
@@ -119,18 +119,18 @@ class Inference:
             self._failure = Failure.of(error)
             self._failed.set()
         self._due = False
-        if self._failure is None and any(inlet.items for inlet in self._answered):
+        if self._failure is None and any(receiver.items for receiver in self._answered):
             self._arrived()
 
-    def _take(self) -> list[tuple[Inlet, Slot]]:
-        batch, room = list[tuple[Inlet, Slot]](), self._max_batch
-        for inlet in self._answered:
-            while inlet.items and (not batch or inlet.items[0].shape[0] <= room):
-                batch.append((inlet, inlet.items.popleft()))
+    def _take(self) -> list[tuple[Receiver, Slot]]:
+        batch, room = list[tuple[Receiver, Slot]](), self._max_batch
+        for receiver in self._answered:
+            while receiver.items and (not batch or receiver.items[0].shape[0] <= room):
+                batch.append((receiver, receiver.items.popleft()))
                 room -= batch[-1][1].shape[0]
         return batch
 
-    def _answer(self, batch: list[tuple[Inlet, Slot]]) -> None:
+    def _answer(self, batch: list[tuple[Receiver, Slot]]) -> None:
         policy = self._policy
         policy.refresh()
         # Always a copy, so that a policy which changes its input can't spoil a request.
@@ -139,10 +139,10 @@ class Inference:
             {k: np.concatenate([item.arrays[k] for _, item in batch]) for k in keys}
         )
         first, now = 0, monotonic()
-        for inlet, item in batch:
+        for receiver, item in batch:
             rows = slice(first, first := first + item.shape[0])
-            inlet.release(item, policy.version, {key: out[rows] for key, out in outputs.items()})
-            self._answered[inlet] = now
+            receiver.release(item, policy.version, {key: out[rows] for key, out in outputs.items()})
+            self._answered[receiver] = now
 
     async def heartbeat(self, least: float, most: float) -> None:
         """Answer after `least` seconds, as the run can't finish while this call is outstanding."""
@@ -152,9 +152,9 @@ class Inference:
             raise self._failure.error()
 
     async def stop(self) -> None:
-        for inlet in self._inlets.values():
-            inlet.close()
-        self._inlets, self._answered, self._local = {}, {}, []
+        for receiver in self._receivers.values():
+            receiver.close()
+        self._receivers, self._answered, self._local = {}, {}, []
 
     async def close(self) -> bool:
         """It has no envs to close."""
