@@ -97,9 +97,11 @@ def test_a_how_to_shows_a_program_before_its_rules(page):
     assert BLOCK.search(re.split(r"^## |^\| |^- ", page.read_text(), flags=re.M)[0])
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert not [page for page in MANUAL if f"]({name_of(page)})" not in readme]
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    links = index.read_text()
+    pages = [page.relative_to(index.parent) for page in MANUAL if page != index]
+    assert not [page for page in pages if f"]({page})" not in links]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

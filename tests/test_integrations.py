@@ -19,8 +19,8 @@ def blocks(page, language):
     return [code for found, code in BLOCK.findall(text) if found == language]
 
 
-def output_of(page, folder, *launcher):
-    (program,) = blocks(page, "python")
+def output_of(page, name, folder, *launcher):
+    (program,) = [code for code in blocks(page, "python") if code.startswith(f"# {name}\n")]
     (folder / "program.py").write_text(
         program.replace("[0.01, 0.1]", "[0.1]")
     )  # One trial will do.
@@ -39,7 +39,13 @@ def test_two_ddp_ranks_end_together_with_the_same_weights(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = f"--master-port={free.getsockname()[1]}"
     printed = output_of(
-        "ddp.md", tmp_path, "-m", "torch.distributed.run", "--nproc-per-node=2", port
+        "more-learners.md",
+        "ranks.py",
+        tmp_path,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        port,
     )
     first, second = re.findall(r"rank \d: (\d+) updates, bias (\S+)", printed)
     assert first == second
@@ -47,7 +53,7 @@ def test_two_ddp_ranks_end_together_with_the_same_weights(tmp_path):
 
 
 def test_each_trial_of_ray_tune_runs_a_pipeline(tmp_path):
-    assert "errors: 0 best: {'lr': 0.1}" in output_of("ray-tune.md", tmp_path)
+    assert "errors: 0 best: {'lr': 0.1}" in output_of("clusters.md", "search.py", tmp_path)
 
 
 def test_a_notebook_runs_cell_by_cell_and_outlasts_an_interrupt(tmp_path, monkeypatch):
@@ -65,7 +71,7 @@ def test_a_notebook_runs_cell_by_cell_and_outlasts_an_interrupt(tmp_path, monkey
         return reply.get("ename") and (reply["ename"], reply["evalue"])
 
     try:
-        start, *cells = blocks("notebooks.md", "ipython")
+        start, *cells = blocks("watch.md", "ipython")
         assert not error_of(start)
         assert error_of("print('waiting', flush=True); pipe.join()")[0] == "KeyboardInterrupt"
         assert [error_of(cell) for cell in cells] == [None] * 3
