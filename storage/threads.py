@@ -14,13 +14,15 @@ import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from time import monotonic
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, TypeVarTuple
 
 import uvloop
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
+QUICK_BYTES = 32 << 20  # Up to here a copy takes a few milliseconds, and may run on a loop.
 _AT_EXIT = 2.0  # Seconds that an exit waits for threads that are at work.
 _TURNS = 64  # Of a loop, for the tasks that are ready then, such as samples that are drawn ahead.
 
@@ -69,6 +71,45 @@ def start_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) ->
 async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Await `start_thread`."""
     return await shielded(start_thread(function, *args, **kwargs))
+
+
+class WouldBlockError(BaseException):
+    """Ends a `try_on_loop`. It is no `Exception`, so that no handler on the way swallows it."""
+
+
+class _Trial(threading.local):
+    on_loop = False
+
+
+_trial = _Trial()
+
+
+def may_block() -> None:
+    """Call this before a step that may wait or take long, while nothing has changed yet.
+
+    Storage is plain synchronous code, and to its direct callers this does nothing. Under
+    `run_blocking` it moves the call from the event loop to a thread, where it begins again.
+    """
+    if _trial.on_loop:
+        raise WouldBlockError
+
+
+def try_on_loop(function: Callable[[*Args], T], *args: *Args) -> T:
+    """Call `function` here, or raise WouldBlockError if it reaches a `may_block`."""
+    outer, _trial.on_loop = _trial.on_loop, True
+    try:
+        return function(*args)
+    finally:
+        _trial.on_loop = outer
+
+
+async def run_blocking(function: Callable[[*Args], T], *args: *Args) -> T:
+    """Call `function` on the event loop if it is quick, and otherwise in a thread."""
+    try:
+        return try_on_loop(function, *args)
+    except WouldBlockError:
+        pass
+    return await in_thread(function, *args)
 
 
 def settled(future: Future[Any]) -> asyncio.Future[None]:
