@@ -17,7 +17,7 @@ from headrace.actors.runtime.inline import Inline
 from headrace.actors.runtime.named import Named
 from headrace.actors.runtime.ray_runtime import Ray
 from headrace.actors.runtime.runtime import Actor, Runtime
-from headrace.buffer import ReplayBuffer
+from headrace.buffer import ReplayBuffer, check_placing
 from headrace.calls import ReplayCalls
 from headrace.control.buffer_service import BufferService
 from headrace.control.evaluating import Evaluate, EvaluatingCalls
@@ -27,7 +27,6 @@ from headrace.control.handle import Handle
 from headrace.control.service import Service
 from headrace.control.steering import SteeringCalls
 from headrace.control.weights import as_tensors, checked, publish
-from headrace.replay.options import check_placing
 from headrace.stats import PipelineStats
 from headrace.storage.errors import ClosedError, OptionError
 from headrace.storage.threads import in_thread, shielded

@@ -14,7 +14,7 @@ from headrace.actors.policy.weights import PAUSED, Fields
 from headrace.actors.replay.sampling import Guard
 from headrace.actors.runtime.ray_runtime import Ray
 from headrace.actors.runtime.runtime import Runtime
-from headrace.buffer import ReplayBuffer
+from headrace.buffer import ReplayBuffer, check_placing
 from headrace.calls import ReplayCalls
 from headrace.control import sources, waits
 from headrace.control.buffer_service import BufferService
@@ -24,8 +24,7 @@ from headrace.control.plan import Plan
 from headrace.control.run import Run
 from headrace.control.steering import SteeringCalls
 from headrace.control.weights import as_tensors, publish
-from headrace.replay.iteration import Iteration
-from headrace.replay.options import check_placing
+from headrace.iteration import Iteration
 from headrace.stats import Episode, PipelineStats
 from headrace.storage import checks, limits
 from headrace.storage.checkpoint.extra import Packed

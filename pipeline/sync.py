@@ -13,7 +13,7 @@ from headrace.calls import ReplayCalls
 from headrace.control.evaluating import EvaluatingCalls
 from headrace.control.handle import FixedOptions, Handle
 from headrace.control.steering import SteeringCalls
-from headrace.replay.iteration import Iteration
+from headrace.iteration import Iteration
 from headrace.storage.tensors import cuda
 from headrace.storage.threads import background
 

@@ -9,7 +9,7 @@ from scipy import stats
 from tensordict import TensorDict
 
 import headrace as hr
-from headrace.replay import options as buffer_options
+from headrace import buffer as buffer_options
 from headrace.storage.ring.layout import Spec
 from headrace.storage.tensors import cuda
 
