@@ -1,0 +1,106 @@
+"""Where a rollout worker gets its actions: at random, from a policy here, or from a server.
+
+This file imports no PyTorch, so a collector that has no policy of its own needs none.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from headrace.actors.policy.spec import Signature
+from headrace.actors.transport.queue import Sender
+from headrace.storage.schema import Arrays
+
+RANDOM_VERSION = -1
+
+Result = tuple[Arrays, int]
+"""The outputs for a batch, and the version of the weights that chose them."""
+
+
+class ActionSource(ABC):
+    """Chooses actions for numbered groups of envs. Each group has one request open at a time.
+
+    A rollout worker calls it like this:
+
+        source.begin_rollout(steps)
+        for _ in range(steps):
+            source.submit(group, inputs)
+            ...  # Other groups may step meanwhile.
+            while (result := source.result(group)) is None:
+                await source.wait(group)
+
+    Attributes:
+        signature: The keys and fields of the inputs and outputs.
+    """
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self._results: dict[int, Result] = {}
+
+    def begin_rollout(self, steps: int) -> None:  # noqa: B027
+        """Note that a rollout begins, which will make at least `steps` requests."""
+
+    @abstractmethod
+    def submit(self, group: int, inputs: Arrays) -> None:
+        """Ask for the actions of a batch of any size. A policy may change `inputs` in place."""
+
+    def result(self, group: int) -> Result | None:
+        """The answer to the group's request, or None if it has yet to come.
+
+        Its arrays are valid until the group's next request.
+        """
+        return self._results[group]
+
+    async def wait(self, group: int) -> None:  # noqa: B027
+        """Return once the group's request is answered."""
+
+
+class RandomSource(ActionSource):
+    """Takes the actions from `draw(group, inputs)`.
+
+    Recurrent state stays as it is, and the policy's other outputs are zero.
+    """
+
+    def __init__(self, signature: Signature, draw: Callable[[int, Arrays], Arrays]) -> None:
+        super().__init__(signature)
+        self._draw = draw
+
+    def submit(self, group: int, inputs: Arrays) -> None:
+        outputs = self._draw(group, inputs)
+        for key, field in self.signature.outputs.items():
+            if key[0] == "next":
+                outputs[key] = inputs[key[1:]]
+            elif key not in outputs:
+                count = len(next(iter(inputs.values())))
+                outputs[key] = np.zeros((count, *field.shape), field.numpy)
+        self._results[group] = outputs, RANDOM_VERSION
+
+
+class RemoteSource(ActionSource):
+    """Asks an inference server. Each group has a slot of `sender`, for up to its size in `groups`.
+
+    The server writes the outputs into the slot, and replies with the version.
+    """
+
+    def __init__(self, signature: Signature, sender: Sender, groups: Sequence[int]) -> None:
+        super().__init__(signature)
+        self._sender, self._schema = sender, signature.inputs | signature.outputs
+        for slot, size in zip(sender.slots, groups, strict=True):
+            slot.fit(self._schema, (size,))
+
+    def submit(self, group: int, inputs: Arrays) -> None:
+        slot = self._sender.slots[group]
+        arrays = slot.fit(self._schema, (len(next(iter(inputs.values()))),))
+        for key in self.signature.inputs:
+            arrays[key][...] = inputs[key]
+        self._sender.commit(slot)
+
+    def result(self, group: int) -> Result | None:
+        slot = self._sender.slots[group]
+        if slot.number in self._sender.pending:
+            return None
+        return {key: slot.arrays[key] for key in self.signature.outputs}, slot.reply
+
+    async def wait(self, group: int) -> None:
+        await self._sender.returned(self._sender.slots[group])
