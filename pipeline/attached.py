@@ -23,8 +23,7 @@ from headrace.control.buffer_service import BufferService
 from headrace.control.evaluating import Evaluate, EvaluatingCalls
 from headrace.control.evaluations import Order, Outcome
 from headrace.control.gateway import Notice
-from headrace.control.handle import Handle
-from headrace.control.service import Service
+from headrace.control.lifecycle import Handle, Service
 from headrace.control.steering import SteeringCalls
 from headrace.control.weights import as_tensors, checked, publish
 from headrace.stats import PipelineStats

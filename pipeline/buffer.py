@@ -10,7 +10,7 @@ from headrace.actors.replay.state import Config
 from headrace.actors.runtime.runtime import Runtime
 from headrace.calls import Keys, ReplayCalls
 from headrace.control.buffer_service import About, BufferService
-from headrace.control.handle import Handle, Lifeline
+from headrace.control.lifecycle import Handle, Lifeline
 from headrace.replay import checkpoint
 from headrace.replay.access import Transform, stats_of
 from headrace.stats import BufferStats

@@ -10,7 +10,7 @@ import torch
 from headrace.actors.replay.sampling import Guard
 from headrace.actors.replay.updating import rewrite
 from headrace.control.buffer_service import BufferService
-from headrace.control.handle import inherited
+from headrace.control.lifecycle import inherited
 from headrace.datasets import exporting, loading
 from headrace.iteration import Iteration
 from headrace.replay import reading

@@ -16,11 +16,11 @@ from headrace.actors.runtime.ray_runtime import Ray
 from headrace.actors.runtime.runtime import Runtime
 from headrace.buffer import ReplayBuffer, check_placing
 from headrace.calls import ReplayCalls
-from headrace.control import sources, waits
+from headrace.control import config, waits
 from headrace.control.buffer_service import BufferService
+from headrace.control.config import PipelineConfig
 from headrace.control.evaluating import Evaluate, EvaluatingCalls
-from headrace.control.handle import Handle
-from headrace.control.plan import Plan
+from headrace.control.lifecycle import Handle
 from headrace.control.run import Run
 from headrace.control.steering import SteeringCalls
 from headrace.control.weights import as_tensors, publish
@@ -108,7 +108,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls):
         replay = getattr(buffer, "asynchronous", buffer)
         if replay is not None and not isinstance(replay, ReplayBuffer):
             raise OptionError(f"buffer must be an hr.ReplayBuffer, not {buffer!r}.")
-        sources.check_policy(policy, policy_factory)
+        config.check_policy(policy, policy_factory)
         check_placing(name, runtime)
         if not isinstance(inference, Central):
             checks.one_of("inference", inference, ("local", "central"))
@@ -123,9 +123,9 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls):
             )
         if step_timeout is not None:
             step_timeout = checks.number("step_timeout", step_timeout, zero=False)
-        plan = Plan(
+        plan = PipelineConfig(
             runtime=_runtime_for(runtime, replay),
-            envs=sources.env_sources(env, num_collectors, env_kwargs),
+            envs=config.env_sources(env, num_collectors, env_kwargs),
             listed=isinstance(env, list | tuple),
             reset_options=reset_options,
             envs_per_collector=checks.whole(

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 from headrace import attached, buffer, checkpoint, evaluation, mixing, pipeline
 from headrace.calls import ReplayCalls
 from headrace.control.evaluating import EvaluatingCalls
-from headrace.control.handle import FixedOptions, Handle
+from headrace.control.lifecycle import FixedOptions, Handle
 from headrace.control.steering import SteeringCalls
 from headrace.iteration import Iteration
 from headrace.storage.tensors import cuda

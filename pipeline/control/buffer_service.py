@@ -14,7 +14,7 @@ from headrace.actors.replay.state import Config
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.ray_runtime import Ray
 from headrace.actors.runtime.runtime import Actor, Runtime
-from headrace.control.service import Service, import_tensordict
+from headrace.control.lifecycle import Service, import_tensordict
 from headrace.control.shards import KeeperWorker, ShardWorker
 from headrace.control.supervisor import Supervisor
 from headrace.replay.access import Access, Transform

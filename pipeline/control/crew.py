@@ -13,9 +13,9 @@ from headrace.actors.policy.spec import Signature
 from headrace.actors.runtime.heartbeat import HEARTBEAT
 from headrace.control.budget import Budget
 from headrace.control.collectors import CollectorWorker
+from headrace.control.config import PipelineConfig
 from headrace.control.feeds import Feed
 from headrace.control.monitors import Monitors
-from headrace.control.plan import Plan
 from headrace.control.progress import Progress
 from headrace.control.relays import WeightStores
 from headrace.control.steering import Steering
@@ -46,7 +46,7 @@ class Crew:
     stores: WeightStores
     signature: Signature
 
-    def __init__(self, plan: Plan, jobs: list[Job], done: int, changed: Notifier) -> None:
+    def __init__(self, plan: PipelineConfig, jobs: list[Job], done: int, changed: Notifier) -> None:
         self.plan, self.changed, self._jobs, self._done = plan, changed, jobs, done
         self.collectors: list[CollectorWorker] = []
         self.joining: list[CollectorWorker] = []

@@ -9,9 +9,9 @@ from typing import Any
 from headrace.actors.collect import video as videos
 from headrace.actors.policy.weights import Fields
 from headrace.actors.runtime.runtime import Runtime
-from headrace.control import sources
+from headrace.control import config
 from headrace.control.evaluations import Exploration, Order, Outcome
-from headrace.control.handle import inherited
+from headrace.control.lifecycle import inherited
 from headrace.control.weights import checked
 from headrace.stats import Evaluation
 from headrace.storage import checks, limits
@@ -60,7 +60,7 @@ class EvaluatingCalls(ABC):
         given = {} if weights is None else checked(weights, fields)
         copies = {name: array.copy() for name, array in given.items()}
         if env is not None:
-            listed = sources.env_sources(env, None if isinstance(env, list | tuple) else 1)
+            listed = config.env_sources(env, None if isinstance(env, list | tuple) else 1)
             env = await in_thread(lambda: [runtime.copier(each, "The env") for each in listed])
         return await evaluated(evaluate, episodes, copies, env, seed, exploration, max_steps, video)
 

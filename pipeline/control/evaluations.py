@@ -19,7 +19,7 @@ from headrace.actors.policy.weights import WeightStore
 from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import ActorLostError, Failure
 from headrace.actors.runtime.runtime import Actor
-from headrace.control.plan import Plan
+from headrace.control.config import PipelineConfig
 from headrace.control.weights import as_tensors, checked
 from headrace.stats import Evaluation
 from headrace.storage.errors import (
@@ -66,7 +66,7 @@ class Outcome(NamedTuple):
 class Evaluations:
     """Lives on the background loop. `jobs` are those of `plan`."""
 
-    def __init__(self, plan: Plan, jobs: Sequence[Job]) -> None:
+    def __init__(self, plan: PipelineConfig, jobs: Sequence[Job]) -> None:
         self._plan, self._jobs = plan, list(jobs)
         self._actor: Actor[Evaluator] | None = None
         self._turn, self._tasks = asyncio.Lock(), set[asyncio.Task[Outcome]]()

@@ -23,16 +23,16 @@ from headrace.actors.replay.client import Client
 from headrace.actors.runtime.failure import Failure
 from headrace.control import weights
 from headrace.control.buffer_service import BufferService
+from headrace.control.config import PipelineConfig
 from headrace.control.crew import Crew
 from headrace.control.evaluations import Evaluations, Order, Outcome
 from headrace.control.feeds import LearnerFeed
 from headrace.control.gateway import GatewayWorker, Notice
-from headrace.control.plan import Plan
+from headrace.control.lifecycle import Service, import_tensordict
 from headrace.control.relays import WeightStores
 from headrace.control.routes import BufferFeed
 from headrace.control.saved import Saved
 from headrace.control.scaling import Scaling
-from headrace.control.service import Service, import_tensordict
 from headrace.control.shards import KeeperWorker
 from headrace.control.supervisor import Supervisor
 from headrace.replay import checkpoint
@@ -65,7 +65,7 @@ class Run(Service):
 
     def __init__(
         self,
-        plan: Plan,
+        plan: PipelineConfig,
         buffer: BufferService | None,
         seed: int | None,
         restore_from: str | None,

@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils import prune
 
 import headrace as hr
-from headrace.control import sources
+from headrace.control import config
 from headrace.storage import allocation
 from headrace.storage.shm.memory import Segment
 from headrace.storage.tensors import cuda, ipc
@@ -326,4 +326,4 @@ def test_actors_get_no_tensor_that_is_on_the_learners_card(device):
     acting = hr.Acting(initial_state={"hidden": torch.ones(2, device=device), "count": 0})
     plan = hr.Pipeline(Counter, policy=policy, acting=acting, runtime=hr.Inline())._service.plan
     assert plan.acting.initial_state["hidden"].is_cpu
-    assert sources.on_host(policy).weight.is_cpu
+    assert config.on_host(policy).weight.is_cpu
