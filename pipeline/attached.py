@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from headrace.actors.collect.steering import Answer, Request
+from headrace.actors.envs.steering import Answer, Request
 from headrace.actors.policy.relay import Gateway
 from headrace.actors.policy.weights import CLOSED, Fields, WeightStore
 from headrace.actors.replay.sampling import Guard

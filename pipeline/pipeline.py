@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 import torch
 
-from headrace.actors.collect.steering import Answer, Request
+from headrace.actors.envs.steering import Answer, Request
 from headrace.actors.options import Acting, Central, Recording
 from headrace.actors.policy.weights import PAUSED, Fields
 from headrace.actors.replay.sampling import Guard

@@ -15,12 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from headrace.actors.collect import adapters, steering
-from headrace.actors.collect.adapters.base import Envs, Settings
-from headrace.actors.collect.building import turn_to_build
 from headrace.actors.collect.filler import Filled, Filler
-from headrace.actors.collect.mistakes import Warnings
-from headrace.actors.collect.outside import OutsideLoop
 from headrace.actors.collect.recorder import Recorder
 from headrace.actors.collect.rollout import (
     HIDDEN,
@@ -29,9 +24,14 @@ from headrace.actors.collect.rollout import (
     Finished,
     Header,
 )
-from headrace.actors.collect.source import EnvSource, OwnEnvs
 from headrace.actors.collect.stopwatch import Stopwatch
 from headrace.actors.collect.turns import group_of
+from headrace.actors.envs import kinds, steering
+from headrace.actors.envs.base import Envs, Settings
+from headrace.actors.envs.building import turn_to_build
+from headrace.actors.envs.checks import Warnings
+from headrace.actors.envs.outside import OutsideLoop
+from headrace.actors.envs.source import EnvSource, OwnEnvs
 from headrace.actors.options import Context, PolicyRecipe, Recording, call, wants_context
 from headrace.actors.policy.onnx.session import OnnxPolicy
 from headrace.actors.policy.spec import Interface, Signature
@@ -199,7 +199,7 @@ class Collector(Producer):
         job, opened = self._job, self._opened.envs
         for seed in seeds[: job.envs]:
             self._opened.add(job.env().make(replace(self._context, seed=seed)))
-            if (kind := adapters.common_kind(opened)).batched:
+            if (kind := kinds.common_kind(opened)).batched:
                 break
         for request in attributes:
             self._assign(request)

@@ -15,19 +15,19 @@ from typing import NamedTuple
 
 import torch
 
-from headrace.actors.collect import adapters, steering
-from headrace.actors.collect.adapters.base import Settings
-from headrace.actors.collect.building import turn_to_build
 from headrace.actors.collect.collector import Job
-from headrace.actors.collect.layers import is_a
-from headrace.actors.collect.outside import OutsideLoop
 from headrace.actors.collect.recorder import Recorder
 from headrace.actors.collect.rollout import Backlog
 from headrace.actors.collect.scores import Score, Scoreboard
-from headrace.actors.collect.source import OwnEnvs
 from headrace.actors.collect.stopwatch import Stopwatch
 from headrace.actors.collect.turns import group_of
 from headrace.actors.collect.video import Video, cannot_render
+from headrace.actors.envs import kinds, steering
+from headrace.actors.envs.base import Settings
+from headrace.actors.envs.building import turn_to_build
+from headrace.actors.envs.layers import is_a
+from headrace.actors.envs.outside import OutsideLoop
+from headrace.actors.envs.source import OwnEnvs
 from headrace.actors.options import Context
 from headrace.actors.policy.randomness import seeded
 from headrace.actors.policy.spec import Signature
@@ -99,7 +99,7 @@ class Evaluator:
                 if match.video and "render_mode" in str(error):
                     raise cannot_render("this one takes no render_mode") from error
                 raise
-            self._kind = adapters.common_kind(envs)
+            self._kind = kinds.common_kind(envs)
             if self._kind.batched:
                 break
         for request in match.attributes:

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headrace.actors.collect.adapters.base import Envs
-from headrace.actors.collect.mistakes import Warnings, warn_of_values
 from headrace.actors.collect.recorder import Recorder
 from headrace.actors.collect.rollout import (
     FLAGS,
@@ -16,6 +14,8 @@ from headrace.actors.collect.rollout import (
     Finished,
     fill_time_major,
 )
+from headrace.actors.envs.base import Envs
+from headrace.actors.envs.checks import Warnings, warn_of_values
 from headrace.actors.transport.queue import Slot
 from headrace.storage.schema import POLICY_VERSION, SKIP, Arrays, Schema
 

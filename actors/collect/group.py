@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from headrace.actors.collect.adapters.base import Envs
-from headrace.actors.collect.mistakes import explain_step
 from headrace.actors.collect.rollout import DERIVED, FLAGS
+from headrace.actors.envs.base import Envs
+from headrace.actors.envs.checks import explain_step
 from headrace.actors.policy.spec import ENV_INDEX, Signature
 from headrace.storage.errors import HeadraceError, SchemaError, key_name
 from headrace.storage.schema import (

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from headrace.actors.collect.mistakes import Warnings
 from headrace.actors.collect.order import Order, Witness
 from headrace.actors.collect.rollout import FLAGS, HIDDEN, TRACK, fill_time_major
+from headrace.actors.envs.checks import Warnings
 from headrace.actors.transport.queue import Slot
 from headrace.storage.errors import SchemaError
 from headrace.storage.schema import (

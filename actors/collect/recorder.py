@@ -6,9 +6,9 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from headrace.actors.collect.group import Group
-from headrace.actors.collect.outside import OutsideLoop
 from headrace.actors.collect.rollout import FLAGS
 from headrace.actors.collect.stopwatch import Stopwatch
+from headrace.actors.envs.outside import OutsideLoop
 from headrace.actors.policy.onnx.session import OnnxPolicy
 from headrace.actors.policy.spec import Signature
 from headrace.actors.policy.weights import PAUSED, UNLIMITED, WeightStore

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.actors.collect.adapters.base import Envs
 from headrace.actors.collect.rollout import FLAGS
+from headrace.actors.envs.base import Envs
 from headrace.actors.policy.spec import PLAYER
 from headrace.storage.schema import SKIP, TERMINATED, TRUNCATED, Arrays
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from headrace.actors.collect.adapters.base import Envs
-from headrace.actors.collect.adapters.turn_based import TurnBasedEnvs
 from headrace.actors.collect.group import Group
 from headrace.actors.collect.rollout import TRACK
+from headrace.actors.envs.base import Envs
+from headrace.actors.envs.turn_based import TurnBasedEnvs
 from headrace.actors.policy.spec import PLAYER, Signature
 from headrace.actors.policy.weights import UNLIMITED
 from headrace.storage.errors import OptionError

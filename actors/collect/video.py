@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from headrace.actors.collect import steering
-from headrace.actors.collect.layers import attribute, every_layer
-from headrace.actors.spaces import on_host
+from headrace.actors.envs import steering
+from headrace.actors.envs.layers import attribute, every_layer
+from headrace.actors.envs.spaces import on_host
 from headrace.storage.errors import MissingExtraError, OptionError
 
 # Each suffix's codec and pixel format.

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from headrace.actors.envs.spaces import Shape
 from headrace.actors.policy.onnx.graph import Exported
-from headrace.actors.spaces import Shape
 from headrace.storage.errors import SchemaError, key_name
 from headrace.storage.schema import Array, Arrays, Field, Key, Schema
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from headrace.actors.envs.spaces import exact
 from headrace.actors.options import Context, PolicyRecipe, call
 from headrace.actors.policy import blame, randomness
 from headrace.actors.policy.spec import ENV_INDEX, Interface, Signature, TiedWeight
 from headrace.actors.policy.weights import VERSION, WeightStore
-from headrace.actors.spaces import exact
 from headrace.storage.errors import OptionError, SchemaError, key_name, missing_key
 from headrace.storage.schema import (
     ACTION,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import headrace as hr
-from headrace.actors.collect.mistakes import Warnings
+from headrace.actors.envs.checks import Warnings
 from headrace.actors.runtime.failure import Failure
 from headrace.cli.best import Best
 from headrace.cli.command import Command

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict
 
 import headrace as hr
-from headrace.actors.collect.mistakes import Warnings
+from headrace.actors.envs.checks import Warnings
 from headrace.cli.learner import Built, Replay
 from headrace.cli.progress import Progress
 

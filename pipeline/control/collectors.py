@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.actors.collect.collector import Assignment, Collector, Job, Ready, Standing
 from headrace.actors.collect.monitor import Fault
-from headrace.actors.collect.steering import Request
+from headrace.actors.envs.steering import Request
 from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.heartbeat import HEARTBEAT, in_time

@@ -12,8 +12,8 @@ import numpy as np
 
 from headrace.actors.collect.collector import Job
 from headrace.actors.collect.evaluator import SEEDS, Evaluator, Match, Result
-from headrace.actors.collect.source import EnvSource
-from headrace.actors.collect.steering import Request
+from headrace.actors.envs.source import EnvSource
+from headrace.actors.envs.steering import Request
 from headrace.actors.options import Context
 from headrace.actors.policy.weights import WeightStore
 from headrace.actors.runtime.deadline import answered

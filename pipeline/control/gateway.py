@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from headrace.actors.collect.steering import Request
+from headrace.actors.envs.steering import Request
 from headrace.actors.policy.relay import Gateway
 from headrace.actors.policy.weights import Address
 from headrace.actors.replay.coordinator import Coordinator

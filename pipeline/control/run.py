@@ -7,7 +7,7 @@ import logging
 from dataclasses import replace
 from time import monotonic
 
-from headrace.actors.collect.steering import Answer, Request
+from headrace.actors.envs.steering import Answer, Request
 from headrace.actors.policy.torch_policy import weights_of
 from headrace.actors.policy.weights import (
     CLOSED,

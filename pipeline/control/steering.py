@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from headrace.actors.collect.collector import Collector
-from headrace.actors.collect.steering import Answer, Request
+from headrace.actors.envs.steering import Answer, Request
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError, Failure
 from headrace.actors.runtime.runtime import Runtime

@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from headrace.actors.spaces import Shape, box_of
+from headrace.actors.envs.spaces import Shape, box_of
 from headrace.storage.errors import OptionError, SchemaError, key_name
 from headrace.storage.schema import ACTION, OBSERVATION, Key, Schema, under
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from headrace.actors.envs.spaces import exact
 from headrace.actors.policy import blame, onnx
 from headrace.actors.policy.onnx.graph import CHECKS, Graph
 from headrace.actors.policy.spec import Signature
 from headrace.actors.policy.weights import VERSION, WeightStore
-from headrace.actors.spaces import exact
 from headrace.storage.schema import Array, Arrays, Schema
 
 

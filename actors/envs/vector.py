@@ -8,13 +8,13 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from headrace.actors.collect.adapters import autoreset, tensors
-from headrace.actors.collect.adapters.base import Envs, Settings
-from headrace.actors.collect.info import InfoColumns, numbers_of_batch, of_env
-from headrace.actors.collect.layers import attribute, layers
-from headrace.actors.collect.mistakes import checked_reset, first_reset
-from headrace.actors.collect.random_actions import MASK, RandomActions, masks_of
-from headrace.actors.spaces import Shape, exact
+from headrace.actors.envs import autoreset, tensors
+from headrace.actors.envs.base import Envs, Settings
+from headrace.actors.envs.checks import checked_reset, first_reset
+from headrace.actors.envs.info import InfoColumns, numbers_of_batch, of_env
+from headrace.actors.envs.layers import attribute, layers
+from headrace.actors.envs.random_actions import MASK, RandomActions, masks_of
+from headrace.actors.envs.spaces import Shape, exact
 from headrace.storage.schema import ACTION, OBSERVATION, REWARD, Array, Arrays
 
 _ALL = slice(None)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from headrace.actors.envs.spaces import exact, on_host, put, stored_type
 from headrace.actors.options import Recording
-from headrace.actors.spaces import exact, on_host, put, stored_type
 from headrace.storage.errors import MissingKeyError, missing_key
 from headrace.storage.schema import Array, Arrays, Field, Key, Schema, under
 

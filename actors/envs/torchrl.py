@@ -9,11 +9,11 @@ import torch
 from gymnasium import spaces
 from torchrl.envs import EnvBase, ParallelEnv
 
-from headrace.actors.collect.adapters.base import Envs, Settings
-from headrace.actors.collect.info import numbers
-from headrace.actors.collect.random_actions import MASK
+from headrace.actors.envs.base import Envs, Settings
+from headrace.actors.envs.info import numbers
+from headrace.actors.envs.random_actions import MASK
+from headrace.actors.envs.spaces import Shape, box_of, on_host, put, stored_type
 from headrace.actors.policy.randomness import seeded
-from headrace.actors.spaces import Shape, box_of, on_host, put, stored_type
 from headrace.storage.errors import OptionError, SchemaError, key_name
 from headrace.storage.schema import DONE, IS_INIT, Arrays, Field, Key, as_key
 

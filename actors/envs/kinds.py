@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
-from headrace.actors.collect.adapters.base import Envs, Settings
-from headrace.actors.collect.adapters.envpool import EnvPoolEnvs
-from headrace.actors.collect.adapters.parallel import ParallelEnvs
-from headrace.actors.collect.adapters.single import SingleEnvs, unpack_sync
-from headrace.actors.collect.adapters.turn_based import TurnBasedEnvs
-from headrace.actors.collect.adapters.vector import VectorEnvs, is_batched
-from headrace.actors.collect.layers import is_a
+from headrace.actors.envs.base import Envs, Settings
+from headrace.actors.envs.envpool import EnvPoolEnvs
+from headrace.actors.envs.layers import is_a
+from headrace.actors.envs.parallel import ParallelEnvs
+from headrace.actors.envs.single import SingleEnvs, unpack_sync
+from headrace.actors.envs.turn_based import TurnBasedEnvs
+from headrace.actors.envs.vector import VectorEnvs, is_batched
 from headrace.storage.errors import OptionError
 
 TAKEN = (
@@ -33,7 +33,7 @@ def kind_of(env: Any) -> Kind | None:
     if isinstance(env, type):
         return None
     if is_a(env, "torchrl.envs", "EnvBase"):
-        from headrace.actors.collect.adapters.torchrl import TorchRLEnvs
+        from headrace.actors.envs.torchrl import TorchRLEnvs
 
         return Kind(TorchRLEnvs, batched=bool(env.batch_size))
     if is_a(env, "pettingzoo", "ParallelEnv"):

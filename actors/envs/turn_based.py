@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.actors.collect.adapters.base import Envs, Settings
-from headrace.actors.collect.adapters.pettingzoo import possible_agents, shared_space
-from headrace.actors.collect.info import InfoColumns, numbers
-from headrace.actors.collect.random_actions import RandomActions, masks_of
+from headrace.actors.envs.base import Envs, Settings
+from headrace.actors.envs.info import InfoColumns, numbers
+from headrace.actors.envs.pettingzoo import possible_agents, shared_space
+from headrace.actors.envs.random_actions import RandomActions, masks_of
+from headrace.actors.envs.spaces import Shape
 from headrace.actors.policy.spec import PLAYER
-from headrace.actors.spaces import Shape
 from headrace.storage.errors import SchemaError
 from headrace.storage.schema import ACTION, OBSERVATION, REWARD, Arrays
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from headrace.actors.collect.layers import layers
-from headrace.actors.spaces import Shape
+from headrace.actors.envs.layers import layers
+from headrace.actors.envs.spaces import Shape
 from headrace.storage.errors import SchemaError, key_name
 from headrace.storage.schema import Array, Arrays, Key
 

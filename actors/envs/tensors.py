@@ -7,10 +7,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from headrace.actors.collect.adapters.base import Settings
-from headrace.actors.collect.layers import attribute
-from headrace.actors.collect.mistakes import checked_reset
-from headrace.actors.spaces import Shape, on_host
+from headrace.actors.envs.base import Settings
+from headrace.actors.envs.checks import checked_reset
+from headrace.actors.envs.layers import attribute
+from headrace.actors.envs.spaces import Shape, on_host
 from headrace.storage.schema import Key
 
 

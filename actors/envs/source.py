@@ -11,9 +11,9 @@ from typing import Any
 
 import gymnasium as gym
 
-from headrace.actors.collect import adapters, ezpickle
-from headrace.actors.collect.layers import every_layer
-from headrace.actors.collect.mistakes import Warnings
+from headrace.actors.envs import ezpickle, kinds
+from headrace.actors.envs.checks import Warnings
+from headrace.actors.envs.layers import every_layer
 from headrace.actors.options import Context, call, takes
 from headrace.storage.errors import OptionError
 
@@ -26,7 +26,7 @@ class EnvSource:
 
     def __init__(self, env: Any, kwargs: Mapping[str, Any]) -> None:
         self._env, self._kwargs = env, kwargs
-        self._is_env = adapters.kind_of(env) is not None
+        self._is_env = kinds.kind_of(env) is not None
         self._changes: ezpickle.Changes | None = None
 
     def make(self, context: Context) -> Any:
@@ -35,10 +35,8 @@ class EnvSource:
         if isinstance(self._env, str | gym.envs.registration.EnvSpec):
             return gym.make(self._env, **self._kwargs)
         env = call(functools.partial(self._env, **self._kwargs), context)
-        if adapters.kind_of(env) is None:
-            raise OptionError(
-                f"The env factory returned {env!r:.80}, but an env is {adapters.TAKEN}."
-            )
+        if kinds.kind_of(env) is None:
+            raise OptionError(f"The env factory returned {env!r:.80}, but an env is {kinds.TAKEN}.")
         return env
 
     def rendering(self) -> "EnvSource":

@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from headrace.actors.collect.mistakes import Warnings
-from headrace.actors.spaces import Shape, on_host
+from headrace.actors.envs.checks import Warnings
+from headrace.actors.envs.spaces import Shape, on_host
 from headrace.storage.schema import OBSERVATION, Array, Arrays, under
 
 MASK = "action_mask"

@@ -12,12 +12,12 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from headrace.actors.collect.adapters.base import Envs, Settings, reward_shape
-from headrace.actors.collect.adapters.pettingzoo import possible_agents, shared_space
-from headrace.actors.collect.info import InfoColumns, numbers, numeric_leaves
-from headrace.actors.collect.mistakes import checked_reset, first_reset
-from headrace.actors.collect.random_actions import MASK, RandomActions, flat_mask
-from headrace.actors.spaces import Shape, box_of, exact, put
+from headrace.actors.envs.base import Envs, Settings, reward_shape
+from headrace.actors.envs.checks import checked_reset, first_reset
+from headrace.actors.envs.info import InfoColumns, numbers, numeric_leaves
+from headrace.actors.envs.pettingzoo import possible_agents, shared_space
+from headrace.actors.envs.random_actions import MASK, RandomActions, flat_mask
+from headrace.actors.envs.spaces import Shape, box_of, exact, put
 from headrace.storage.errors import SchemaError, missing_key
 from headrace.storage.schema import Arrays, Field, Key
 

@@ -6,11 +6,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from headrace.actors.collect.adapters.base import Envs, Settings
-from headrace.actors.collect.info import InfoColumns, numbers
-from headrace.actors.collect.mistakes import checked_reset, first_reset
-from headrace.actors.collect.random_actions import RandomActions, masks_of
-from headrace.actors.spaces import Shape
+from headrace.actors.envs.base import Envs, Settings
+from headrace.actors.envs.checks import checked_reset, first_reset
+from headrace.actors.envs.info import InfoColumns, numbers
+from headrace.actors.envs.random_actions import RandomActions, masks_of
+from headrace.actors.envs.spaces import Shape
 from headrace.storage.schema import ACTION, OBSERVATION, REWARD, Arrays
 
 _NUMBERS = (float, int, np.floating)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from headrace.actors.collect.adapters.vector import VectorEnvs
-from headrace.actors.collect.mistakes import first_reset
+from headrace.actors.envs.checks import first_reset
+from headrace.actors.envs.vector import VectorEnvs
 from headrace.storage.errors import OptionError
 
 _DEFAULT_SEED = 42

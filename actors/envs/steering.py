@@ -10,8 +10,8 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 
-from headrace.actors.collect.layers import is_a, layers, members, own
-from headrace.actors.collect.mistakes import Warnings
+from headrace.actors.envs.checks import Warnings
+from headrace.actors.envs.layers import is_a, layers, members, own
 from headrace.storage.errors import OptionError
 
 Answer = Callable[[], list[Any]]

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 import numpy as np
 
-from headrace.actors.collect.layers import layers, own
-from headrace.actors.collect.mistakes import Warnings
+from headrace.actors.envs.checks import Warnings
+from headrace.actors.envs.layers import layers, own
 from headrace.actors.options import autoreset_name
 from headrace.storage.errors import MissingKeyError, SchemaError, missing_key
 from headrace.storage.schema import Array, Arrays
 
 if TYPE_CHECKING:
-    from headrace.actors.collect.adapters.base import Settings
+    from headrace.actors.envs.base import Settings
 
 _STATE_IT = (
     "State its mode with recording=hr.Recording(autoreset=...): 'same_step' if step() resets the "

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from headrace.actors.collect.info import InfoColumns, numeric_leaves
-from headrace.actors.collect.layers import layers, own
-from headrace.actors.collect.mistakes import Warnings
+from headrace.actors.envs.checks import Warnings
+from headrace.actors.envs.info import InfoColumns, numeric_leaves
+from headrace.actors.envs.layers import layers, own
+from headrace.actors.envs.spaces import Shape, exact
 from headrace.actors.options import Recording
 from headrace.actors.policy.spec import Interface
-from headrace.actors.spaces import Shape, exact
 from headrace.storage.errors import SchemaError
 from headrace.storage.schema import (
     IS_INIT,

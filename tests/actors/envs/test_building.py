@@ -4,7 +4,7 @@ import time
 import gymnasium as gym
 
 import headrace as hr
-from headrace.actors.collect import building
+from headrace.actors.envs import building
 
 
 async def test_inline_collectors_never_run_their_factories_at_once():

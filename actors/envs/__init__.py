@@ -1,0 +1,1 @@
+"""The envs of a collector: building them, and one adapter for each library."""
