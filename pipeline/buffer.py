@@ -14,14 +14,14 @@ from headrace.control.lifecycle import Handle, Lifeline
 from headrace.replay import checkpoint
 from headrace.replay.access import Transform, stats_of
 from headrace.stats import BufferStats
-from headrace.storage import checks, limits
+from headrace.storage import checks
+from headrace.storage.columns import cuda
 from headrace.storage.errors import OptionError
 from headrace.storage.ring.layout import Spec
 from headrace.storage.sample.sampler import Sampler
 from headrace.storage.sample.samplers import Uniform
 from headrace.storage.schema import as_keys
 from headrace.storage.shm.memory import Segment
-from headrace.storage.tensors import cuda
 from headrace.storage.threads import shielded
 
 _UNIFORM = Uniform()
@@ -189,9 +189,9 @@ def configure(
 ) -> Config:
     """Check the options of a `ReplayBuffer` that every process needs."""
     capacity, shards = checks.whole("capacity", capacity), checks.whole("shards", shards)
-    if shards > min(capacity, limits.SHARDS):
+    if shards > min(capacity, checks.MAX_SHARDS):
         raise OptionError(
-            f"shards={shards} must be at most capacity={capacity}, and {limits.SHARDS}."
+            f"shards={shards} must be at most capacity={capacity}, and {checks.MAX_SHARDS}."
         )
     if (min_size := checks.whole("min_size", min_size, 0)) > capacity:
         raise OptionError(f"min_size={min_size} is above capacity={capacity}, so it can't be met.")
@@ -201,7 +201,10 @@ def configure(
     frame_stack = checks.whole("frame_stack", frame_stack)
     if samples_per_insert is not None:
         samples_per_insert = checks.number(
-            "samples_per_insert", samples_per_insert, zero=False, maximum=limits.SAMPLES_PER_INSERT
+            "samples_per_insert",
+            samples_per_insert,
+            zero=False,
+            maximum=checks.MAX_SAMPLES_PER_INSERT,
         )
     devices = _devices_of(device, shards)
     if directory is not None and (pin_memory or any(name != "cpu" for name in devices)):

@@ -17,7 +17,7 @@ from headrace.replay import reading
 from headrace.replay.orders import Boundary, row_ids
 from headrace.replay.supply import Supply, supply
 from headrace.replay.updates import update_of
-from headrace.storage import checks, limits
+from headrace.storage import checks
 from headrace.storage.errors import FinishedError, SchemaError
 from headrace.storage.sample.future import Future
 
@@ -113,7 +113,7 @@ class ReplayCalls(ABC):
         checks.keywords(f"{type(self).__name__}.batches()", options, SampleOptions.__annotations__)
         self._replay("batches")
         if prefetch is not None:
-            prefetch = checks.whole("prefetch", prefetch, 0, limit=limits.PREFETCH)
+            prefetch = checks.whole("prefetch", prefetch, 0, limit=checks.MAX_PREFETCH)
         form: dict[str, Any] = dict(options)
         timeout, beta = checks.timeout(form.pop("timeout", None)), form.pop("beta", None)
         made: list[Supply] = []
@@ -203,7 +203,7 @@ class ReplayCalls(ABC):
         doesn't count them.
         """
         self._replay("rows")
-        count = checks.whole("batch_size", batch_size, limit=limits.BATCH_ROWS)
+        count = checks.whole("batch_size", batch_size, limit=checks.MAX_BATCH_ROWS)
         cursor = reading.RowCursor(lambda access: access.order(count, device, keys))
 
         async def step(check_open: Callable[[], None]) -> "TensorDict":

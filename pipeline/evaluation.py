@@ -10,7 +10,7 @@ from headrace.control.evaluating import VideoPath, evaluated
 from headrace.control.evaluations import Evaluations, Exploration, Order, Outcome
 from headrace.pipeline import Pipeline
 from headrace.stats import Evaluation
-from headrace.storage import checks, limits
+from headrace.storage import checks
 from headrace.storage.threads import background, in_thread, shielded
 
 _ACTING, _RECORDING = Acting(), Recording()
@@ -47,7 +47,7 @@ async def evaluate(
         policy=policy,
         policy_factory=policy_factory,
         num_collectors=None if isinstance(env, list | tuple) else 1,
-        envs_per_collector=checks.whole("num_envs", num_envs, limit=limits.ENVS_PER_COLLECTOR),
+        envs_per_collector=checks.whole("num_envs", num_envs, limit=checks.MAX_ENVS_PER_COLLECTOR),
         seed=seed,
         acting=acting,
         recording=recording,

@@ -21,12 +21,12 @@ from headrace.iteration import Iteration
 from headrace.replay.access import Access
 from headrace.replay.orders import as_array, priority_update
 from headrace.replay.prefetch import Prefetcher
-from headrace.storage import checks, limits
+from headrace.storage import checks
+from headrace.storage.columns.cuda import read_in_thread
 from headrace.storage.errors import FinishedError, OptionError, SchemaError
-from headrace.storage.ring.tree import masses_of
+from headrace.storage.ring.priorities import masses_of
 from headrace.storage.sample.items import Items
 from headrace.storage.sample.reader import QUICK_BYTES
-from headrace.storage.tensors.cuda import read_in_thread
 from headrace.storage.threads import together
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ class Mix:
         """
         checks.keywords("Mix.batches()", options, SampleOptions.__annotations__)
         if prefetch is not None:
-            prefetch = checks.whole("prefetch", prefetch, 0, limit=limits.PREFETCH)
+            prefetch = checks.whole("prefetch", prefetch, 0, limit=checks.MAX_PREFETCH)
         timeout = checks.timeout(options.get("timeout"))
         ahead: list[Prefetcher[tuple[TensorDict, list[_Share]]]] = []
 
@@ -153,7 +153,7 @@ class Mix:
 
     async def _plan(self, call: str, batch_size: int, options: SampleOptions) -> list[_Share]:
         """Check a call's arguments against each buffer."""
-        total = checks.whole("batch_size", batch_size, limit=limits.BATCH_ROWS)
+        total = checks.whole("batch_size", batch_size, limit=checks.MAX_BATCH_ROWS)
         ready, form = await self._ready(call), dict[str, Any](options)
         form.pop("timeout", None)
         beta, specs = form.pop("beta", None), [access.client.config.spec for access, _ in ready]

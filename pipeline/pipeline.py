@@ -26,7 +26,7 @@ from headrace.control.steering import SteeringCalls
 from headrace.control.weights import as_tensors, publish
 from headrace.iteration import Iteration
 from headrace.stats import Episode, PipelineStats
-from headrace.storage import checks, limits
+from headrace.storage import checks
 from headrace.storage.checkpoint.extra import Packed
 from headrace.storage.errors import OptionError
 from headrace.storage.threads import background, in_thread, shielded
@@ -119,7 +119,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls):
             total_steps = checks.whole("total_steps", total_steps)
         if max_policy_lag is not None:
             max_policy_lag = checks.whole(
-                "max_policy_lag", max_policy_lag, 0, limit=limits.POLICY_LAG
+                "max_policy_lag", max_policy_lag, 0, limit=checks.MAX_POLICY_LAG
             )
         if step_timeout is not None:
             step_timeout = checks.number("step_timeout", step_timeout, zero=False)
@@ -129,7 +129,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls):
             listed=isinstance(env, list | tuple),
             reset_options=reset_options,
             envs_per_collector=checks.whole(
-                "envs_per_collector", envs_per_collector, limit=limits.ENVS_PER_COLLECTOR
+                "envs_per_collector", envs_per_collector, limit=checks.MAX_ENVS_PER_COLLECTOR
             ),
             rollout_length=checks.whole("rollout_length", rollout_length),
             policy=policy_factory if policy is None else policy,

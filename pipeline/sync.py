@@ -14,7 +14,7 @@ from headrace.control.evaluating import EvaluatingCalls
 from headrace.control.lifecycle import FixedOptions, Handle
 from headrace.control.steering import SteeringCalls
 from headrace.iteration import Iteration
-from headrace.storage.tensors import cuda
+from headrace.storage.columns import cuda
 from headrace.storage.threads import background
 
 P = ParamSpec("P")

@@ -75,8 +75,8 @@ def _host_ring(layout: Layout, shard: int, first_serial: int) -> Ring:
 
 def _allocate(layout: Layout, shards: int, device: str) -> Any:
     """On the device `"cpu"`, which tests use, shared memory stands in for a GPU's."""
-    from headrace.storage.tensors import ipc  # Only now: host shards never import PyTorch.
-    from headrace.storage.tensors.device import allocation_bytes
+    from headrace.storage.columns import ipc  # Only now: host shards never import PyTorch.
+    from headrace.storage.columns.device import allocation_bytes
 
     nbytes = allocation_bytes(layout, shards)
     return Segment.create(nbytes, sparse=True) if device == "cpu" else ipc.allocate(nbytes, device)
@@ -87,7 +87,7 @@ def _device_ring(
 ) -> Ring:
     import torch
 
-    from headrace.storage.tensors.device import DeviceColumns
+    from headrace.storage.columns.device import DeviceColumns
 
     data = memory if isinstance(memory, Segment) else None
     columns = DeviceColumns(layout, torch.from_numpy(data.bytes) if data else memory, seat)
@@ -97,7 +97,7 @@ def _device_ring(
 def share_ring(ring: Ring, for_pid: int) -> RingHandle:
     if ring.data and not ring.layout.spec.devices:
         return RingHandle(ring.meta.handle, ring.data.handle)
-    from headrace.storage.tensors import device, ipc
+    from headrace.storage.columns import device, ipc
 
     columns = ring.columns
     assert isinstance(columns, device.DeviceColumns)

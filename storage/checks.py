@@ -8,6 +8,21 @@ from collections.abc import Collection, Sequence
 
 from headrace.storage.errors import OptionError, UnknownOptionError
 
+# The largest inputs that Headrace takes. Past them a call is refused before it allocates.
+MAX_SHARDS = 1024  # A row id has ten bits for the shard.
+MAX_COLLECTORS = 4096
+MAX_ENVS_PER_COLLECTOR = 65_536
+MAX_ROLLOUT_STEPS = 1 << 28  # Of all of a collector's envs, in one rollout.
+MAX_POLICY_LAG = 1_000_000_000
+MAX_BATCH_ROWS = 1 << 28  # A sequence counts as its length.
+MAX_N_STEP = 100_000_000
+MAX_PREFETCH = 4096
+MAX_SAMPLES_PER_INSERT = 1e9
+MAX_WRITERS = 1 << 26  # That a checkpoint carries over. A writer's number tops its episodes' ids.
+MAX_KEY_DEPTH = 64
+MAX_EVALUATION_EPISODES = 10_000_000
+MAX_EXTRA_VALUES = 1_000_000  # In a checkpoint's `extra`. A tensor counts as one.
+
 
 def whole(name: str, value: object, minimum: int = 1, *, limit: float = math.inf) -> int:
     """Return `value` as an int, if it is a whole number from `minimum` to `limit`."""

@@ -10,8 +10,8 @@ from tensordict import TensorDict
 
 import headrace as hr
 from headrace import buffer as buffer_options
+from headrace.storage.columns import cuda
 from headrace.storage.ring.layout import Spec
-from headrace.storage.tensors import cuda
 
 SAMPLERS = [hr.Uniform(), hr.Prioritized(), hr.WithoutReplacement()]
 each_sampler = pytest.mark.parametrize("sampler", SAMPLERS, ids=lambda s: type(s).__name__)

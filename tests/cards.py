@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from headrace.storage import threads
-from headrace.storage.tensors import cuda
+from headrace.storage.columns import cuda
 
 _INDEXING = {"__getitem__", "__setitem__", "index_select", "index_copy_"}
 _CROSSING = {

@@ -34,5 +34,5 @@ def test_private_parts_of_libraries_are_touched_only_where_tests_watch_them():
         "actors/policy/torch_policy.py",
         "actors/runtime/ray_connection.py",
         "actors/runtime/ray_head.py",
-        "storage/tensors/tensordicts.py",
+        "storage/tensordicts.py",
     }

@@ -10,6 +10,7 @@ from headrace.actors.collect.order import Order, Witness
 from headrace.actors.collect.rollout import FLAGS, HIDDEN, TRACK, fill_time_major
 from headrace.actors.envs.checks import Warnings
 from headrace.actors.transport.queue import Slot
+from headrace.storage import tensordicts
 from headrace.storage.errors import SchemaError
 from headrace.storage.schema import (
     DONE,
@@ -22,9 +23,8 @@ from headrace.storage.schema import (
     Arrays,
     Schema,
 )
-from headrace.storage.tensors import tensordicts
-from headrace.storage.tensors.agents import with_agent_axes
-from headrace.storage.tensors.arrays import field_of, to_array
+from headrace.storage.tensordicts import with_agent_axes
+from headrace.storage.tensors import field_of, to_array
 
 _BOOKKEEPING = (IS_INIT, TRAJ_IDS, POLICY_VERSION)
 

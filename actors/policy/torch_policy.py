@@ -15,6 +15,7 @@ from headrace.actors.options import Context, PolicyRecipe, call
 from headrace.actors.policy import blame, randomness
 from headrace.actors.policy.spec import ENV_INDEX, Interface, Signature, TiedWeight
 from headrace.actors.policy.weights import VERSION, WeightStore
+from headrace.storage.columns import cuda
 from headrace.storage.errors import OptionError, SchemaError, key_name, missing_key
 from headrace.storage.schema import (
     ACTION,
@@ -30,8 +31,7 @@ from headrace.storage.schema import (
     schema_of,
     under,
 )
-from headrace.storage.tensors import cuda
-from headrace.storage.tensors.arrays import field_of, to_array, to_tensor
+from headrace.storage.tensors import field_of, to_array, to_tensor
 
 _DERIVED = (DONE, TRAJ_IDS, POLICY_VERSION, ("next", *OBSERVATION))
 
@@ -255,7 +255,7 @@ class TorchPolicy:
         return self._staging.send({key: inputs[key] for key in fields}, fields)
 
     def _call_keyed(self, tensors: dict[Key, torch.Tensor]) -> dict[Key, Any]:
-        from headrace.storage.tensors import tensordicts
+        from headrace.storage import tensordicts
 
         count = len(next(iter(tensors.values())))
         data = tensordicts.nest(tensors, (count,))

@@ -15,7 +15,7 @@ from headrace.actors.replay.nodes import LocalNode, Node
 from headrace.actors.replay.selection import Selection, unless_absent
 from headrace.actors.runtime.deadline import Deadline
 from headrace.storage.errors import OptionError
-from headrace.storage.ring.claims import LEASE, new_token
+from headrace.storage.ring.queue import LEASE, new_token
 from headrace.storage.sample import fifo
 from headrace.storage.sample.fifo import CLAIMED, Claim
 from headrace.storage.sample.items import Items, join

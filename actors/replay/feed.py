@@ -86,7 +86,7 @@ class Feed:
 
     def _pin(self, slot: Slot) -> None:
         if slot.segment and self._pins:
-            from headrace.storage.tensors import cuda
+            from headrace.storage.columns import cuda
 
             try:
                 cuda.pin(slot.segment)

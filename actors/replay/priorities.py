@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from headrace.actors.replay.client import Client
+from headrace.storage.ring.priorities import masses_of
 from headrace.storage.ring.ring import Ring
-from headrace.storage.ring.tree import masses_of
 from headrace.storage.schema import Array
 from headrace.storage.shm.mutex import BusyError
 from headrace.storage.threads import in_thread, shielded

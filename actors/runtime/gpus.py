@@ -58,7 +58,7 @@ def on_own_card(index: int, factory: Callable[[], T]) -> T:
 
 def on_card(device: str, factory: Callable[[], T]) -> T:
     """Build an actor whose thread has that card as its current one."""
-    from headrace.storage.tensors import cuda
+    from headrace.storage.columns import cuda
 
     with contextlib.suppress(DeviceError):  # Whatever needs the card will name what is wrong.
         cuda.use(device)

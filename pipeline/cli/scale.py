@@ -4,12 +4,12 @@ import asyncio
 
 import headrace as hr
 from headrace.cli.terminal import print_result, stdout_to_stderr
-from headrace.storage import checks, limits
+from headrace.storage import checks
 
 
 def change(name: str, count: int, address: str | None, *, as_json: bool) -> None:
     """Scale the pipeline, and print how many of its collectors run, and how many are pending."""
-    checks.whole("N", count, limit=limits.COLLECTORS)
+    checks.whole("N", count, limit=checks.MAX_COLLECTORS)
     with stdout_to_stderr(as_json):
         stats = asyncio.run(_scale(name, count, address))
     running = sum(actor.role == "collector" for actor in stats.actors)

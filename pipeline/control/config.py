@@ -18,10 +18,10 @@ from headrace.actors.envs.source import EnvSource
 from headrace.actors.options import Acting, Central, PolicyRecipe, Recording, wants_context
 from headrace.actors.policy import onnx
 from headrace.actors.runtime.runtime import Runtime
-from headrace.storage import checks, limits
+from headrace.storage import checks
+from headrace.storage.columns import cuda
 from headrace.storage.errors import DeviceError, OptionError
 from headrace.storage.shm.machine import usable_cpus
-from headrace.storage.tensors import cuda
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ class PipelineConfig:
         checks.instance("reset_options", self.reset_options, (Mapping, type(None)), "a dict")
         checks.optional_callable("postprocess", self.postprocess)
         steps = self.envs_per_collector * self.rollout_length
-        checks.whole("envs_per_collector * rollout_length", steps, limit=limits.ROLLOUT_STEPS)
+        checks.whole("envs_per_collector * rollout_length", steps, limit=checks.MAX_ROLLOUT_STEPS)
         if self.central and self.central.actors > len(self.envs):
             raise OptionError(
                 f"Central(actors={self.central.actors}) is more than the {len(self.envs)} "
@@ -152,10 +152,10 @@ def env_sources(env: Any, num_collectors: int | None, kwargs: Any = None) -> lis
     for name in kwargs:
         checks.instance("A key of env_kwargs", name, str, "a string")
     if num_collectors is not None:
-        num_collectors = checks.whole("num_collectors", num_collectors, limit=limits.COLLECTORS)
+        num_collectors = checks.whole("num_collectors", num_collectors, limit=checks.MAX_COLLECTORS)
     if not isinstance(env, list | tuple):
         return [_source(env, kwargs)] * (num_collectors or 2)
-    checks.whole("len(env)", len(env), 0, limit=limits.COLLECTORS)
+    checks.whole("len(env)", len(env), 0, limit=checks.MAX_COLLECTORS)
     if not env or len(env) != (num_collectors or len(env)):
         raise OptionError(
             f"env lists {len(env)} envs, but it needs one for each collector, and "

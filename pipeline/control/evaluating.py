@@ -14,7 +14,7 @@ from headrace.control.evaluations import Exploration, Order, Outcome
 from headrace.control.lifecycle import inherited
 from headrace.control.weights import checked
 from headrace.stats import Evaluation
-from headrace.storage import checks, limits
+from headrace.storage import checks
 from headrace.storage.errors import DiskError, OptionError
 from headrace.storage.threads import in_thread
 
@@ -79,7 +79,7 @@ async def evaluated(
     checks.one_of("exploration", exploration, ("deterministic", "random"))
     file = None if video is None else Path(checks.path("video", video))
     order = Order(
-        checks.whole("episodes", episodes, limit=limits.EVALUATION_EPISODES),
+        checks.whole("episodes", episodes, limit=checks.MAX_EVALUATION_EPISODES),
         weights,
         envs,
         None if seed is None else checks.whole("seed", seed, 0),

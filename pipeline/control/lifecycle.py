@@ -167,7 +167,7 @@ async def import_tensordict(runtime: Runtime) -> Future[object]:
 
     Actors that share this process would import alongside it, so for them it comes first.
     """
-    imported = start_thread(_import_uncollected, "headrace.storage.tensors.tensordicts")
+    imported = start_thread(_import_uncollected, "headrace.storage.tensordicts")
     if runtime.shares_process:
         await shielded(imported)
     return imported

@@ -40,7 +40,7 @@ from headrace.replay.access import stats_of
 from headrace.stats import ActorInfo, PendingActor, PipelineStats
 from headrace.storage.checkpoint.archive import Archive
 from headrace.storage.checkpoint.extra import Packed
-from headrace.storage.checkpoint.restoration import saved_buffer
+from headrace.storage.checkpoint.restore import saved_buffer
 from headrace.storage.errors import ClosedError, HeadraceError, SchemaError
 from headrace.storage.shm.memory import Segment
 from headrace.storage.shm.notifier import Notifier

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from headrace.replay import checkpoint
-from headrace.storage import limits
+from headrace.storage import checks
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter
 from headrace.storage.checkpoint.extra import Extra, Packed, read_extra
 from headrace.storage.errors import CheckpointError
@@ -43,7 +43,7 @@ class Saved:
                 episodes,
                 list(map(float, saved["returns"])),
                 version,
-                min(writers, limits.WRITERS),
+                min(writers, checks.MAX_WRITERS),
                 checkpoint.read_tensors(archive, saved["weights"]),
                 read_extra(archive, saved["extra"]),
             )

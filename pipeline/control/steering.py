@@ -10,7 +10,7 @@ from headrace.actors.envs.steering import Answer, Request
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError, Failure
 from headrace.actors.runtime.runtime import Runtime
-from headrace.storage import checks, limits
+from headrace.storage import checks
 from headrace.storage.errors import HeadraceError, OptionError, WorkerError
 from headrace.storage.threads import in_thread
 
@@ -40,7 +40,9 @@ class SteeringCalls(ABC):
             OptionError: The pipeline has a list of envs or `max_policy_lag`, or Ray has no room.
             WorkerError: A new collector failed to start. Either way, nothing was changed.
         """
-        await self._scale(checks.whole("num_collectors", num_collectors, limit=limits.COLLECTORS))
+        await self._scale(
+            checks.whole("num_collectors", num_collectors, limit=checks.MAX_COLLECTORS)
+        )
 
     async def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[object]:
         """Call a method of every env, between two of its steps and through its wrappers.

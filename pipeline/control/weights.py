@@ -13,7 +13,7 @@ from headrace.actors.policy.weights import Fields, WeightStore
 from headrace.storage.errors import MissingKeyError, OptionError, SchemaError, missing_key
 from headrace.storage.schema import Array, Field
 from headrace.storage.shm.mutex import BusyError
-from headrace.storage.tensors.arrays import to_array, to_tensor
+from headrace.storage.tensors import to_array, to_tensor
 from headrace.storage.threads import in_thread
 
 _INLINE_BYTES = 16 << 20

@@ -15,6 +15,7 @@ from headrace.replay.batch import Batcher
 from headrace.replay.orders import order_of, priority_update
 from headrace.stats import BufferStats
 from headrace.storage import allocation, checks
+from headrace.storage.columns.cuda import read_in_thread
 from headrace.storage.errors import OptionError
 from headrace.storage.ring import kernels
 from headrace.storage.ring.ring import Ring
@@ -23,7 +24,6 @@ from headrace.storage.sample.items import Items
 from headrace.storage.sample.samplers import Prioritized
 from headrace.storage.schema import PRIORITY_WEIGHT, Arrays, as_wanted
 from headrace.storage.shm.mutex import BusyError
-from headrace.storage.tensors.cuda import read_in_thread
 from headrace.storage.threads import after_fork
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ _QUICK_BYTES = 4 << 20  # Of an index that is checked on the caller's loop.
 
 class Access:
     def __init__(self, client: Client, transform: Transform | None) -> None:
-        from headrace.storage.tensors.tensordicts import as_rows  # See `import_tensordict`.
+        from headrace.storage.tensordicts import as_rows  # See `import_tensordict`.
 
         self.client, self.batcher = client, Batcher(client.config.spec)
         self.sampling, self.writer = Sampling(client), Writer(client)

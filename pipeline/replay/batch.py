@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from headrace.storage.columns import cuda
 from headrace.storage.errors import DeviceError
 from headrace.storage.ring.layout import Spec
 from headrace.storage.sample.items import Items
 from headrace.storage.sample.request import Request
 from headrace.storage.schema import INDEX, Arrays, Schema
-from headrace.storage.tensors import cuda
-from headrace.storage.tensors.agents import with_agent_axes
-from headrace.storage.tensors.arrays import to_tensor
+from headrace.storage.tensors import to_tensor
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
@@ -25,8 +24,9 @@ class Batcher:
     """Makes one process's batches."""
 
     def __init__(self, spec: Spec) -> None:
-        from headrace.storage.tensors.tensordicts import nest  # See `import_tensordict`.
+        from headrace.storage.tensordicts import nest, with_agent_axes  # It loads slowly.
 
+        self._with_agent_axes = with_agent_axes
         self._nest, self._pinned = nest, spec.pin_memory is not False
         self._default = HOST
         if spec.devices and spec.devices[0] != "cpu":
@@ -51,13 +51,13 @@ class Batcher:
             leaves[key] = values.repeat(length).reshape(shape) if length else values
         if device is not HOST:
             batch = self._nest(self._on_gpu(leaves, fields, device), shape, device)
-            return with_agent_axes(batch, tuple(leaves))
+            return self._with_agent_axes(batch, tuple(leaves))
         for key, leaf in leaves.items():
             if type(leaf) is np.ndarray:
                 leaves[key] = (
                     to_tensor(leaf, fields[key]) if key in fields else torch.from_numpy(leaf)
                 )
-        return with_agent_axes(self._nest(leaves, shape), tuple(leaves))
+        return self._with_agent_axes(self._nest(leaves, shape), tuple(leaves))
 
     def _on_gpu(
         self, leaves: dict[Any, Any], fields: Schema, device: torch.device

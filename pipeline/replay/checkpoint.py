@@ -18,16 +18,16 @@ from headrace.actors.replay.client import Client
 from headrace.actors.replay.writing import Writer
 from headrace.actors.runtime.deadline import Deadline
 from headrace.replay.holds import Holds
-from headrace.storage import limits
+from headrace.storage import checks
 from headrace.storage.checkpoint import snapshot
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter, Entry
 from headrace.storage.checkpoint.extra import Packed
-from headrace.storage.checkpoint.restoration import Restoration
+from headrace.storage.checkpoint.restore import Restoration
 from headrace.storage.errors import OptionError, SchemaError
 from headrace.storage.ring.ring import Ring, Write, serials_of
 from headrace.storage.schema import Field, check_fits
 from headrace.storage.shm.mutex import BusyError
-from headrace.storage.tensors.arrays import field_of, to_array, to_tensor
+from headrace.storage.tensors import field_of, to_array, to_tensor
 from headrace.storage.threads import in_thread, shielded, start_thread
 
 T = TypeVar("T")
@@ -125,7 +125,7 @@ async def plan_restore(client: Client, archive: Archive) -> Restoration:
             raise SchemaError(
                 f"The checkpoint {archive.name} has another schema than the buffer: {error}"
             ) from None
-    writers = min(int(plan.saved["streams"]), limits.WRITERS)
+    writers = min(int(plan.saved["streams"]), checks.MAX_WRITERS)
     await client.add(state.WRITERS, max(0, writers - await client.add(state.WRITERS, 0)))
     return plan
 

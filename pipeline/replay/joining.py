@@ -7,7 +7,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from headrace.storage.errors import OptionError, SchemaError, key_name
 from headrace.storage.schema import INDEX, MASK, PRIORITY_WEIGHT, Key
-from headrace.storage.tensors.tensordicts import flatten, nest
+from headrace.storage.tensordicts import flatten, nest
 
 SOURCE: Key = ("source",)
 _ONES = (PRIORITY_WEIGHT, MASK)  # Where only some batches have these, the others' rows count fully.

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from headrace.actors.replay.sampling import Order
-from headrace.storage import checks, limits
+from headrace.storage import checks
 from headrace.storage.errors import OptionError, SchemaError
 from headrace.storage.ring.layout import Spec
 from headrace.storage.sample.episodes import WholeEpisode
@@ -16,7 +16,7 @@ from headrace.storage.sample.n_step import NStep
 from headrace.storage.sample.request import Lookahead
 from headrace.storage.sample.windows import Consecutive, Padded, Window
 from headrace.storage.schema import Array, Key
-from headrace.storage.tensors.arrays import to_array
+from headrace.storage.tensors import to_array
 
 Boundary = Literal["strict", "pad", "cross", "episode"]
 BOUNDARIES = get_args(Boundary)
@@ -33,10 +33,10 @@ def order_of(
     gamma: float | None,
     future: Future | None,
 ) -> Order:
-    count = checks.whole("batch_size", batch_size, limit=limits.BATCH_ROWS)
+    count = checks.whole("batch_size", batch_size, limit=checks.MAX_BATCH_ROWS)
     window = _window(spec, sequence_length, boundary)
     lookaheads: list[Lookahead] = []
-    if (n_step := checks.whole("n_step", n_step, limit=limits.N_STEP)) > 1 and gamma is None:
+    if (n_step := checks.whole("n_step", n_step, limit=checks.MAX_N_STEP)) > 1 and gamma is None:
         raise OptionError(f"n_step={n_step} needs gamma, to discount the rewards.")
     if gamma is not None:
         lookaheads.append(NStep(n_step, checks.number("gamma", gamma, maximum=1)))
@@ -50,7 +50,7 @@ def order_of(
             "sequences, whose other steps would keep their old goals and rewards."
         )
     order = Order(count, window, keys, tuple(lookaheads), device, hindsight)
-    checks.whole("batch_size * sequence_length", order.rows(count), limit=limits.BATCH_ROWS)
+    checks.whole("batch_size * sequence_length", order.rows(count), limit=checks.MAX_BATCH_ROWS)
     return order
 
 
@@ -60,7 +60,7 @@ def _window(spec: Spec, length: int | None, boundary: str) -> Window:
         if boundary != "strict":
             raise OptionError(f"boundary={boundary!r} applies to sequences: pass sequence_length.")
         return Window()
-    length = checks.whole("sequence_length", length, limit=limits.BATCH_ROWS)
+    length = checks.whole("sequence_length", length, limit=checks.MAX_BATCH_ROWS)
     if boundary in ("pad", "episode"):
         return Padded(length) if boundary == "pad" else WholeEpisode(length)
     if length > spec.shard_capacity(0):

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from headrace.actors.runtime.deadline import Deadline
-from headrace.storage.tensors import cuda
+from headrace.storage.columns import cuda
 from headrace.storage.threads import LoopThread, settled
 
 T = TypeVar("T")

@@ -19,8 +19,8 @@ from headrace.actors.replay.sampling import Guard, Order
 from headrace.actors.runtime.deadline import Deadline
 from headrace.replay.access import Access
 from headrace.replay.pace import Pace
+from headrace.storage.columns import cuda
 from headrace.storage.sample.items import Items
-from headrace.storage.tensors import cuda
 from headrace.storage.threads import LoopThread, settled
 
 if TYPE_CHECKING:

@@ -8,6 +8,8 @@ import torch
 
 from headrace.replay.orders import BOUNDARIES, as_array, as_ids, of_sequences
 from headrace.storage import allocation, checks
+from headrace.storage.columns.cuda import read_in_thread
+from headrace.storage.columns.device_rows import DeviceLeaf, settle, stays
 from headrace.storage.errors import OptionError, SchemaError, key_name, missing_key
 from headrace.storage.ring.layout import Layout
 from headrace.storage.ring.rows import Leaf, Rows
@@ -25,9 +27,7 @@ from headrace.storage.schema import (
     Key,
     check_fits,
 )
-from headrace.storage.tensors.arrays import field_of, to_array
-from headrace.storage.tensors.cuda import read_in_thread
-from headrace.storage.tensors.leaves import DeviceLeaf, settle, stays
+from headrace.storage.tensors import field_of, to_array
 
 _EPISODE_KEYS = (DONE, TERMINATED, TRUNCATED, IS_INIT, TRAJ_IDS)
 
@@ -36,7 +36,7 @@ async def update_of(
     layout: Layout, index: Any, data: Any, boundary: str, mask: Any
 ) -> Update | None:
     """None if there is no row to change."""
-    from headrace.storage.tensors.tensordicts import leaves_of  # See `import_tensordict`.
+    from headrace.storage.tensordicts import leaves_of  # See `import_tensordict`.
 
     checks.one_of("boundary", boundary, BOUNDARIES)
     leaves = leaves_of(data)

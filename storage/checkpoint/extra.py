@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from headrace.storage import checks, limits
+from headrace.storage import checks
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter, Entry
 from headrace.storage.errors import OptionError
 from headrace.storage.schema import CARRIERS, DTYPES, Array, Field
-from headrace.storage.tensors.arrays import field_of, to_array, to_tensor
+from headrace.storage.tensors import field_of, to_array, to_tensor
 
 Extra = dict[Any, Any]
 _Path = tuple[object, ...]
@@ -75,15 +75,15 @@ class Packed:
     def _nested(self, holder: Any, path: _Path) -> list[Any]:
         if id(holder) in self._holders:
             raise OptionError(f"{_name(path)} contains itself. Leave out the reference.")
-        if len(path) >= limits.KEY_DEPTH:
+        if len(path) >= checks.MAX_KEY_DEPTH:
             raise OptionError(
-                f"{_name(path[:1])} nests deeper than Headrace's limit of {limits.KEY_DEPTH}."
+                f"{_name(path[:1])} nests deeper than Headrace's limit of {checks.MAX_KEY_DEPTH}."
             )
         self._count += len(holder.keys() if isinstance(holder, Mapping) else holder)
-        if self._count > limits.EXTRA_VALUES:
+        if self._count > checks.MAX_EXTRA_VALUES:
             raise OptionError(
                 f"With {_name(path)}, extra has more values than Headrace's limit of "
-                f"{limits.EXTRA_VALUES:,}. Make long lists into tensors, which count as one."
+                f"{checks.MAX_EXTRA_VALUES:,}. Make long lists into tensors, which count as one."
             )
         self._holders.add(id(holder))
         packed = (self._mapping if isinstance(holder, Mapping) else self._sequence)(holder, path)

@@ -7,8 +7,10 @@ one a field; then a column for each large field; then the pools of frames.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from headrace.storage.errors import SchemaError, key_name, missing_key
+from headrace.storage.ids import RowIds
 from headrace.storage.schema import OBSERVATION, Field, Key, Schema, aligned, under
 
 HEADER_BYTES = 512
@@ -32,10 +34,13 @@ class Spec:
     pin_memory: bool | None = None
     queue: bool = False
 
+    @cached_property
+    def ids(self) -> RowIds:
+        return RowIds(self.shards)
+
     @property
     def shift(self) -> int:
-        """The low bits of a row's id, which hold the shard."""
-        return (self.shards - 1).bit_length()
+        return self.ids.shift
 
     @property
     def may_refuse(self) -> bool:

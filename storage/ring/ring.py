@@ -22,14 +22,14 @@ import numpy as np
 
 from headrace.storage.errors import CapacityError, DiskError, OptionError
 from headrace.storage.ring import kernels
-from headrace.storage.ring.claims import LEASE, Claims
 from headrace.storage.ring.columns import Columns
 from headrace.storage.ring.frames import Frames, Matches
 from headrace.storage.ring.layout import Layout
-from headrace.storage.ring.rewriter import Rewriter
+from headrace.storage.ring.priorities import Tree
+from headrace.storage.ring.queue import LEASE, Claims
 from headrace.storage.ring.rows import Rows
 from headrace.storage.ring.starts import StartIndex
-from headrace.storage.ring.tree import Tree
+from headrace.storage.ring.update import Rewriter
 from headrace.storage.ring.writers import WriteId, Writers
 from headrace.storage.schema import Array
 from headrace.storage.shm.memory import Segment

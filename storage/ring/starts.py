@@ -11,7 +11,7 @@ and else 0. Changes take the priority lock. After a writer's death the index is 
 import numpy as np
 
 from headrace.storage.ring import kernels
-from headrace.storage.ring.tree import Tree
+from headrace.storage.ring.priorities import Tree
 from headrace.storage.schema import Array
 
 _LENGTH, _CROSS = range(2)

@@ -29,7 +29,7 @@ class Gathers:
             if on_device or (to_gpu and self._mappable()):
                 gather = self.on_device(device)
             elif device is not None and not to_gpu:
-                from headrace.storage.tensors.tensordicts import torch_outputs
+                from headrace.storage.tensordicts import torch_outputs
 
                 gather = HostGather(self._layout, self._table, torch_outputs)
             gather = self._made[device] = gather or HostGather(self._layout, self._table)
@@ -43,9 +43,9 @@ class Gathers:
 
     def on_device(self, device: Any) -> Gather | None:
         """A gather that the device runs itself, or None if it can't read the rings in place."""
-        from headrace.storage.tensors import cuda
-        from headrace.storage.tensors.device import DeviceColumns
-        from headrace.storage.tensors.gather import DeviceGather
+        from headrace.storage.columns import cuda
+        from headrace.storage.columns.device import DeviceColumns
+        from headrace.storage.columns.device_gather import DeviceGather
 
         shards = {}
         for shard, ring in self._rings.items():

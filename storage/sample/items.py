@@ -64,7 +64,7 @@ def join(shares: Sequence[Items], order: Array | None = None) -> Items:
 
     def merged(pieces: list[Any]) -> Any:
         if not any(isinstance(piece, np.ndarray) for piece in pieces):
-            from headrace.storage.tensors import words
+            from headrace.storage.columns import words
 
             return words.merge(pieces, targets, len(places))
         pieces = list(map(on_host, pieces))
@@ -81,7 +81,7 @@ def join(shares: Sequence[Items], order: Array | None = None) -> Items:
 def on_host(leaf: Any) -> Array:
     if isinstance(leaf, np.ndarray):
         return leaf
-    from headrace.storage.tensors.arrays import to_array
+    from headrace.storage.tensors import to_array
 
     return to_array(leaf)
 
@@ -94,6 +94,6 @@ def _writable(leaf: Any) -> Any:
 def _take(leaf: Any, places: Array | slice) -> Any:
     if isinstance(leaf, np.ndarray):
         return leaf[places]
-    from headrace.storage.tensors import words
+    from headrace.storage.columns import words
 
     return words.take(leaf, np.arange(len(leaf))[places])

@@ -11,8 +11,8 @@ import numpy as np
 from headrace.storage.errors import missing_key
 from headrace.storage.ring import kernels
 from headrace.storage.ring.layout import Layout
+from headrace.storage.ring.priorities import Tree
 from headrace.storage.ring.ring import Ring, serials_of
-from headrace.storage.ring.tree import Tree
 from headrace.storage.sample.gathers import Gathers
 from headrace.storage.sample.items import on_host
 from headrace.storage.schema import Array, Key, as_key

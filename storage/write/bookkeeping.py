@@ -7,8 +7,8 @@ import numpy as np
 
 from headrace.storage.errors import SchemaError, key_name
 from headrace.storage.ring import kernels
+from headrace.storage.ring.priorities import masses_of
 from headrace.storage.ring.rows import Leaf, Rows
-from headrace.storage.ring.tree import masses_of
 from headrace.storage.schema import (
     ACTION,
     CARRIERS,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.storage import limits
+from headrace.storage import checks
 from tests.faults import outputs, program
 
 # The limit's name, and calls that go past it.
@@ -57,7 +57,7 @@ CALLS = {
     ],
 }
 PAST = {
-    call.format(past=getattr(limits, name) + 1): getattr(limits, name)
+    call.format(past=getattr(checks, f"MAX_{name}") + 1): getattr(checks, f"MAX_{name}")
     for name, calls in CALLS.items()
     for call in calls
 }
@@ -75,12 +75,12 @@ TOO_LARGE = [
 WITHIN = [
     "next(filled.rows(2**28))",
     "(b := buffer(100, sampler=hr.Recent(10**30))).extend(rows), b.sample(1)",
-    f"filled.sample(256, n_step={limits.N_STEP}, gamma=0.5)",
-    f"filled.sample(16, sequence_length=4, n_step={limits.N_STEP}, gamma=0.5)",
-    f"next(filled.batches(1, prefetch={limits.PREFETCH}))",
-    f"(b := buffer(10)).extend(nested({limits.KEY_DEPTH})), b.sample(1)",
+    f"filled.sample(256, n_step={checks.MAX_N_STEP}, gamma=0.5)",
+    f"filled.sample(16, sequence_length=4, n_step={checks.MAX_N_STEP}, gamma=0.5)",
+    f"next(filled.batches(1, prefetch={checks.MAX_PREFETCH}))",
+    f"(b := buffer(10)).extend(nested({checks.MAX_KEY_DEPTH})), b.sample(1)",
     "(b := buffer(10)).extend({(f'a{n}', 'x'): torch.zeros(2) for n in range(2500)}), b.sample(1)",
-    f"next(pipeline(max_policy_lag={limits.POLICY_LAG}).rollouts(timeout=20))",
+    f"next(pipeline(max_policy_lag={checks.MAX_POLICY_LAG}).rollouts(timeout=20))",
     "next(pipeline(total_steps=10**30).rollouts(timeout=20))",
     "next(pipeline(random_steps=10**30, max_restarts=10**30, seed=10**30).rollouts(timeout=20))",
     "next(pipeline(step_timeout=1e300).rollouts(timeout=1e300))",
@@ -160,10 +160,12 @@ def test_a_buffer_goes_on_after_all_those_refusals(results):
 
 def test_every_limit_is_tried_here():
     """No input is refused for WRITERS."""
-    assert {name for name in vars(limits) if name.isupper()} == {*CALLS, "WRITERS"}
+    assert {name[4:] for name in vars(checks) if name[:4] == "MAX_"} == {*CALLS, "WRITERS"}
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_every_limit_is_in_the_manual(name):
     pages = (Path(__file__).parents[2] / "docs/reference").glob("*.md")
-    assert re.search(rf"\b{int(getattr(limits, name)):,}\b", " ".join(p.read_text() for p in pages))
+    assert re.search(
+        rf"\b{int(getattr(checks, 'MAX_' + name)):,}\b", " ".join(p.read_text() for p in pages)
+    )

@@ -27,7 +27,7 @@ from headrace.actors.policy.spec import Interface, Signature
 from headrace.actors.policy.torch_policy import TorchPolicy
 from headrace.storage.errors import HeadraceError, OptionError, key_name
 from headrace.storage.schema import IS_INIT, Array, Arrays
-from headrace.storage.tensors.arrays import field_of, to_array, to_tensor
+from headrace.storage.tensors import field_of, to_array, to_tensor
 
 _AGREEING = 0.98  # The share of rows that must agree. A near tie may fall the other way.
 _NUDGE = 0.01  # How far the second trace's weights are from the first's.

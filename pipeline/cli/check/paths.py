@@ -8,7 +8,7 @@ import torch
 
 import headrace as hr
 from headrace.cli.check.workload import CheckError, Pixels, Policy, verify
-from headrace.storage.tensors import cuda
+from headrace.storage.columns import cuda
 
 _CAPACITY, _BATCH = 512, 32
 _SECONDS = 0.5  # For each speed.

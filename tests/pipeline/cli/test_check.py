@@ -11,7 +11,7 @@ from headrace.cli import main
 from headrace.cli.check import __main__ as worker
 from headrace.cli.check import paths, runner
 from headrace.cli.check.workload import CheckError
-from headrace.storage.tensors import device as device_ring
+from headrace.storage.columns import device as device_ring
 from tests.buffers import use_device_ring
 from tests.cards import cards as cards
 

@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from torch.optim import lr_scheduler
 
 import headrace as hr
-from headrace.storage import limits
+from headrace.storage import checks
 from tests.buffers import buffer, numbered
 from tests.collecting import small, stamping, stamps
 
@@ -105,7 +105,7 @@ REFUSED = {
     r"key of extra\['x'\] must be text or an int, not 0.5": {0.5: 1},
     r"extra\['x'\]\['a'\]\[0\] contains itself": endless,
     "limit of 64": functools.reduce(lambda inner, _: [inner], range(5000), 0),
-    "limit of 1,000,000": [[0] * limits.EXTRA_VALUES],
+    "limit of 1,000,000": [[0] * checks.MAX_EXTRA_VALUES],
     r"extra\['x'\] is a ndarray of object": np.array([None]),
     r"extra\['x'\] is a MaskedArray": np.ma.masked_array([1], [True]),
     r"extra\['x'\].* sparse": torch.ones(2).to_sparse(),

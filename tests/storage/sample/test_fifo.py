@@ -8,7 +8,7 @@ import torch
 
 import headrace as hr
 from headrace.actors.replay import by_queue
-from headrace.storage.ring import claims
+from headrace.storage.ring import queue as claims
 from headrace.storage.sample import fifo
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.windows import Window

@@ -8,6 +8,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from headrace.replay.batch import Batcher
+from headrace.storage.columns import ipc
+from headrace.storage.columns.device import DeviceColumns, allocation_bytes
+from headrace.storage.columns.device_gather import DeviceGather
+from headrace.storage.columns.device_rows import DeviceLeaf
 from headrace.storage.ring.columns import Seat
 from headrace.storage.ring.layout import Layout, Spec
 from headrace.storage.ring.rows import Leaf
@@ -15,10 +19,6 @@ from headrace.storage.sample.items import Items, join
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.windows import Window
 from headrace.storage.schema import REWARD, Field
-from headrace.storage.tensors import ipc
-from headrace.storage.tensors.device import DeviceColumns, allocation_bytes
-from headrace.storage.tensors.gather import DeviceGather
-from headrace.storage.tensors.leaves import DeviceLeaf
 from tests.cards import stand_in_for_cuda
 
 CARDS = ["cuda:0", "cuda:1"]

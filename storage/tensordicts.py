@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, reduce
 from itertools import chain, count, starmap
 from operator import attrgetter, itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -26,14 +26,16 @@ from tensordict import (
 )
 from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ignore[attr-defined]
 
-from headrace.storage import limits
+from headrace.storage import checks
+from headrace.storage.columns.device_rows import DeviceLeaf, settle, stays
 from headrace.storage.errors import SchemaError, key_name, missing_key
 from headrace.storage.ring.columns import Allocate
 from headrace.storage.ring.rows import Leaf, Rows
 from headrace.storage.schema import Arrays, Field, Key, Schema, check_keys
 from headrace.storage.shm.mutex import BusyError
-from headrace.storage.tensors.arrays import field_of, to_array, to_tensor
-from headrace.storage.tensors.leaves import DeviceLeaf, settle, stays
+from headrace.storage.tensors import field_of, to_array, to_tensor
+
+T = TypeVar("T", bound=TensorDictBase)
 
 _LEVEL = attrgetter("_tensordict")
 # The most that is done without `wait`: bytes of one key that are copied, and members of a lazy
@@ -101,6 +103,26 @@ def from_arrays(arrays: Arrays, schema: Schema, shape: Sequence[int]) -> TensorD
     return nest({key: to_tensor(arrays[key], field) for key, field in schema.items()}, shape)
 
 
+def with_agent_axes(data: T, keys: tuple[Key, ...]) -> T:
+    """`data`, whose leaves are `keys`, after setting the batch size of each group in it.
+
+    In TorchRL's layout, the agents' axis is part of their group's batch size.
+    """
+    for name in _groups(keys):
+        levels = [data[at] for at in (name, ("next", name)) if at in data.keys(True)]
+        shapes = {leaf.shape[: data.ndim + 1] for at in levels for leaf in at.values(True, True)}
+        if len(shapes) == 1 and len(shape := shapes.pop()) > data.ndim:
+            for level in levels:
+                level.batch_size = shape
+    return data
+
+
+@lru_cache(64)
+def _groups(keys: tuple[Key, ...]) -> list[str]:
+    acting = dict.fromkeys(key[0] for key in keys if key[1:2] == ("action",))
+    return [name for name in acting if {(name, "mask"), ("next", name, "reward")} & {*keys}]
+
+
 def flatten(data: Any, prefix: Key = (), wait: bool = True) -> dict[Key, torch.Tensor]:
     """The leaves of a TensorDict or a nested mapping, as tensors. Refuses anything else."""
     _check_depth(prefix)
@@ -121,9 +143,10 @@ def flatten(data: Any, prefix: Key = (), wait: bool = True) -> dict[Key, torch.T
 
 
 def _check_depth(prefix: Key) -> None:
-    if len(prefix) >= limits.KEY_DEPTH:
+    if len(prefix) >= checks.MAX_KEY_DEPTH:
         raise SchemaError(
-            f"The keys under {prefix[0]!r} nest deeper than Headrace's limit of {limits.KEY_DEPTH}."
+            f"The keys under {prefix[0]!r} nest deeper than Headrace's limit of "
+            f"{checks.MAX_KEY_DEPTH}."
         )
 
 
@@ -370,7 +393,7 @@ def _columns(members: Sequence[Any], prefix: Key, wait: bool) -> dict[Key, Seque
 
 def _plain_columns(members: Sequence[Any], prefix: Key) -> dict[Key, Sequence[torch.Tensor]] | None:
     """The same with no Python call for each member. None unless all is plain and alike."""
-    if set(map(type, members)) != {TensorDict} or len(prefix) >= limits.KEY_DEPTH:
+    if set(map(type, members)) != {TensorDict} or len(prefix) >= checks.MAX_KEY_DEPTH:
         return None
     levels = list(map(_LEVEL, members))
     if len(set(map(len, levels))) > 1:

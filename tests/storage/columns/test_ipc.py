@@ -9,7 +9,7 @@ import torch
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
 import headrace as hr
-from headrace.storage.tensors import cuda, ipc
+from headrace.storage.columns import cuda, ipc
 from tests.buffers import buffer, numbered
 from tests.cards import cards as cards
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from headrace.storage.columns import cuda
 from headrace.storage.schema import Array, Field
-from headrace.storage.tensors import cuda
 
 WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 

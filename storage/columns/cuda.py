@@ -16,7 +16,7 @@ import torch
 from headrace.storage.errors import DeviceError
 from headrace.storage.schema import Array, Arrays, Key, Schema, aligned
 from headrace.storage.shm.memory import Segment, size
-from headrace.storage.tensors.arrays import to_tensor
+from headrace.storage.tensors import to_tensor
 from headrace.storage.threads import in_thread
 
 T = TypeVar("T")

@@ -14,13 +14,13 @@ from functools import partial
 import numpy as np
 import torch
 
+from headrace.storage.columns import cuda, words
+from headrace.storage.columns.device_rows import DeviceLeaf
 from headrace.storage.ring import kernels
 from headrace.storage.ring.columns import NewFrames, Seat, frames_on_host
 from headrace.storage.ring.layout import Layout, Pool
 from headrace.storage.ring.rows import Leaf
 from headrace.storage.schema import Array, Field, Key, Schema, aligned
-from headrace.storage.tensors import cuda, words
-from headrace.storage.tensors.leaves import DeviceLeaf
 
 
 def allocation_bytes(layout: Layout, shards: int) -> int:

@@ -12,8 +12,8 @@ from torch.nn.utils import prune
 import headrace as hr
 from headrace.control import config
 from headrace.storage import allocation
+from headrace.storage.columns import cuda, ipc
 from headrace.storage.shm.memory import Segment
-from headrace.storage.tensors import cuda, ipc
 from tests.buffers import (
     assert_same,
     assert_whole,

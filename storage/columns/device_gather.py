@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 import torch
 
+from headrace.storage.columns import cuda, words
+from headrace.storage.columns.device import DeviceColumns
 from headrace.storage.ring.layout import Layout
 from headrace.storage.schema import Array, Key
-from headrace.storage.tensors import cuda, words
-from headrace.storage.tensors.device import DeviceColumns
 
 Words = dict[Key, torch.Tensor]
 

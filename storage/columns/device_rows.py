@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from headrace.storage.columns import cuda, words
 from headrace.storage.ring.rows import Leaf
 from headrace.storage.schema import Array, Field
-from headrace.storage.tensors import cuda, words
-from headrace.storage.tensors.arrays import to_array
+from headrace.storage.tensors import to_array
 
 
 class DeviceLeaf(Leaf):

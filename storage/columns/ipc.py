@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
+from headrace.storage.columns import cuda
 from headrace.storage.errors import CapacityError, DeviceError
 from headrace.storage.shm.memory import size
-from headrace.storage.tensors import cuda
 
 _shared: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 

@@ -8,9 +8,9 @@ import torch
 from tensordict import TensorDict, lazy_stack
 
 import headrace as hr
+from headrace.storage.columns import device as device_ring
 from headrace.storage.sample.items import Items, join
 from headrace.storage.schema import DTYPES
-from headrace.storage.tensors import device as device_ring
 from tests.buffers import (
     all_rows,
     assert_same,

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from headrace.storage.columns import cuda
 from headrace.storage.errors import DeviceError
 from headrace.storage.ring.ring import Ring
 from headrace.storage.schema import Field
-from headrace.storage.tensors import cuda
 from tests.buffers import LateStream
 from tests.storage.rings import NEXT, SEEN, WIDE, counting, draw, new_ring, reader_of, steps_in
 

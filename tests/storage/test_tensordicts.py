@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict, lazy_stack
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from headrace.storage.tensors import tensordicts
+from headrace.storage import tensordicts
 from tests.buffers import assert_same, buffer
 
 

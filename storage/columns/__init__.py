@@ -1,0 +1,1 @@
+"""Where a ring keeps its keys' values, and how they are gathered."""
