@@ -5,6 +5,7 @@ cost each of them seconds.
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from headrace.storage.errors import (
@@ -23,7 +24,6 @@ from headrace.storage.errors import (
     StallError,
     WorkerError,
 )
-from headrace.system import require_linux
 
 if TYPE_CHECKING:
     from headrace import sync
@@ -137,6 +137,20 @@ _MODULES = {
     "storage.sample.sampler": ("Sampler",),
     "storage.sample.samplers": ("Prioritized", "Uniform", "WithoutReplacement"),
 }
+
+_DOCKER = "in the Docker image that its Dockerfile builds"
+_ELSEWHERE = {
+    "darwin": f"this is macOS. Run it {_DOCKER}",
+    "win32": f"this is Windows. Run it under WSL 2, or {_DOCKER}",
+}
+
+
+def require_linux() -> None:
+    """Call this before importing anything that only Linux has."""
+    if sys.platform != "linux":
+        advice = _ELSEWHERE.get(sys.platform, f"this is {sys.platform}. Run it {_DOCKER}")
+        raise HeadraceError(f"Headrace needs Linux's shared memory, and {advice}.")
+
 
 if not TYPE_CHECKING:
 

@@ -12,7 +12,7 @@ from headrace.actors.replay.updating import rewrite
 from headrace.control.buffer_service import BufferService
 from headrace.control.lifecycle import inherited
 from headrace.datasets import exporting, loading
-from headrace.iteration import Iteration
+from headrace.prefetch import Iteration
 from headrace.replay import reading
 from headrace.replay.orders import Boundary, row_ids
 from headrace.replay.supply import Supply, supply

@@ -17,7 +17,7 @@ import numpy as np
 from headrace.actors.replay.sampling import Guard, Order
 from headrace.actors.runtime.deadline import Deadline
 from headrace.calls import ReplayCalls, SampleOptions
-from headrace.iteration import Iteration
+from headrace.prefetch import Iteration
 from headrace.replay.access import Access
 from headrace.replay.orders import as_array, priority_update
 from headrace.replay.prefetch import Prefetcher

@@ -24,7 +24,7 @@ from headrace.control.lifecycle import Handle
 from headrace.control.run import Run
 from headrace.control.steering import SteeringCalls
 from headrace.control.weights import as_tensors, publish
-from headrace.iteration import Iteration
+from headrace.prefetch import Iteration
 from headrace.stats import Episode, PipelineStats
 from headrace.storage import checks
 from headrace.storage.checkpoint.extra import Packed

@@ -13,7 +13,7 @@ from headrace.calls import ReplayCalls
 from headrace.control.evaluating import EvaluatingCalls
 from headrace.control.lifecycle import FixedOptions, Handle
 from headrace.control.steering import SteeringCalls
-from headrace.iteration import Iteration
+from headrace.prefetch import Iteration
 from headrace.storage.columns import cuda
 from headrace.storage.threads import background
 

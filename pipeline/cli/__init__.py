@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Sequence
 
+from headrace import require_linux
 from headrace.storage.errors import HeadraceError
-from headrace.system import require_linux
 
 
 def main(argv: Sequence[str] | None = None) -> int:
