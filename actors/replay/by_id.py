@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from headrace.actors.replay.client import Client
-from headrace.actors.replay.nodes import AbsentError, Node
+from headrace.actors.replay.remote import AbsentError, Node
 from headrace.storage.ring.ring import NO_IDS
 from headrace.storage.sample.items import Items
 from headrace.storage.sample.reader import Reader

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any
 
 from headrace.actors.replay.client import Client
-from headrace.actors.replay.nodes import LocalNode, Node
+from headrace.actors.replay.remote import LocalNode, Node
 from headrace.actors.replay.selection import Selection, unless_absent
 from headrace.actors.runtime.deadline import Deadline
 from headrace.storage.errors import OptionError

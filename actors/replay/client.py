@@ -11,10 +11,9 @@ from typing import Any, Self, TypeVar
 
 from headrace.actors.replay import state
 from headrace.actors.replay.coordinator import Coordinator
-from headrace.actors.replay.directory import Directory, Place
-from headrace.actors.replay.keeper import Keeper
-from headrace.actors.replay.nodes import LocalNode, Node, RemoteNode
-from headrace.actors.replay.state import Config, SharedState
+from headrace.actors.replay.owner import StorageOwner
+from headrace.actors.replay.remote import LocalNode, Node, RemoteNode
+from headrace.actors.replay.state import Config, Directory, ShardLocation, SharedState
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError, Failure
 from headrace.actors.runtime.runtime import Actor
@@ -35,8 +34,8 @@ T = TypeVar("T")
 
 CLOSED = Failure(ClosedError, "The buffer is closed.")
 _CATCH_UP = 5.0
-_KEEPER = "the buffer's keeper to answer."
-_GONE = Failure(ClosedError, "The buffer is gone: its program has ended, or its keeper died.")
+_OWNER = "the buffer's storage owner to answer."
+_GONE = Failure(ClosedError, "The buffer is gone: its program ended, or its storage owner died.")
 
 
 class Client:
@@ -53,7 +52,7 @@ class Client:
         config: Config,
         sampler: Sampler,
         coordinator: Actor[Coordinator],
-        keeper: Actor[Keeper],
+        owner: Actor[StorageOwner],
         segment: Segment,
         seeds: random.Random,
     ) -> None:
@@ -65,12 +64,12 @@ class Client:
         )
         self.state = SharedState(config, segment)
         self.limiter, self.notifier = self.state.limiter, self.state.notifier
-        self.directory = Directory(-1, None, (Place(),) * config.spec.shards)
+        self.directory = Directory(-1, None, (ShardLocation(),) * config.spec.shards)
         self.reader: Reader | None = None
         self.rings: dict[int, Ring] = {}
         self.nodes: list[Node] = []
         self.remote: list[int] = []
-        self._keeper = keeper
+        self._owner = owner
         self._behind: set[Future[None]] = set()
         self._ending: Failure | None = None
         self._looked = time.monotonic()
@@ -86,15 +85,15 @@ class Client:
         *,
         own: bool = False,
     ) -> Self:
-        """Connect from `node`. Only the owner's random numbers are the seed's own."""
+        """Connect from `node`. Only the driver's random numbers are the seed's own."""
         try:
             found, number = await coordinator.call(Coordinator.join, node)
-            keeper = found or coordinator
-            segment = Segment.open(await keeper.call(Keeper.shared_state))
+            owner = found or coordinator
+            segment = Segment.open(await owner.call(StorageOwner.shared_state))
         except ConnectionError:
             raise _GONE.error() from None
         seeds = random.Random(seed if seed is None or own else f"{seed}/{number}")
-        client = cls(config, sampler, coordinator, keeper, segment, seeds)
+        client = cls(config, sampler, coordinator, owner, segment, seeds)
         await client.refresh()
         return client
 
@@ -112,7 +111,7 @@ class Client:
         return words[state.EPOCH] == self.directory.epoch and not ended
 
     @property
-    def keeper_alive(self) -> bool:
+    def owner_alive(self) -> bool:
         return self.state.segment.handle.alive()
 
     def check(self) -> None:
@@ -131,7 +130,7 @@ class Client:
             self.detach(ending)
         elif (now := time.monotonic()) - self._looked > 0.25:
             self._looked = now
-            if not self._ending and not self.keeper_alive:
+            if not self._ending and not self.owner_alive:
                 self.detach(ending := ending or _GONE)
         return ending
 
@@ -141,9 +140,9 @@ class Client:
         self.notifier.notify()
 
     async def ask(self, call: Awaitable[T], deadline: Deadline | None = None) -> T:
-        """Await a keeper's answer. If it is gone, raise why the buffer ended."""
+        """Await a storage owner's answer. If it is gone, raise why the buffer ended."""
         try:
-            return await (deadline or Deadline("A call to the buffer")).wait(call, _KEEPER)
+            return await (deadline or Deadline("A call to the buffer")).wait(call, _OWNER)
         except ActorLostError:
             raise (self._ending or self.state.ending or _GONE).error() from None
 
@@ -151,7 +150,7 @@ class Client:
         """Raise if the buffer has closed, and follow any change of the directory."""
         self.check_open()
         while self.state.words[state.EPOCH] > self.directory.epoch:
-            call = self._keeper.call(Keeper.directory, os.getpid(), set(self.rings))
+            call = self._owner.call(StorageOwner.directory, os.getpid(), set(self.rings))
             directory, handles = await self.ask(call, deadline)
             try:
                 reader = await in_thread(self._open, directory, handles)
@@ -168,13 +167,13 @@ class Client:
             return None
         layout = self.reader.layout if self.reader else Layout(self.config.spec, directory.schema)
         rings = {s: allocation.open_ring(layout, s, handle) for s, handle in handles.items()}
-        here = self._keeper.node
+        here = self._owner.node
         kept = {s: ring for s, ring in self.rings.items() if directory.places[s].node == here}
         return Reader(layout, rings | kept, self.sampler, self.seeds)
 
     def _map_nodes(self, directory: Directory | None = None) -> None:
         directory = directory or self.directory
-        elsewhere: dict[str, dict[int, Place]] = {}
+        elsewhere: dict[str, dict[int, ShardLocation]] = {}
         for shard, place in enumerate(directory.places):
             if shard not in self.rings:
                 elsewhere.setdefault(place.node, {})[shard] = place
@@ -242,7 +241,7 @@ class Client:
         """Bring the shared state up to date with the other machines, if there are any."""
         await self.catch_up()
         await self.refresh()
-        if self.remote or self._keeper is not self.coordinator:
+        if self.remote or self._owner is not self.coordinator:
             await self.ask(self.coordinator.call(Coordinator.sync))
 
     async def on_rings(

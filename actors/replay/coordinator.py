@@ -1,6 +1,6 @@
-"""The keeper on the owner's machine.
+"""The storage owner on the driver's machine.
 
-It also fixes the schema, knows where the shards are, starts the other machines' keepers, and
+It also fixes the schema, knows where the shards are, starts the other machines' storage owners, and
 carries counters and statuses between them.
 """
 
@@ -11,9 +11,15 @@ from dataclasses import replace
 from functools import partial
 
 from headrace.actors.replay import rate_limiter, state
-from headrace.actors.replay.directory import Directory, Place, ShardCalls, Stamped
-from headrace.actors.replay.keeper import Keeper, stamped_statuses
-from headrace.actors.replay.state import GENERATION_BITS, Config
+from headrace.actors.replay.owner import StorageOwner, stamped_statuses
+from headrace.actors.replay.state import (
+    GENERATION_BITS,
+    Config,
+    Directory,
+    ShardCalls,
+    ShardLocation,
+    Stamped,
+)
 from headrace.actors.runtime.failure import ActorLostError, Failure
 from headrace.actors.runtime.named import Named
 from headrace.actors.runtime.runtime import Actor, Runtime
@@ -25,50 +31,53 @@ SYNC_PERIOD = 0.02  # Seconds between exchanges with each other machine.
 _SILENT = 3.0  # Seconds without an answer, after which a machine's shards count as empty.
 
 
-class Coordinator(Keeper, Named):
+class Coordinator(StorageOwner, Named):
     """`description` is for programs that connect by name."""
 
     def __init__(self, config: Config, node: str, runtime: Runtime, description: object) -> None:
         super().__init__(config, node)
         self.description = description
         self._runtime = runtime
-        self._keepers: dict[str, Actor[Keeper]] = {}
-        self._totals: dict[Actor[Keeper], Array] = {}
+        self._owners: dict[str, Actor[StorageOwner]] = {}
+        self._totals: dict[Actor[StorageOwner], Array] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._changing = asyncio.Lock()
         self._callers = 0
 
-    async def join(self, node: str) -> tuple[Actor[Keeper] | None, int]:
-        """The keeper on `node`, or None for this one, and a number for the caller."""
+    async def join(self, node: str) -> tuple[Actor[StorageOwner] | None, int]:
+        """The storage owner on `node`, or None for this one, and a number for the caller."""
         self._callers += 1
         number = self._callers
-        if node != self._node and node not in self._keepers:
+        if node != self._node and node not in self._owners:
             async with self._changing:
-                await self._start_keeper(node)
-        return self._keepers.get(node), number
+                await self._start_owner(node)
+        return self._owners.get(node), number
 
-    async def _start_keeper(self, node: str) -> None:
-        if node == self._node or node in self._keepers:
+    async def _start_owner(self, node: str) -> None:
+        if node == self._node or node in self._owners:
             return
-        keeper = await self._runtime.spawn(
-            "keeper", partial(Keeper, self._config, node), node=node, device=self._config.device
+        owner = await self._runtime.spawn(
+            "keeper",
+            partial(StorageOwner, self._config, node),
+            node=node,
+            device=self._config.device,
         )
-        await keeper.call(Keeper.adopt, self._directory)
-        await self._exchange(keeper)
-        self._keepers[node] = keeper
-        self._tasks.append(asyncio.ensure_future(self._follow(keeper)))
+        await owner.call(StorageOwner.adopt, self._directory)
+        await self._exchange(owner)
+        self._owners[node] = owner
+        self._tasks.append(asyncio.ensure_future(self._follow(owner)))
 
     async def place(self, shard: int, actor: Actor[ShardCalls], port: Port | None) -> None:
         """Note a shard's new actor. It gets its old ring if that is on its machine."""
         async with self._changing:
-            await self._start_keeper(actor.node)
+            await self._start_owner(actor.node)
             places = list(self._directory.places)
             old, statuses = places[shard], [status for status, _ in self._statuses().values()]
             first, lost = old.first_serial, old.restarts >= 0 and old.node != actor.node
             if lost:  # Past every serial so far, restored ones too, so that no id is used again.
                 newest = max(first, *(int(status.head) for status in statuses))
                 first = (newest >> GENERATION_BITS) + 1 << GENERATION_BITS
-            places[shard] = Place(actor.node, first, actor, old.restarts + 1, port)
+            places[shard] = ShardLocation(actor.node, first, actor, old.restarts + 1, port)
             await self._publish(replace(self._directory, places=tuple(places)))
             if lost:
                 self._state.words[state.INSERTED_ELSEWHERE] += int(statuses[shard].inserted)
@@ -84,17 +93,17 @@ class Coordinator(Keeper, Named):
         directory = replace(directory, epoch=directory.epoch + 1)
         try:
             await self.reserve(directory)
-            await self._tell_others(lambda keeper: keeper.call(Keeper.reserve, directory))
+            await self._tell_others(lambda owner: owner.call(StorageOwner.reserve, directory))
         except Exception:
             self._reserved = {}
-            await self._tell_others(lambda keeper: keeper.call(Keeper.reserve, self._directory))
+            await self._tell_others(lambda owner: owner.call(StorageOwner.reserve, self._directory))
             raise
-        await self._tell_others(lambda keeper: keeper.call(Keeper.adopt, directory))
+        await self._tell_others(lambda owner: owner.call(StorageOwner.adopt, directory))
         await self.adopt(directory)
         await self.sync()
 
-    async def _tell_others(self, call: Callable[[Actor[Keeper]], Awaitable[None]]) -> None:
-        calls = map(call, self._keepers.values())
+    async def _tell_others(self, call: Callable[[Actor[StorageOwner]], Awaitable[None]]) -> None:
+        calls = map(call, self._owners.values())
         for result in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(result, BaseException) and not isinstance(result, ActorLostError):
                 raise result
@@ -110,8 +119,8 @@ class Coordinator(Keeper, Named):
 
     async def sync(self) -> None:
         """Bring all machines up to date: one round to hear from each, and one to tell them."""
-        for _ in range(2 if self._keepers else 0):
-            calls = [asyncio.wait_for(self._exchange(k), _SILENT) for k in self._keepers.values()]
+        for _ in range(2 if self._owners else 0):
+            calls = [asyncio.wait_for(self._exchange(k), _SILENT) for k in self._owners.values()]
             await asyncio.gather(*calls, return_exceptions=True)
 
     def _statuses(self) -> Stamped:
@@ -119,11 +128,11 @@ class Coordinator(Keeper, Named):
         heard = {shard: (self._state.status(shard), self._state.stamp(shard)) for shard in shards}
         return heard | stamped_statuses(self._rings)
 
-    async def _exchange(self, keeper: Actor[Keeper]) -> None:
+    async def _exchange(self, owner: Actor[StorageOwner]) -> None:
         shared, limiter = self._state, self._state.limiter
-        totals = [limiter.own, *(t for other, t in self._totals.items() if other is not keeper)]
-        self._totals[keeper], statuses = await keeper.call(
-            Keeper.exchange,
+        totals = [limiter.own, *(t for other, t in self._totals.items() if other is not owner)]
+        self._totals[owner], statuses = await owner.call(
+            StorageOwner.exchange,
             {word: shared.words[word] for word in state.COUNTERS},
             shared.ending,
             rate_limiter.combined(totals),
@@ -134,20 +143,20 @@ class Coordinator(Keeper, Named):
             shared.mirror(shard, *stamped)
         shared.notifier.notify()
 
-    async def _follow(self, keeper: Actor[Keeper]) -> None:
+    async def _follow(self, owner: Actor[StorageOwner]) -> None:
         with contextlib.suppress(ActorLostError):
             while True:
                 await asyncio.sleep(SYNC_PERIOD)
                 try:
-                    await asyncio.wait_for(self._exchange(keeper), _SILENT)
+                    await asyncio.wait_for(self._exchange(owner), _SILENT)
                 except TimeoutError:
-                    self._blank(keeper.node)
-        keeper.kill()  # If it was only cut off, its shards must not go on writing to it.
-        self._blank(keeper.node)
-        del self._keepers[keeper.node]
+                    self._blank(owner.node)
+        owner.kill()  # If it was only cut off, its shards must not go on writing to it.
+        self._blank(owner.node)
+        del self._owners[owner.node]
         async with self._changing:
             places = tuple(
-                replace(place, node="", actor=None) if place.node == keeper.node else place
+                replace(place, node="", actor=None) if place.node == owner.node else place
                 for place in self._directory.places
             )
             await self._publish(replace(self._directory, places=places))
@@ -165,6 +174,6 @@ class Coordinator(Keeper, Named):
         await super().close(ending)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_SILENT):
-                await self._tell_others(lambda keeper: keeper.call(Keeper.close, ending))
-        for keeper in self._keepers.values():
-            keeper.kill()
+                await self._tell_others(lambda owner: owner.call(StorageOwner.close, ending))
+        for owner in self._owners.values():
+            owner.kill()

@@ -8,17 +8,17 @@ import numpy as np
 
 from headrace.actors.collect.rollout import FLAGS, HIDDEN, STEP, TRACK, Header
 from headrace.actors.replay.client import Client
-from headrace.actors.replay.directory import EnvShards, Resumption
-from headrace.actors.replay.writing import Writer
+from headrace.actors.replay.state import EnvShards, Resumption
+from headrace.actors.replay.writer import Writer
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.transport.queue import Receiver, Slot
 from headrace.storage import allocation
+from headrace.storage.bookkeeping import Continuity, Prepared
 from headrace.storage.errors import DeviceError
 from headrace.storage.ring.ring import Ring
 from headrace.storage.ring.rows import Rows
 from headrace.storage.ring.writers import WriteId
-from headrace.storage.write.bookkeeping import Continuity, Prepared
 
 _log = logging.getLogger("headrace")
 

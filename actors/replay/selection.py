@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from headrace.actors.replay.client import Client
-from headrace.actors.replay.nodes import AbsentError, Node
+from headrace.actors.replay.remote import AbsentError, Node
 from headrace.storage.sample.items import Items, join
 from headrace.storage.sample.reader import QUICK_BYTES, Reader
 from headrace.storage.sample.request import Request

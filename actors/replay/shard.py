@@ -1,6 +1,6 @@
 """The shard actor: it writes collectors' rollouts, and serves callers on other machines.
 
-It holds no row itself. The keeper does, so a shard that is killed comes back with all of them.
+The storage owner holds the rows, so a shard that is killed comes back with all of them.
 It imports PyTorch only for GPU storage.
 """
 
@@ -11,11 +11,10 @@ from typing import Any
 
 from headrace.actors.replay.client import Client
 from headrace.actors.replay.coordinator import Coordinator
-from headrace.actors.replay.directory import EnvShards, Reply, Resumption, ShardCalls
 from headrace.actors.replay.feed import Feed, stored_position
-from headrace.actors.replay.keeper import stamped_statuses
-from headrace.actors.replay.nodes import LocalNode
-from headrace.actors.replay.state import Config
+from headrace.actors.replay.owner import stamped_statuses
+from headrace.actors.replay.remote import LocalNode
+from headrace.actors.replay.state import Config, EnvShards, Reply, Resumption, ShardCalls
 from headrace.actors.runtime.runtime import Actor, repeatable
 from headrace.actors.transport.direct import Listener, Port
 from headrace.actors.transport.packing import pack
@@ -59,11 +58,11 @@ class Shard(ShardCalls):
         return self._listener.port if self._listener else None
 
     async def heartbeat(self, seconds: int) -> None:
-        """Answer after so long. Raises sooner if the keeper has died, or a feed has broken."""
+        """Answer after so long. Raises sooner if the storage owner or a consumer has died."""
         for _ in range(seconds):
             await asyncio.sleep(1)
-            if not self._client.keeper_alive:
-                raise ClosedError("The keeper of its rows has died.")
+            if not self._client.owner_alive:
+                raise ClosedError("The storage owner of its rows has died.")
             for writer in [writer for writer, feed in self._feeds.items() if feed.done()]:
                 self._feeds.pop(writer).result()
 

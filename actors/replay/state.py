@@ -1,19 +1,24 @@
 """What every process on a machine can see of a buffer without asking anyone.
 
-The machine's keeper owns this state, and copies into it what happens on other machines. Whoever
+The machine's storage owner holds it, and copies into it what happens on other machines. Whoever
 changes something that others may be waiting for notifies them.
 """
 
 import pickle
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.actors.replay import rate_limiter
 from headrace.actors.runtime.failure import Failure
+from headrace.actors.runtime.runtime import Actor
+from headrace.actors.transport.direct import Port
+from headrace.actors.transport.queue import QueueAddress
 from headrace.storage.ring.layout import Spec
 from headrace.storage.ring.ring import Status
-from headrace.storage.schema import Key
+from headrace.storage.schema import Key, Schema
 from headrace.storage.shm.memory import Segment
 from headrace.storage.shm.notifier import Notifier
 
@@ -35,15 +40,77 @@ class Config:
 
     @property
     def device(self) -> str:
-        """The device that the buffer's keepers start on."""
+        """The device that the buffer's storage owners start on."""
         return next((device for device in self.spec.devices if device != "cpu"), "cpu")
+
+
+Stamped = dict[int, tuple[Status, float]]
+"""Shards' statuses, each with the time on its machine's clock."""
+
+EnvShards = tuple[int, ...] | None
+"""A shard for each of a collector's envs. With None, whole episodes are given to the shards."""
+
+
+class Resumption(NamedTuple):
+    """A writer's steps that are stored, and how the last rollout of those was split."""
+
+    position: int
+    env_shards: EnvShards
+
+
+class Reply(NamedTuple):
+    """An operation's result, or why it has to wait, and news of all shards on that machine."""
+
+    result: Any
+    busy: str | None
+    statuses: Stamped
+
+
+class ShardCalls(ABC):
+    """The shard actor, as its callers see it."""
+
+    @abstractmethod
+    async def feed(
+        self, writer: int, source: QueueAddress, env_shards: EnvShards, began: Resumption
+    ) -> int:
+        """Store a collector's rollouts from now on. Returns the writer's steps stored so far."""
+
+    @abstractmethod
+    async def unfeed(self, writer: int) -> int:
+        """Store no more of them. Returns the writer's steps that this machine has had."""
+
+    @abstractmethod
+    async def serve(self, operation: Any, args: tuple[Any, ...]) -> Reply:
+        """Run an operation on all the rings of its machine."""
+
+    @abstractmethod
+    async def serve_packed(self, call: bytes) -> Any:
+        """`serve` for an operation that changes nothing, with both ways packed for speed."""
+
+
+@dataclass(frozen=True)
+class ShardLocation:
+    """Where a shard is. `first_serial` grows when its rows are lost."""
+
+    node: str = ""
+    first_serial: int = 0
+    actor: Actor[ShardCalls] | None = None
+    restarts: int = -1
+    port: Port | None = None
+
+
+@dataclass(frozen=True)
+class Directory:
+    epoch: int
+    schema: Schema | None
+    places: tuple[ShardLocation, ...]
 
 
 class SharedState:
     """`words` holds, by the names above:
 
     ENDED: The length of the Failure that says why the buffer ended, or 0.
-    EPOCH: The number of the keeper's directory.
+    EPOCH: The number of the storage owner's directory.
     UNLINKED: Whether this machine has written steps of which nothing said what follows what.
     FEEDERS: Pipelines that are still collecting into the buffer.
     FINISHED: Whether the pipeline that owns the buffer has finished.

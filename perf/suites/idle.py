@@ -16,7 +16,7 @@ from perf.timing import wait
 
 # Ray refills its pool of spare workers after actors start or end.
 SETTLE = 2.0
-# Two collectors, a shard and the keeper of the machine's shared memory.
+# Two collectors, a shard and the storage owner of the machine's shared memory.
 ACTORS = 4
 
 

@@ -12,16 +12,16 @@ from typing import NamedTuple
 
 from headrace.actors.replay import state
 from headrace.actors.replay.client import Client
-from headrace.actors.replay.directory import EnvShards, Resumption, ShardCalls
+from headrace.actors.replay.state import EnvShards, Resumption, ShardCalls
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.actors.transport.queue import QueueAddress
 from headrace.control import placement
 from headrace.control.feeds import Feed, Placed
-from headrace.control.shards import check_keeper
+from headrace.control.shards import check_owner
+from headrace.storage import bookkeeping
 from headrace.storage.errors import ClosedError, HeadraceError
 from headrace.storage.schema import Schema, check_fits
-from headrace.storage.write import bookkeeping
 
 
 class _Route(NamedTuple):
@@ -138,11 +138,11 @@ class BufferFeed(Feed):
         return not any(place.actor for place in self._client.directory.places)
 
     def check(self) -> None:
-        check_keeper(self._client)
+        check_owner(self._client)
         self._client.check()
 
     async def moved(self) -> Collection[int]:
-        with contextlib.suppress(HeadraceError):  # The keeper's worker says what is wrong.
+        with contextlib.suppress(HeadraceError):  # The storage owner's worker says what is wrong.
             await self._client.refresh()
         self._plan()
         return self._moved

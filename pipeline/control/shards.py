@@ -1,4 +1,4 @@
-"""How a buffer's actors are watched: shards restart without limit, and the keeper not at all."""
+"""How a buffer's actors are watched: shards restart without limit, and storage owners never."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from headrace.storage.sample.sampler import Sampler
 from headrace.storage.threads import in_thread
 
 _HEARTBEAT = 5  # Seconds, at most. Only a hang takes that long to notice.
-_LOOK = 0.5  # Seconds between looks at the keeper.
+_LOOK = 0.5  # Seconds between looks at the storage owner.
 _ATTEMPTS = 5  # Starts in a row that may fail before the buffer does.
 
 _log = logging.getLogger("headrace")
@@ -67,7 +67,7 @@ class ShardWorker(Worker):
         await answered(call, f"shard {self._index}", "answer", limit and limit + wait)
 
     def before_restart(self, failure: Failure, attempt: int) -> str:
-        check_keeper(self._client)
+        check_owner(self._client)
         if attempt >= _ATTEMPTS:
             raise failure.blame(f"Shard {self._index} could not be started again").error()
         self._pause = 0.1 * 2**attempt if attempt else 0.0
@@ -87,21 +87,21 @@ class ShardWorker(Worker):
 
 
 class KeeperWorker(Worker):
-    """Watches the keeper on this machine, and with `check` whatever else can end the buffer."""
+    """Watches this machine's storage owner, and with `check` what else can end the buffer."""
 
     def __init__(self, client: Client, check: Callable[[], None] = lambda: None) -> None:
         self._client, self._check = client, check
 
     async def heartbeat(self) -> None:
         await asyncio.sleep(_LOOK)
-        check_keeper(self._client)
+        check_owner(self._client)
         self._check()
 
 
-def check_keeper(client: Client) -> None:
-    if not client.keeper_alive:
+def check_owner(client: Client) -> None:
+    if not client.owner_alive:
         if ending := client.state.ending:
             raise ending.error()
         raise WorkerError(
-            "The buffer's keeper died: Its process is gone, and the rows on this machine with it."
+            "The buffer's storage owner died, and the rows on this machine are lost with it."
         )

@@ -16,14 +16,14 @@ import numpy as np
 
 from headrace.actors.replay import state
 from headrace.actors.replay.client import Client
-from headrace.actors.replay.writing import Writer
+from headrace.actors.replay.writer import Writer
 from headrace.actors.runtime.deadline import Deadline
 from headrace.datasets import columns
 from headrace.datasets.dataset import Dataset, Reading, chunk_rows, is_observation
 from headrace.datasets.formats import open_dataset
 from headrace.datasets.progress import progress
 from headrace.datasets.worker import Worker
-from headrace.storage import checks
+from headrace.storage import bookkeeping, checks
 from headrace.storage.errors import (
     DatasetError,
     DatasetNotFoundError,
@@ -48,7 +48,6 @@ from headrace.storage.schema import (
     check_fits,
     schema_of,
 )
-from headrace.storage.write import bookkeeping
 
 _KEPT_BYTES = 64 << 20
 _EPISODE_BITS = 36

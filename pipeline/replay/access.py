@@ -9,7 +9,7 @@ import numpy as np
 from headrace.actors.replay import priorities, state
 from headrace.actors.replay.client import Client
 from headrace.actors.replay.sampling import Guard, Order, Sampling
-from headrace.actors.replay.writing import Writer
+from headrace.actors.replay.writer import Writer
 from headrace.actors.runtime.deadline import Deadline
 from headrace.replay.batch import Batcher
 from headrace.replay.orders import order_of, priority_update

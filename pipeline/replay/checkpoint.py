@@ -15,7 +15,7 @@ import torch
 
 from headrace.actors.replay import state
 from headrace.actors.replay.client import Client
-from headrace.actors.replay.writing import Writer
+from headrace.actors.replay.writer import Writer
 from headrace.actors.runtime.deadline import Deadline
 from headrace.replay.holds import Holds
 from headrace.storage import checks

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.storage import bookkeeping
 from headrace.storage.checkpoint import snapshot
 from headrace.storage.checkpoint.archive import Archive
 from headrace.storage.checkpoint.snapshot import Chunk
@@ -19,9 +20,8 @@ from headrace.storage.ring import kernels
 from headrace.storage.ring.layout import Layout, Spec
 from headrace.storage.ring.ring import Write
 from headrace.storage.ring.rows import Rows
+from headrace.storage.router import split, spread
 from headrace.storage.schema import PRIORITY, Array, Arrays, Key
-from headrace.storage.write import bookkeeping
-from headrace.storage.write.router import split, spread
 
 _WRITE_BYTES = 8 << 20
 _COUNTERS = dict.fromkeys(("inserted", "sampled", "streams", "balance", "next_key"), 2**62) | {

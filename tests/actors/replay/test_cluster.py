@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import headrace as hr
-from headrace.actors.replay.nodes import RemoteNode
+from headrace.actors.replay.remote import RemoteNode
 from headrace.replay import pace
 from headrace.storage.sample.future import LaterRow
 from tests.buffers import all_rows, assert_distributed, assert_same, numbered, rollout

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import headrace as hr
-from headrace.actors.replay import nodes as replay_nodes
+from headrace.actors.replay import remote
 from tests.buffers import rollout
 from tests.cluster import add_second_node
 from tests.faults import Constant, counter, every_row, until
@@ -52,7 +52,7 @@ def _rows(first, end):
 
 
 async def test_timeouts_are_kept_while_a_remote_shard_is_stopped(nodes, monkeypatch):
-    monkeypatch.setattr(replay_nodes, "_ANSWER", 1000.0)  # So only the timeout can end a wait.
+    monkeypatch.setattr(remote, "_ANSWER", 1000.0)  # So only the timeout can end a wait.
     async with hr.ReplayBuffer(2000, shards=2, sampler=hr.Prioritized(), seed=0) as buffer:
         await buffer.extend(_rows(0, 1000))
         with _remote_shard_stopped(buffer):
@@ -81,7 +81,7 @@ async def test_a_pass_loses_no_row_while_a_remote_shard_is_stopped(nodes, monkey
                 await buffer.sample(40, timeout=0.2)
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(buffer.sample(40), 0.2)
-            monkeypatch.setattr(replay_nodes, "_ANSWER", 0.5)
+            monkeypatch.setattr(remote, "_ANSWER", 0.5)
             drawn += [await buffer.sample(40) for _ in range(4)]  # This node's rows go first.
             with pytest.raises(hr.StallError, match=r"shards \[1\] to answer"):
                 await buffer.sample(40, timeout=1)

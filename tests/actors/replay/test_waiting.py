@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import headrace as hr
-from headrace.actors.replay import selection, writing
+from headrace.actors.replay import selection, writer
 from headrace.actors.runtime import deadline
 from headrace.storage.ring.ring import Ring
 from headrace.storage.sample import reader
@@ -71,12 +71,12 @@ async def test_the_rate_limit_keeps_its_ratio_with_no_deadlock_at_any_size(ratio
     async with buffer(64, shards=2, samples_per_insert=ratio) as replay:
         await replay.extend(rows, count=False)
         await replay.sample(batch)
-        writer = asyncio.ensure_future(insert())
+        inserting = asyncio.ensure_future(insert())
         for _ in range(max(3, int(4 * ratio * write / batch))):
             await replay.sample(batch, timeout=60)
             stats = await replay.stats()
             assert abs(ratio * (stats.inserted - write) - stats.sampled) <= ratio * write + batch
-        await cancel(writer)
+        await cancel(inserting)
 
 
 async def test_the_side_that_is_ahead_waits_and_says_for_whom():
@@ -181,7 +181,7 @@ async def test_batches_end_when_a_finished_pipelines_credit_is_spent(prefetch):
 
 @each_sampler
 async def test_a_large_write_that_is_cancelled_is_whole_or_absent(sampler, monkeypatch):
-    monkeypatch.setattr(writing, "_QUICK_ROWS", 0)
+    monkeypatch.setattr(writer, "_QUICK_ROWS", 0)
     monkeypatch.setattr(reader, "QUICK_BYTES", 0)
     async with buffer(400, shards=2, sampler=sampler) as replay:
         await replay.extend(numbered(0, 10))
@@ -230,7 +230,7 @@ async def test_a_large_write_leaves_the_loop_and_once_begun_runs_to_its_end(monk
         assert go_on.wait(60), "the write blocked the loop"
         write(*arguments)
 
-    monkeypatch.setattr(writing, "_QUICK_ROWS", 0)
+    monkeypatch.setattr(writer, "_QUICK_ROWS", 0)
     monkeypatch.setattr(Ring, "store", slow_write)
     async with buffer(16) as replay:
         call = asyncio.ensure_future(replay.extend(numbered(0, 10)))

@@ -13,8 +13,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic
 from typing import Any, TypeVar, TypeVarTuple
 
-from headrace.actors.replay.directory import Place, Reply, ShardCalls
-from headrace.actors.replay.state import SharedState
+from headrace.actors.replay.state import Reply, ShardCalls, ShardLocation, SharedState
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.actors.runtime.runtime import Actor
 from headrace.actors.transport.direct import Channel
@@ -81,7 +80,7 @@ class LocalNode(Node):
 class RemoteNode(Node):
     """Calls one of the machine's shard actors, and turns to the next when that one fails."""
 
-    def __init__(self, places: Mapping[int, Place], state: SharedState, turn: int) -> None:
+    def __init__(self, places: Mapping[int, ShardLocation], state: SharedState, turn: int) -> None:
         self.shards, self.places = tuple(places), places
         self._state, self._turn = state, turn
         self._channels = {s: Channel(p.port, f"shard {s}") for s, p in places.items() if p.port}

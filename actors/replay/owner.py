@@ -4,8 +4,7 @@ import time
 from collections.abc import Collection
 
 from headrace.actors.replay import state
-from headrace.actors.replay.directory import Directory, Place, Stamped
-from headrace.actors.replay.state import Config, SharedState
+from headrace.actors.replay.state import Config, Directory, ShardLocation, SharedState, Stamped
 from headrace.actors.runtime.failure import Failure
 from headrace.storage import allocation
 from headrace.storage.allocation import RingHandle
@@ -16,13 +15,13 @@ from headrace.storage.shm.memory import Handle
 from headrace.storage.threads import in_thread
 
 
-class Keeper:
+class StorageOwner:
     """Holds the shared state and the rings of one machine."""
 
     def __init__(self, config: Config, node: str) -> None:
         self._config, self._node = config, node
         self._state = SharedState(config)
-        self._directory = Directory(0, None, (Place(),) * config.spec.shards)
+        self._directory = Directory(0, None, (ShardLocation(),) * config.spec.shards)
         self._rings: dict[int, Ring] = {}
         self._reserved: dict[int, Ring] = {}
 

@@ -17,18 +17,16 @@ from headrace.actors.replay import state
 from headrace.actors.replay.by_queue import check_room
 from headrace.actors.replay.client import Client
 from headrace.actors.runtime.deadline import Deadline
+from headrace.storage import bookkeeping
+from headrace.storage.bookkeeping import Prepared
 from headrace.storage.ring.ring import Ring, Write, write_all
 from headrace.storage.ring.rows import Rows
 from headrace.storage.ring.writers import WriteId
+from headrace.storage.router import EpisodePlacer, QueuePlacer, Route, Router
 from headrace.storage.sample.reader import QUICK_BYTES, Reader
 from headrace.storage.schema import PRIORITY, REWARD, Array, Schema
 from headrace.storage.shm.mutex import BusyError
 from headrace.storage.threads import in_thread, shielded, together
-from headrace.storage.write import bookkeeping
-from headrace.storage.write.bookkeeping import Prepared
-from headrace.storage.write.episodes import EpisodePlacer
-from headrace.storage.write.queue import QueuePlacer
-from headrace.storage.write.router import Route, Router
 
 _QUICK_ROWS = 1 << 17
 _GRACE = 5.0  # Seconds that a cancelled caller waits for the write to stop reading its data.

@@ -1,0 +1,339 @@
+"""Deciding which shard gets which rows, and which row follows which.
+
+Invariant: a row is linked to an earlier one only on its producer's word. A collector numbers each
+env's steps, and only consecutive numbers are linked, so a rollout that was dropped or refused
+leaves a gap. A caller of `extend` gives episode ids, or a time axis.
+
+A *chain* is a run of rows that will be linked: part of an episode, and the same env's next episodes
+while they stay with one shard. Whole episodes go to the emptiest shard. An episode changes shard
+only when it is about to overwrite that shard's rows while others have room. No window crosses that
+cut.
+"""
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace.storage.bookkeeping import Continuity, Prepared
+from headrace.storage.ring import kernels
+from headrace.storage.ring.layout import Spec
+from headrace.storage.ring.ring import NO_IDS, Status, Write
+from headrace.storage.schema import IS_INIT, SKIP, TRAJ_IDS, Array
+
+_ENDED_KEPT = 4096  # Finished episodes that are remembered, in case their name comes again.
+
+
+class _End(NamedTuple):
+    """A chain's latest stored row."""
+
+    shard: int
+    serial: int
+
+
+@dataclass
+class Episodes:
+    """A write's rows grouped by episode, in order of name and then of time.
+
+    Attributes:
+        labels: Each row's episode, as a place in the lists.
+        flags: Each row's bits.
+        named: Whether the names mean the same in other writes.
+        steps: The length of the time axis of `[envs, time]` rows, or 0 for flat ones.
+    """
+
+    labels: Array
+    flags: Array
+    named: bool
+    steps: int
+    firsts: list[int]
+    finals: list[int]
+    sizes: list[int]
+    names: list[int]
+    ended: list[int]
+
+    @classmethod
+    def of(cls, names: Array | None, flags: Array, steps: int) -> "Episodes":
+        count, named = len(flags), names is not None
+        names = np.arange(count) // steps if names is None else names
+        labels, table = np.empty(count, np.int64), np.empty((count, 5), np.int64)
+        found = kernels.split_episodes(names, names.argsort(kind="stable"), flags, labels, table)
+        return cls(labels, flags, named, steps, *table[:found].T.tolist())
+
+
+class Chains(NamedTuple):
+    """Each row's chain; each chain's shard and latest stored row; the episodes that begin here."""
+
+    labels: Array
+    shards: Array
+    last: Array
+    begun: list[int]
+
+
+class EpisodePlacer:
+    """One writer's memory of where its episodes are. `capacity` is one shard's."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._open: dict[int, _End] = {}
+        self._ended: dict[int, _End] = {}
+        self._envs: list[_End | None] = []  # By place on the env axis: an episode that just ended.
+        self._excused: dict[int, int] = {}
+        self._prune_at = _ENDED_KEPT
+
+    def loads(self, statuses: Sequence[Status]) -> list[int]:
+        """The rows that each shard has had, less any lead that evicting or clearing has undone."""
+        if len(statuses) == 1:
+            return [0]
+        sizes = [int(status.size) for status in statuses]
+        loads = [int(s.inserted) + self._excused.get(n, 0) for n, s in enumerate(statuses)]
+        if 0 in sizes:  # After a clear, or a lost machine.
+            loads = sizes
+        floor = max(loads) - max(sizes)
+        loads = [max(load, floor) for load in loads]
+        self._excused = {n: loads[n] - int(s.inserted) for n, s in enumerate(statuses)}
+        return loads
+
+    def place(self, episodes: Episodes, statuses: Sequence[Status]) -> Chains:
+        """Chain a write's episodes to those before them. Call `record` once it is stored."""
+        self._prune(statuses)
+        loads, names = self.loads(statuses), episodes.names
+        chain_of, begun = [-1] * len(names), []
+        ends: list[_End] = []
+        for episode in sorted(range(len(names)), key=episodes.firsts.__getitem__):
+            repeated = episode > 0 and names[episode - 1] == names[episode]
+            if episodes.named and not repeated and (end := self._open.get(names[episode])):
+                chain_of[episode] = len(ends)
+                ends.append(end)
+                loads[end.shard] += episodes.sizes[episode]
+            else:
+                begun.append(episode)
+        # An env stays with its shard unless that is further ahead than this write could even out.
+        rows = len(episodes.labels)
+        slack = rows // len(loads) if 0 < episodes.steps <= rows // len(loads) else 0
+        for episode in begun:
+            before, end = self._predecessor(episodes, episode)
+            chain = -1 if before is None else chain_of[before]
+            end = ends[chain] if chain >= 0 else end
+            if end is None or loads[end.shard] - min(loads) > slack:
+                chain, end = -1, _End(loads.index(min(loads)), -1)
+            if chain < 0:
+                chain = len(ends)
+                ends.append(end)
+            chain_of[episode] = chain
+            loads[end.shard] += episodes.sizes[episode]
+        shards, last = map(np.array, zip(*ends, strict=True))
+        return self.spill(Chains(np.array(chain_of)[episodes.labels], shards, last, begun), loads)
+
+    def _predecessor(self, episodes: Episodes, episode: int) -> tuple[int | None, _End | None]:
+        """The same env's episode before this one: in this write, or else its stored end."""
+        first, name, steps = episodes.firsts[episode], episodes.names[episode], episodes.steps
+        if not steps:
+            if episode and episodes.names[episode - 1] == name:
+                return episode - 1, None
+            return None, self._ended.get(name)
+        if first % steps:
+            return episodes.labels[first - 1] if episodes.flags[first - 1] else None, None
+        same_envs = episodes.named and len(self._envs) * steps == len(episodes.labels)
+        return None, self._envs[first // steps] if same_envs else None
+
+    def spill(self, chains: Chains, loads: list[int]) -> Chains:
+        """Move on the newest rows of each shard that would lead by more than it holds."""
+        if max(loads) - min(loads) <= self._capacity:
+            return chains
+        labels, shards, last, begun = chains
+        for ahead in np.argsort(loads)[::-1].tolist():
+            if (excess := loads[ahead] - min(loads) - self._capacity) <= 0:
+                break
+            moved = np.flatnonzero(shards[labels] == ahead)[-excess:]
+            pieces, count = np.arange(len(moved)) // self._capacity, len(shards)
+            new, places = np.unique(pieces * count + labels[moved], return_inverse=True)
+            targets = np.argsort(loads, kind="stable")[new // count % len(loads)]
+            labels[moved] = count + places
+            shards, last = np.append(shards, targets), np.append(last, np.full(len(new), -1))
+            loads = (loads + np.bincount(targets[places], minlength=len(loads))).tolist()
+            loads[ahead] -= len(moved)
+        return Chains(labels, shards, last, begun)
+
+    def record(self, episodes: Episodes, chains: Chains) -> None:
+        """Remember where the episodes of a write that is now stored end."""
+        steps, final_chains = episodes.steps, chains.labels[episodes.finals]
+        ends = map(_End, chains.shards[final_chains].tolist(), chains.last[final_chains].tolist())
+        self._envs = [None] * (len(episodes.labels) // steps if steps else 0)
+        for name, final, over, end in zip(
+            episodes.names, episodes.finals, episodes.ended, ends, strict=True
+        ):
+            self._open.pop(name, None)
+            self._ended.pop(name, None)
+            if not over:
+                self._open[name] = end
+            elif not steps:
+                self._ended[name] = end
+            elif final % steps == steps - 1:
+                self._envs[final // steps] = end
+
+    def _prune(self, statuses: Sequence[Status]) -> None:
+        if len(self._open) > self._prune_at:
+            kept = self._open.items()
+            self._open = {n: end for n, end in kept if end.serial >= statuses[end.shard].tail}
+            self._prune_at = 2 * len(self._open) + _ENDED_KEPT
+        if len(self._ended) > 2 * _ENDED_KEPT:
+            self._ended = dict(list(self._ended.items())[-_ENDED_KEPT:])
+
+
+class QueuePlacer(EpisodePlacer):
+    """Rows that their shard has no room for go to others, while `may_cut()` says so.
+
+    That cuts their episode's links. Otherwise the write waits until learners have made room.
+    """
+
+    def __init__(self, spec: Spec, may_cut: Callable[[], bool]) -> None:
+        super().__init__(spec.shard_capacity(0))
+        self._capacities = np.array([spec.shard_capacity(shard) for shard in range(spec.shards)])
+        self._may_cut = may_cut
+
+    def loads(self, statuses: Sequence[Status]) -> list[int]:
+        return [int(status.head - status.tail) for status in statuses]
+
+    def spill(self, chains: Chains, loads: list[int]) -> Chains:
+        labels, shards, last, begun = chains
+        room = self._capacities - loads
+        if room.min() >= 0:
+            return chains
+        given = np.bincount(shards[labels], minlength=len(room))
+        if room.sum() < 0 and (given > self._capacities).any():
+            room = self._capacities - given  # It will wait, so only make it a write that can fit.
+        elif room.sum() < 0 or not self._may_cut():
+            return chains
+        full = np.flatnonzero(room < 0)
+        moved = np.concatenate([np.flatnonzero(shards[labels] == s)[room[s] :] for s in full])
+        order = np.argsort(-room, kind="stable")
+        targets = order[
+            np.searchsorted(room[order].clip(0).cumsum(), np.arange(len(moved)), "right")
+        ]
+        new, places = np.unique(targets * len(shards) + labels[moved], return_inverse=True)
+        labels[moved] = len(shards) + places
+        shards, last = np.append(shards, new // len(shards)), np.append(last, np.full(len(new), -1))
+        return Chains(labels, shards, last, begun)
+
+
+class Route(NamedTuple):
+    """A write for each shard, in their order, and what to call once all are stored."""
+
+    writes: dict[int, Write]
+    record: Callable[[], object] = lambda: None
+
+
+class Router:
+    """One writer's router. Routing changes nothing that it remembers; `Route.record` does.
+
+    Args:
+        placer: What gives episodes their shards.
+        env_shards: A shard for each of a collector's envs. Without it, episodes are placed whole.
+    """
+
+    def __init__(self, placer: EpisodePlacer, env_shards: Sequence[int] | None = None) -> None:
+        self._placer = placer
+        self._env_shards = env_shards
+        self._rows_of: tuple[int, dict[int, Array]] = 0, {}  # For a rollout of that many rows.
+        self._expected = self._last = NO_IDS  # By track: its next step, and its latest serial.
+        # Ids that are filled in are negative, so that they meet no collector's and no dataset's.
+        self._next_id = -(secrets.randbits(62) + 1)
+
+    def route(self, data: Prepared, statuses: Sequence[Status]) -> Route:
+        """Split rows among the shards, and fill in the blanks."""
+        if data.continuity is not None:
+            return self._rollout(data, data.continuity, statuses)
+        if data.episode_ids is None and not data.rows.timed:
+            count = len(data.rows)
+            self._fill_ids(data, np.arange(count), count)
+            return Route(split(data, spread(count, self._placer.loads(statuses)), NO_IDS, NO_IDS))
+        episodes = Episodes.of(data.episode_ids, data.flags, data.rows.grid[1] * data.rows.timed)
+        chains = self._placer.place(episodes, statuses)
+        self._fill_ids(data, episodes.labels, len(episodes.names))
+        if chains.begun and IS_INIT in data.blanks:
+            data.rows.leaves[IS_INIT].flat()[[episodes.firsts[e] for e in chains.begun]] = True
+        shards = chains.shards[chains.labels] if len(statuses) > 1 else None
+        writes = split(data, shards, chains.labels, chains.last)
+        if not episodes.named:
+            return Route(writes)
+        return Route(writes, lambda: self._placer.record(episodes, chains))
+
+    def _rollout(self, given: Prepared, stated: Continuity, statuses: Sequence[Status]) -> Route:
+        data = Prepared(given.rows, given.flags.copy(), masses=given.masses)
+        unseen = np.full(max(0, int(stated.tracks.max()) + 1 - len(self._last)), -1)
+        expected, last = np.append(self._expected, unseen), np.append(self._last, unseen)
+        kernels.mark_gaps(stated.tracks, stated.steps, data.flags, expected)
+        if self._env_shards:
+            route = Route(self._by_env(data, self._env_shards, stated.tracks, last))
+        else:
+            route = self._by_episode(data, stated.tracks, statuses)
+
+        def record() -> None:
+            self._expected, self._last = expected, last
+            route.record()
+
+        return Route(route.writes, record)
+
+    def _by_env(
+        self, data: Prepared, env_shards: Sequence[int], tracks: Array, last: Array
+    ) -> dict[int, Write]:
+        if self._rows_of[0] != len(data.rows):
+            owners = np.resize(env_shards, len(data.rows))
+            rows = {shard: np.flatnonzero(owners == shard) for shard in sorted(set(env_shards))}
+            self._rows_of = len(data.rows), rows
+        selects = self._rows_of[1]
+        if data.flags.max() >= SKIP:
+            selects = {shard: rows[data.flags[rows] < SKIP] for shard, rows in selects.items()}
+        return {s: _some(data, rows, tracks, last) for s, rows in selects.items() if len(rows)}
+
+    def _by_episode(self, data: Prepared, tracks: Array, statuses: Sequence[Status]) -> Route:
+        if not len(kept := np.flatnonzero(data.flags < SKIP)):
+            return Route({})
+        episodes = Episodes.of(tracks[kept], data.flags[kept], 0)
+        chains = self._placer.place(episodes, statuses)
+        shards, labels = np.full((2, len(data.rows)), -1)
+        shards[kept], labels[kept] = chains.shards[chains.labels], chains.labels
+        writes = split(data, shards, labels, chains.last)
+        return Route(writes, lambda: self._placer.record(episodes, chains))
+
+    def _fill_ids(self, data: Prepared, labels: Array, count: int) -> None:
+        if TRAJ_IDS in data.blanks:
+            data.rows.leaves[TRAJ_IDS].flat()[:] = self._next_id - labels
+            self._next_id -= count
+
+
+def spread(count: int, loads: Sequence[int]) -> Array | None:
+    """A shard for each of `count` rows, as if each in turn went to the emptiest. None for one."""
+    if len(loads) == 1:
+        return None
+    order = np.argsort(loads, kind="stable")
+    turns, level = [], min(loads)
+    for width in range(1, len(loads) + 1):
+        rounds = -(-count // width)
+        if width < len(loads):
+            rounds = min(rounds, loads[order[width]] - level)
+        turns.append(np.tile(order[:width], rounds)[:count])
+        count, level = count - len(turns[-1]), level + rounds
+    return np.concatenate(turns)
+
+
+def split(data: Prepared, shards: Array | None, chains: Array, last: Array) -> dict[int, Write]:
+    """One write for each shard named in `shards`, by row; None names shard 0 for all."""
+    if shards is None:
+        whole = Write(data.rows, np.arange(len(data.rows)), data.flags, chains, last, data.masses)
+        return {0: whole}
+    return {
+        shard: _some(data, (shards == shard).nonzero()[0], chains, last)
+        for shard in np.unique(shards).tolist()
+        if shard >= 0
+    }
+
+
+def _some(data: Prepared, select: Array, chains: Array, last: Array) -> Write:
+    """The write of some rows. `chains` is by row."""
+    masses = None if data.masses is None else data.masses[select]
+    chains = chains[select] if len(chains) else chains
+    return Write(data.rows, select, data.flags[select], chains, last, masses)

@@ -1,1 +1,0 @@
-"""Which rows go to which shard, and which row follows which."""
