@@ -81,7 +81,9 @@ def test_public_calls_say_what_they_return(module):
         ("format-2/ppo-box", "PPO", 3, -866.1),
     ],
 )
-def test_a_released_run_folder_evaluates_and_resumes(name, learner, updates, score, tmp_path, capfd):
+def test_a_released_run_folder_evaluates_and_resumes(
+    name, learner, updates, score, tmp_path, capfd
+):
     folder = shutil.copytree(RELEASE / name, tmp_path / "run")
 
     def command(*words):

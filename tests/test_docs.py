@@ -1,90 +1,17 @@
 """The manual's programs run, and its links lead somewhere."""
 
-import asyncio
-import functools
 import re
-import runpy
-import shlex
-import sys
-from pathlib import Path
 
 import pytest
-import torch
 
-import headrace as hr
-from headrace import cli
+from tests.manual import BLOCK, MANUAL, PAGES, ROOT, as_param, blocks_in, name_of, run_page
 
-ROOT = Path(__file__).parent.parent
-MANUAL = sorted(ROOT.glob("docs/**/*.md"))
-PAGES = sorted([*ROOT.glob("*.md"), *MANUAL, ROOT / "perf/README.md"])
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
-BRIEF_RUN = ["--runtime=inline", "--total-steps=64", "--eval-episodes=1"]
+RUNNABLE = {name_of(page): blocks for page in PAGES if (blocks := blocks_in(page.read_text()))}
 
 
-def name_of(page):
-    return str(page.relative_to(ROOT))
-
-
-def programs_in(page):
-    return [code for language, code in BLOCK.findall(page.read_text()) if language == "python"]
-
-
-def commands_in(script):
-    lines = [shlex.split(line, comments=True) for line in script.replace("\\\n", "").splitlines()]
-    return [words[1:] for words in lines if words[:1] == ["headrace"]]
-
-
-def pages_to_run():
-    for page in PAGES:
-        programs = "".join(programs_in(page))
-        if programs or re.search("^headrace ", page.read_text(), re.M):
-            marks = [pytest.mark.cuda] if "cuda" in programs else []
-            yield pytest.param(page, id=name_of(page), marks=marks)
-
-
-@pytest.fixture
-def made(page, request, monkeypatch):
-    """The pipelines and buffers that the page makes. They run inline unless Ray is its point."""
-    on_ray = page == ROOT / "README.md" or re.search(
-        r"hr\.Ray\(|import ray|connect\(", "".join(programs_in(page))
-    )
-    if on_ray:
-        request.getfixturevalue("ray_runtime")
-    services, default = [], None if on_ray else hr.Inline()
-
-    def noting(original):
-        @functools.wraps(original)
-        def construct(self, *args, runtime=None, **options):
-            original(self, *args, runtime=runtime or default, **options)
-            services.append(self)
-
-        return construct
-
-    for kind in (hr.Pipeline, hr.ReplayBuffer):
-        monkeypatch.setattr(kind, "__init__", noting(kind.__init__))
-    return services
-
-
-@pytest.mark.parametrize("page", list(pages_to_run()))
-def test_a_pages_programs_and_commands_run(page, made, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    with torch.random.fork_rng():
-        for language, code in BLOCK.findall(page.read_text()):
-            if file := re.match(r"# (\w+\.\w+)\n", code):
-                Path(file[1]).write_text(code)
-                monkeypatch.setitem(sys.modules, Path(file[1]).stem, None)  # Forget it afterwards.
-                del sys.modules[Path(file[1]).stem]
-            elif language == "python":
-                Path("program.py").write_text(code)
-                runpy.run_path("program.py", run_name="__main__")
-            elif language == "sh":
-                for words in commands_in(code):
-                    # The other commands wait for a signal or a peer, so only their flags are read.
-                    assert cli.main(words + (BRIEF_RUN if words[0] == "run" else ["--help"])) == 0
-    for service in made:
-        with pytest.raises(hr.ClosedError):  # The program left nothing open.
-            asyncio.run(service.sample(1, timeout=0))
+@pytest.mark.parametrize(("name", "blocks"), [as_param(*page) for page in RUNNABLE.items()])
+def test_a_pages_programs_and_commands_run(name, blocks, request):
+    run_page(name, blocks, request)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
