@@ -11,7 +11,8 @@ from headrace.actors.replay.sampling import Guard
 from headrace.actors.replay.updating import rewrite
 from headrace.control.buffer_service import BufferService
 from headrace.control.lifecycle import inherited
-from headrace.datasets import exporting, loading
+from headrace.datasets.export import export
+from headrace.datasets.load import load
 from headrace.prefetch import Iteration
 from headrace.replay import reading
 from headrace.replay.orders import Boundary, row_ids
@@ -261,7 +262,7 @@ class ReplayCalls(ABC):
         """
         file = checks.path("path", path)
         client = (await self._replay("load")[0].ready()).client
-        return await loading.load(client, file, keys, max_episode_steps)
+        return await load(client, file, keys, max_episode_steps)
 
     async def export(self, path: str | os.PathLike[str], *, env: Any = None) -> int:
         """Write the episodes as a Minari dataset, while writers go on. Returns how many rows.
@@ -277,4 +278,4 @@ class ReplayCalls(ABC):
         """
         folder = checks.path("path", path)
         client = (await self._replay("export")[0].ready()).client
-        return await exporting.export(client, folder, env)
+        return await export(client, folder, env)

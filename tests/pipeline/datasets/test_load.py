@@ -14,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import headrace as hr
-from headrace.datasets import d4rl, dataset, files, loading
+from headrace.datasets import d4rl, dataset, files
+from headrace.datasets import load as loading
 from tests.buffers import assert_same, buffer, frames, use_device_ring
 from tests.datasets import (
     IDS,

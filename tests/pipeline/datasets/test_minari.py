@@ -14,7 +14,8 @@ import torch
 from gymnasium import spaces
 
 import headrace as hr
-from headrace.datasets import dataset, exporting
+from headrace.datasets import dataset
+from headrace.datasets import export as exporting
 from headrace.datasets.minari import leaves
 from headrace.datasets.minari_writer import MinariWriter
 from tests.buffers import assert_same, buffer, steps
