@@ -3,12 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, SupportsFloat
+from typing import Any, ClassVar, SupportsFloat
 
+from tensordict import TensorDict
 from torch import Tensor, nn
-
-if TYPE_CHECKING:
-    from tensordict import TensorDict
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Learner(nn.Module, ABC):
     progress: float = 0.0
 
     @abstractmethod
-    def learn(self, batch: "TensorDict") -> Mapping[str, SupportsFloat] | None:
+    def learn(self, batch: TensorDict) -> Mapping[str, SupportsFloat] | None:
         """Learn from one batch or rollout, and return figures to log.
 
         For `--prioritized`, set `batch["td_error"]`. Its size becomes each row's priority. A

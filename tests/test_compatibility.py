@@ -22,7 +22,20 @@ RELEASE = Path(__file__).with_name("release")
 
 # The deliberate breaks: the released page, its text, what the upgrade step makes of that text, and
 # words of that step in the changelog.
-UPGRADES = []
+UPGRADES = [
+    (
+        "docs/how-to/train-from-the-shell.md",
+        "import make_learner",
+        "import DQN",
+        "make_learner` is gone",
+    ),
+    (
+        "docs/how-to/train-from-the-shell.md",
+        "make_learner(env.observation_space, env.action_space)",
+        "DQN(env.observation_space, env.action_space, DQN.Settings())",
+        "DQN.Settings())",
+    ),
+]
 
 
 def released_pages():

@@ -16,6 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     try:
         from headrace.cli import app
-    except KeyboardInterrupt:  # From here on, typer does the same.
+
+        return app.main(list(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
         return 130
-    return app.main(argv)

@@ -11,11 +11,10 @@ from typing import Any, Generic, TypeVar
 from torch.utils.tensorboard import SummaryWriter
 
 import headrace as hr
-from headrace.cli.config import expand
+from headrace.cli.config import expand, to_toml
 from headrace.cli.factories import ATARI_FRAMES, EnvFactory
-from headrace.cli.folder import RunFolder, checkpoint_to_resume
+from headrace.cli.folder import RunFolder, checkpoint_to_resume, replacing
 from headrace.cli.options import RunOptions, ServeOptions, env_arguments
-from headrace.cli.progress import Progress
 from headrace.cli.terminal import (
     Interruption,
     Result,
@@ -24,14 +23,14 @@ from headrace.cli.terminal import (
     print_result,
     stdout_to_stderr,
 )
-from headrace.cli.view import REFRESH_INTERVAL, display
+from headrace.cli.view import REFRESH_INTERVAL, Progress, display
 
-ItsOptions = TypeVar("ItsOptions", RunOptions, ServeOptions)
+Options = TypeVar("Options", RunOptions, ServeOptions)
 
 _COMPILE: dict[str, Any] = {"none": False, "onnx": "onnx", "torch": True}
 
 
-class Command(ABC, Generic[ItsOptions]):
+class Command(ABC, Generic[Options]):
     """One launch. `execute` calls `prepare`, starts the pipeline, runs `work`, then `save`."""
 
     name: str
@@ -41,8 +40,9 @@ class Command(ABC, Generic[ItsOptions]):
     folder: RunFolder | None = None
     _eager_on_cpu = False
 
-    def __init__(self, options: ItsOptions) -> None:
-        self.options: ItsOptions = options
+    def __init__(self, options: Options) -> None:
+        self.options: Options = options
+        self.record = vars(options)  # What goes to `config.toml`.
         self.cwd = Path.cwd()  # Before any of the user's code can change it.
         self.make_env = EnvFactory(options.env, str(self.cwd), env_arguments(options.env_kwargs))
         # The command's own envs and network are made as if in a lone collector.
@@ -52,7 +52,7 @@ class Command(ABC, Generic[ItsOptions]):
 
     @abstractmethod
     def prepare(self) -> None:
-        """Try the user's env and policy before an actor starts. Set `pipe`, `title`, `folder`."""
+        """Make the user's env and policy, and set `pipe`, `title` and `folder`."""
 
     @abstractmethod
     async def work(self) -> None:
@@ -111,7 +111,8 @@ class Command(ABC, Generic[ItsOptions]):
     def begin(self) -> None:
         """Write the first files, now that the options have proved to work."""
         if self.folder:
-            self.folder.save_options(self.options)
+            with replacing(self.folder.config) as file:
+                file.write(to_toml(self.record).encode())
             self._events = SummaryWriter(str(self.folder.path), flush_secs=10)
             self.undo.callback(self._events.close)
 
@@ -125,7 +126,7 @@ class Command(ABC, Generic[ItsOptions]):
             if self._events and value is not None:
                 self._events.add_scalar(tag, value, steps)
 
-    def build_buffer(self, min_size: int, samples_per_insert: float | None) -> hr.ReplayBuffer:
+    def build_buffer(self, min_size: int) -> hr.ReplayBuffer:
         options = self.options
         stacks_frames = self.make_env.is_atari and options.compact is not False
         frame_stack = options.frame_stack or (ATARI_FRAMES if stacks_frames else 1)
@@ -136,7 +137,7 @@ class Command(ABC, Generic[ItsOptions]):
             sampler=prioritized if options.prioritized else hr.Uniform(),
             min_size=min_size,
             seed=options.seed,
-            samples_per_insert=samples_per_insert,
+            samples_per_insert=options.samples_per_insert,
             device=options.buffer_device,
             directory=options.buffer_directory and self.cwd / expand(options.buffer_directory),
             compact=frame_stack > 1 if options.compact is None else options.compact,
@@ -151,6 +152,8 @@ class Command(ABC, Generic[ItsOptions]):
         return hr.Pipeline(
             self.make_env,
             num_collectors=options.num_collectors,
+            envs_per_collector=options.envs_per_collector,
+            rollout_length=options.rollout_length,
             inference=options.inference,
             total_steps=options.total_steps,
             seed=options.seed,

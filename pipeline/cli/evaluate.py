@@ -2,53 +2,56 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import statistics
 from pathlib import Path
 
 import torch
 
 import headrace as hr
-from headrace.cli.config import expand, saved_in
+from headrace.cli.config import Given, expand, saved_in
 from headrace.cli.factories import EnvFactory, longest_episode, spaces_of
 from headrace.cli.folder import RunFolder, load_weights
 from headrace.cli.learner import build
-from headrace.cli.options import RunOptions, env_arguments
-from headrace.cli.snapshots import snapshot_with
-from headrace.cli.terminal import Result
+from headrace.cli.options import EvalOptions, RunOptions, env_arguments
+from headrace.cli.terminal import Result, log_to_stderr, print_result, stdout_to_stderr
+from headrace.learners.state import copy_policy
 
 
-def score(run_dir: str, episodes: int, seed: int | None, video: str | None, last: bool) -> Result:
+def evaluate(options: EvalOptions) -> None:
     """Play greedy episodes in this process, on the CPU. The run's folder is only read."""
-    cwd = Path.cwd()
-    saved = RunOptions(**saved_in(RunOptions, run_dir, "evaluate"))
-    options = dataclasses.replace(saved, device="cpu")
-    folder = RunFolder(run_dir, cwd)
-    path = folder.policy if last else folder.best_or_last
-    if not path.exists():
-        raise hr.OptionError(f"Can't evaluate {run_dir}: it holds no policy yet.")
-    weights, file = load_weights(path), None if video is None else cwd / expand(video)
+    with log_to_stderr(options.verbose), stdout_to_stderr(options.json):
+        result = _score(options)
+    print_result(result, as_json=options.json)
 
-    torch.set_num_threads(options.threads)
-    torch.manual_seed(options.seed)
-    make_env = EnvFactory(options.env, str(cwd), env_arguments(options.env_kwargs))
-    with contextlib.closing(make_env(hr.Context(0, 1, options.seed))) as env:
-        learner, max_steps = build(options, *spaces_of(env), cwd).learner, longest_episode(env)
-    greedy = snapshot_with(learner, weights).greedy
+
+def _score(options: EvalOptions) -> Result:
+    cwd = Path.cwd()
+    given = saved_in(RunOptions, options.run_dir, "evaluate") | Given({"device": "cpu"})
+    run, folder = RunOptions(**given.options), RunFolder(options.run_dir, cwd)
+    path = folder.policy if options.last else folder.best_or_last
+    if not path.exists():
+        raise hr.OptionError(f"Can't evaluate {options.run_dir}: it holds no policy yet.")
+    weights = load_weights(path)
+
+    torch.set_num_threads(run.threads)
+    torch.manual_seed(run.seed)
+    make_env = EnvFactory(run.env, str(cwd), env_arguments(run.env_kwargs))
+    with contextlib.closing(make_env(hr.Context(0, 1, run.seed))) as env:
+        learner, max_steps = build(given, *spaces_of(env), cwd).learner, longest_episode(env)
     played = asyncio.run(
         hr.evaluate(
             make_env,
             learner.policy,
-            episodes,
-            weights=greedy,
-            seed=seed,
+            options.episodes,
+            weights=copy_policy(learner, weights).greedy,
+            seed=options.seed,
             max_steps=max_steps,
-            video=file,
+            video=options.video and cwd / expand(options.video),
         )
     )
     returns, mean = played.returns, played.mean_return
     return {
-        "env": options.env,
+        "env": run.env,
         "policy": str(folder.shown / path.name),
         "episodes": len(returns),
         "mean_return": mean,
@@ -56,5 +59,5 @@ def score(run_dir: str, episodes: int, seed: int | None, video: str | None, last
         "min_return": min(returns),
         "max_return": max(returns),
         "mean_length": statistics.fmean(played.lengths),
-        "video": video,
+        "video": options.video,
     }

@@ -5,18 +5,21 @@ import errno
 import fcntl
 import io
 import itertools
+import json
+import math
 import re
 import shutil
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 
 from headrace import CheckpointError, DiskError, OptionError
-from headrace.cli.config import SAVED_CONFIG, expand, to_toml
-from headrace.cli.options import Options
+from headrace.cli.config import SAVED_CONFIG, expand
+from headrace.cli.options import PipelineOptions
+from headrace.cli.terminal import note
 
 
 class RunFolder:
@@ -30,18 +33,57 @@ class RunFolder:
     def __init__(self, name: str, cwd: Path) -> None:
         self.shown = expand(name)
         self.path = cwd / self.shown
+        self.config = self.path / SAVED_CONFIG
         self.checkpoint = self.path / "checkpoint"
         self.policy = self.path / "policy.pt"
         self.best = self.path / "best.pt"
         self.best_record = self.path / "best.json"
 
-    def save_options(self, options: Options) -> None:
-        (self.path / SAVED_CONFIG).write_text(to_toml(options), encoding="utf-8")
-
     @property
     def best_or_last(self) -> Path:
-        """The folder of a run that was never evaluated, or of version 0.1.0, has no best policy."""
+        """The folder of a run that was never evaluated, or of format 1, has no best policy."""
         return self.best if self.best.exists() else self.policy
+
+
+class BestPolicy:
+    """Keeps `best.pt`, and in `best.json` its return and the `task` that it was measured on.
+
+    Attributes:
+        mean_return: None until a policy has been scored on this task.
+        unscored: A resumed run's policy that has no such score. Offer it first, and
+            replace no policy until then.
+    """
+
+    def __init__(self, folder: RunFolder, task: dict[str, Any], resumed: RunFolder | None) -> None:
+        self._folder, self._task = folder, task
+        self.mean_return: float | None = None
+        self.unscored: dict[str, torch.Tensor] | None = None
+        if resumed is None or not (path := resumed.best_or_last).exists():
+            return
+        try:
+            self.unscored = weights = load_weights(path)
+        except CheckpointError as error:
+            note(f"{error} The run goes on from its checkpoint, and will write a new one.")
+            return
+        try:
+            record = json.loads(resumed.best_record.read_bytes())
+            score, same = (float(record["return"]), int(record["steps"])), record["task"] == task
+        except (OSError, ValueError, KeyError, TypeError):
+            return
+        if same and path == resumed.best:
+            self.offer(weights, *score)
+
+    def offer(self, weights: Mapping[str, torch.Tensor], mean_return: float, steps: int) -> None:
+        """Keep these weights, unless earlier ones scored higher."""
+        self.unscored = None
+        beaten = self.mean_return is not None and mean_return < self.mean_return
+        if beaten or math.isnan(mean_return):
+            return
+        self.mean_return = mean_return
+        save_weights(weights, self._folder.best)
+        record = {"return": mean_return, "steps": steps, "task": self._task}
+        with replacing(self._folder.best_record) as file:
+            file.write(json.dumps(record).encode())
 
 
 @contextlib.contextmanager
@@ -71,7 +113,7 @@ def load_weights(path: Path) -> dict[str, torch.Tensor]:
     return weights
 
 
-def checkpoint_to_resume(options: Options, cwd: Path) -> Path | None:
+def checkpoint_to_resume(options: PipelineOptions, cwd: Path) -> Path | None:
     """The checkpoint in the `--resume` folder, if one is named."""
     if options.resume is None:
         return None
@@ -82,11 +124,12 @@ def checkpoint_to_resume(options: Options, cwd: Path) -> Path | None:
 
 
 @contextlib.contextmanager
-def own_folder(run_dir: str | None, options: Options, cwd: Path) -> Iterator[RunFolder]:
-    """Make `run_dir`, or a new folder under `runs`, and keep other runs out of it meanwhile.
+def own_folder(options: PipelineOptions, cwd: Path) -> Iterator[RunFolder]:
+    """Make `--run-dir`, or a new folder under `runs`, and keep other runs out of it meanwhile.
 
     Another run's checkpoint is never replaced.
     """
+    run_dir = options.run_dir
     try:
         folder = RunFolder(run_dir or _claim_name(options.env, cwd), cwd)
         folder.path.mkdir(parents=True, exist_ok=True)

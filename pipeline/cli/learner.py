@@ -1,7 +1,8 @@
-"""The learner that the options name: found, given its settings, built and tried."""
+"""Builds the learner that the options name, with its settings."""
 
 import dataclasses
 import inspect
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,76 +13,58 @@ from torch import nn
 
 import headrace as hr
 from headrace import OptionError
+from headrace.cli.config import Given, checked, hints_of
 from headrace.cli.factories import PolicyFactory, find, users_code
-from headrace.cli.options import BUFFER, TUNED, Given, RunOptions, ServeOptions, check, options_of
-from headrace.cli.settings import check_declared, check_required, convert, types_of
-from headrace.cli.trial import try_learner
-from headrace.learners import BUILT_IN, default_for
+from headrace.cli.options import BufferOptions, RunOptions, ServeOptions
+from headrace.learners import BUILT_IN, default_for, migration
 
-_OPTIONS = options_of(RunOptions)
-
-
-@dataclass(frozen=True)
-class Rollouts:
-    """What every run reads from a learner's settings, and its defaults for those it lacks."""
-
-    envs_per_collector: int = 8
-    rollout_length: int = 32
-
-
-@dataclass(frozen=True)
-class Replay(Rollouts):
-    """The same for a learner that samples a buffer."""
-
-    batch_size: int = 128
-    samples_per_insert: float = 8.0
-    random_steps: int = 1_000
+_OPTIONS = hints_of(RunOptions)
+# Options that only a learner with a buffer uses, unless it declares them as settings.
+_REPLAY = ("batch_size", "samples_per_insert", "random_steps", *hints_of(BufferOptions))
+# Options whose default a learner changes by declaring a setting of that name.
+_SHARED = ("envs_per_collector", "rollout_length", *_REPLAY[:3])
 
 
 @dataclass(frozen=True)
 class Built:
-    """A learner, how to feed it, and the options with its settings' final types."""
+    """A learner, the run's final options, and all that `config.toml` records of both."""
 
     learner: hr.Learner
-    feeding: Rollouts
     options: RunOptions
+    record: dict[str, Any]
 
 
-def build(
-    options: RunOptions, observations: gym.Space[Any], actions: gym.Space[Any], cwd: Path
-) -> Built:
+def build(given: Given, observations: gym.Space[Any], actions: gym.Space[Any], cwd: Path) -> Built:
     """Make the learner for an env with these spaces.
 
     Raises:
-        OptionError: It can't be made, lacks something, or doesn't suit the env or the options.
+        OptionError: It can't be made, or doesn't suit the env or the options.
     """
+    options = RunOptions(**given.options)
     name = options.learner or default_for(actions)
     kind = _find_class(name, cwd)
-    feeding = Rollouts if kind.on_policy else Replay
-    kinds = types_of(kind.Settings)
-    own = convert(options.settings, types_of(feeding) | kinds, _OPTIONS, kind.__name__)
-    tuned = {key: value for key in TUNED if (value := getattr(options, key)) is not None}
-    _check_names(kind.__name__, kinds, tuned.keys() - types_of(feeding).keys())
-    check_required(kind.Settings, own | tuned, kind.__name__)
+    hints = hints_of(kind.Settings)
+    values = _settings(kind, hints, given)
     _check_device(options.device)
-    if kind.on_policy:
-        _refuse_buffer_options(kind.__name__, options)
 
     offered: dict[str, Any] = {"observation_space": observations, "action_space": actions}
     if options.policy is not None:
         offered["network"] = _network(kind, options, observations, actions, cwd)
     with users_code(str(cwd), f"learner {name!r} for actions of {actions}"):
-        settings = kind.Settings(**{k: v for k, v in (own | tuned).items() if k in kinds})
-        offered |= {"settings": settings, "device": options.device}
+        offered |= {"settings": kind.Settings(**values), "device": options.device}
         learner = kind(**_arguments(kind, offered)).to(options.device)
-    try_learner(learner, observations, actions, options.device)
+    if not isinstance(getattr(learner, "policy", None), nn.Module):
+        raise OptionError(f"{kind.__name__} must set self.policy to the module that acts.")
 
-    sizes = {key: getattr(settings, key) for key in types_of(feeding) if key in kinds}
-    sizes |= {key: value for key, value in tuned.items() if key in types_of(feeding)}
-    for key, value in sizes.items():
-        check(_OPTIONS[key], value)
-    typed = {key: Given(value) for key, value in own.items()}
-    return Built(learner, feeding(**sizes), dataclasses.replace(options, settings=typed))
+    settings = {key: getattr(offered["settings"], key) for key in hints}
+    shared = {key: checked(key, _OPTIONS[key], settings[key]) for key in _SHARED if key in settings}
+    unused = [key for key in _REPLAY if kind.on_policy and key not in settings]
+    for key in unused:
+        if getattr(options, key) != getattr(RunOptions, key):
+            raise OptionError(f"{kind.__name__} is on-policy and has no buffer, so no {key}.")
+    options = dataclasses.replace(options, learner=name, **shared)
+    used = {key: value for key, value in vars(options).items() if key not in unused}
+    return Built(learner, options, used | settings)
 
 
 def _find_class(name: str, cwd: Path) -> type[hr.Learner]:
@@ -93,13 +76,46 @@ def _find_class(name: str, cwd: Path) -> type[hr.Learner]:
         kind = find(name)
     if not (isinstance(kind, type) and issubclass(kind, hr.Learner)):
         raise OptionError(f"The learner {name!r} must be a subclass of hr.Learner.")
-    if missing := sorted(kind.__abstractmethods__):
-        raise OptionError(f"The learner {name!r} lacks a method: {', '.join(missing)}.")
-    check_declared(kind.Settings, kind.__name__)
+    _check_settings_class(kind.Settings, kind.__name__)
     return kind
 
 
-def _parameters(kind: type[hr.Learner]) -> set[str]:
+def _check_settings_class(settings: type, learner: str) -> None:
+    """Refuse a class that would silently lose a setting, or a new default for one."""
+    own, annotated = vars(settings), inspect.get_annotations(settings)
+    if not dataclasses.is_dataclass(settings) or (annotated and "__dataclass_fields__" not in own):
+        raise OptionError(f"{learner}.Settings must be a dataclass. Put @dataclass above it.")
+    reserved = {*_OPTIONS, *hints_of(ServeOptions), "help"} - set(_SHARED)
+    for name in (field.name for field in dataclasses.fields(settings)):
+        if name in reserved:
+            raise OptionError(
+                f"{learner}'s setting {name} has the name of one of Headrace's own options, so no "
+                "flag could reach it. Rename it."
+            )
+        if name in own and name not in annotated and not hasattr(own[name], "__get__"):
+            raise OptionError(
+                f"{learner}.Settings gives {name} no type, so its dataclass would ignore the new "
+                f"default. Write {name}: {type(own[name]).__name__} = {own[name]!r}."
+            )
+
+
+def _settings(kind: type[hr.Learner], hints: dict[str, Any], given: Given) -> dict[str, Any]:
+    """The arguments for the learner's `Settings`."""
+    pinned: dict[str, Any] = {}
+    if given.old_format:
+        pinned = migration.defaults_of(kind)
+        gone = migration.removed_settings(kind)
+        keys = {key: entry for key, entry in given.keys.items() if key not in gone}
+        given = dataclasses.replace(given, keys=keys)
+    try:
+        own = given.settings(hints, [*_OPTIONS, *hints])
+    except OptionError as error:
+        names = ", ".join(hints) or "none"
+        raise OptionError(f"{error} The settings of {kind.__name__} are: {names}.") from None
+    return pinned | own | {key: given.options[key] for key in given.options.keys() & hints}
+
+
+def _parameters(kind: type[hr.Learner]) -> Collection[str]:
     """The constructor's names, and those of base classes that its `**kwargs` can pass on."""
     names: set[str] = set()
     for base in kind.__mro__:
@@ -121,23 +137,6 @@ def _arguments(kind: type[hr.Learner], offered: dict[str, Any]) -> dict[str, Any
             "device and, with --policy, network."
         ) from None
     return taken
-
-
-def _check_names(learner: str, settings: dict[str, Any], needed: set[str]) -> None:
-    if absent := sorted(needed - settings.keys()):
-        raise OptionError(f"{learner} has no setting {absent[0]}, so that option would do nothing.")
-    reserved = {*_OPTIONS, *options_of(ServeOptions), "config", "help"} - set(TUNED)
-    if taken := sorted(settings.keys() & reserved):
-        raise OptionError(
-            f"{learner}'s setting {taken[0]} has the name of one of Headrace's own options, so no "
-            "flag could reach it. Rename it."
-        )
-
-
-def _refuse_buffer_options(learner: str, options: RunOptions) -> None:
-    for name, field in _OPTIONS.items():
-        if field.metadata["group"] == BUFFER and getattr(options, name) != field.default:
-            raise OptionError(f"{learner} is on-policy and has no buffer, so it can't use {name}.")
 
 
 def _check_device(device: str) -> None:

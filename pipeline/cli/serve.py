@@ -25,15 +25,13 @@ class Serve(Command[ServeOptions]):
             factory(self.context)
         self.pipe = self.build_pipeline(
             policy_factory=factory,
-            buffer=self.build_buffer(options.min_size, options.samples_per_insert),
-            envs_per_collector=options.envs_per_collector,
-            rollout_length=options.rollout_length,
+            buffer=self.build_buffer(options.min_size),
             random_steps=options.random_steps,
             max_policy_lag=options.max_policy_lag,
         )
         self.title = f"Serving {options.env} as {options.name}"
         if options.run_dir:
-            self.folder = self.undo.enter_context(own_folder(options.run_dir, options, self.cwd))
+            self.folder = self.undo.enter_context(own_folder(options, self.cwd))
 
     async def work(self) -> None:
         await self.pipe.join()

@@ -1,4 +1,4 @@
-"""`headrace status`: a look at another program's pipeline."""
+"""`headrace status` and `headrace scale`, which attach to another program's pipeline."""
 
 import asyncio
 import contextlib
@@ -7,17 +7,18 @@ import dataclasses
 from rich.console import Console
 
 import headrace as hr
-from headrace.cli.progress import Progress
+from headrace.cli.options import ScaleOptions, StatusOptions
 from headrace.cli.terminal import Result, print_result, stdout_to_stderr
-from headrace.cli.view import REFRESH_INTERVAL, display, line, panel
+from headrace.cli.view import REFRESH_INTERVAL, Progress, display, line, panel
 
 _MEASURED_SECONDS = 1.0
 
 
-def show(name: str, address: str | None, *, watch: bool, as_json: bool) -> None:
+def status(options: StatusOptions) -> None:
     """Print the state of the pipeline or buffer with this name."""
+    name, watch, as_json = options.name, options.watch, options.json
     with stdout_to_stderr(as_json):
-        seen = asyncio.run(_observe(name, address, watch))
+        seen = asyncio.run(_observe(name, options.address, watch))
     if isinstance(seen, hr.BufferStats):
         print_result({"name": name, **dataclasses.asdict(seen)}, as_json=as_json)
     elif as_json:
@@ -28,6 +29,24 @@ def show(name: str, address: str | None, *, watch: bool, as_json: bool) -> None:
             console.print(panel(name, seen, console.width))
         else:
             print(f"{name}  {seen.stats.state}  {line(seen)}")
+
+
+def scale(options: ScaleOptions) -> None:
+    """Scale the pipeline, and print how many of its collectors run, and how many are pending."""
+    name = options.name
+    with stdout_to_stderr(options.json):
+        stats = asyncio.run(_scale(name, options.num_collectors, options.address))
+    running = sum(actor.role == "collector" for actor in stats.actors)
+    pending = sum(actor.role == "collector" for actor in stats.pending)
+    print_result({"name": name, "collectors": running, "pending": pending}, as_json=options.json)
+
+
+async def _scale(name: str, count: int, address: str | None) -> hr.PipelineStats:
+    async with await hr.connect(name, address=address) as attached:
+        if isinstance(attached, hr.ReplayBuffer):
+            raise hr.OptionError(f"{name!r} is a buffer, which has no collectors. Name a pipeline.")
+        await attached.scale(count)
+        return await attached.stats()
 
 
 async def _observe(name: str, address: str | None, watch: bool) -> Progress | hr.BufferStats:

@@ -1,4 +1,4 @@
-"""A command's contract with the shell: streams, signals, error messages and exit status."""
+"""A command's contract with the shell: its streams and signals."""
 
 import asyncio
 import contextlib
@@ -9,11 +9,6 @@ import signal
 import sys
 from collections.abc import Coroutine, Iterator, Mapping
 from typing import Any, TypeVar
-
-import typer
-
-from headrace import HeadraceError, OptionError, WorkerError
-from headrace.actors.runtime.failure import Failure
 
 Result = Mapping[str, Any]
 T = TypeVar("T")
@@ -75,21 +70,6 @@ def print_result(result: Result, *, as_json: bool) -> None:
 def note(message: str) -> None:
     """Tell the user something, as plain text on standard error."""
     print(message, file=sys.stderr, flush=True)
-
-
-@contextlib.contextmanager
-def plain_errors(*, verbose: bool | None) -> Iterator[None]:
-    """End an expected failure with its message alone: status 2 for bad input, otherwise 1."""
-    try:
-        yield
-    except (HeadraceError, OSError) as error:
-        if verbose:
-            raise
-        if isinstance(error, WorkerError):  # Its text holds the actor's traceback.
-            note(f"Error: {Failure.of(error).message}\n--verbose shows the traceback.")
-        else:
-            note(f"Error: {error}")
-        raise typer.Exit(2 if isinstance(error, OptionError) else 1) from None
 
 
 @contextlib.contextmanager

@@ -9,20 +9,20 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from headrace import OptionError
-from headrace.learners.networks import check_network, default_network, is_greedy
-from headrace.learners.novelty import Novelty
-from headrace.learners.observations import Observations
-from headrace.learners.off_policy import OffPolicyLearner, Settings, descend, td_loss, td_target
+from headrace.learners.networks import Observations, check_network, default_network, is_greedy
+from headrace.learners.off_policy import (
+    OffPolicyLearner,
+    OffPolicySettings,
+    descend,
+    td_loss,
+    td_target,
+)
 from headrace.storage import checks
 
 
 @dataclass(frozen=True)
-class DQNSettings(Settings):
-    """Epsilon falls from 1 to `final_epsilon` over `exploration_updates` updates.
-
-    `novelty` is the bonus for a new observation, as a multiple of the mean size of a reward. It
-    makes an agent leave its valley where every step costs the same.
-    """
+class DQNSettings(OffPolicySettings):
+    """Epsilon falls from 1 to `final_epsilon` over `exploration_updates` updates."""
 
     learning_rate: float = 2e-3
     tau: float = 0.03
@@ -32,12 +32,10 @@ class DQNSettings(Settings):
     random_steps: int = 1_000
     envs_per_collector: int = 8
     rollout_length: int = 32
-    novelty: float = 6.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.number("final_epsilon", self.final_epsilon, maximum=1)
-        checks.number("novelty", self.novelty)
         checks.whole("exploration_updates", self.exploration_updates)
 
 
@@ -106,11 +104,10 @@ class DQN(OffPolicyLearner):
         check_network(network, observation_space, [actions], "each action's value", device)
 
         self.policy = EpsilonGreedy(network, int(action_space.start)).to(device)
-        self.novelty = Novelty(observation_space, settings.samples_per_insert).to(device)
         self._add_target(network)
         self._optimizer = self._add_optimizer(network.parameters())
 
-    def update(self, batch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+    def learn(self, batch: TensorDictBase) -> dict[str, Tensor]:
         network = self.policy.network
         observation, following = self._observations(batch)
         action = batch["action"].long().unsqueeze(1) - self.policy.first_action
@@ -118,11 +115,6 @@ class DQN(OffPolicyLearner):
         with torch.no_grad():
             best = network(following).argmax(dim=1, keepdim=True)
             target = td_target(batch, self.target(following).gather(1, best).squeeze(1))
-            target += (
-                self.settings.novelty
-                * batch["next", "reward"].abs().mean()
-                * self.novelty(following)
-            )
         error = network(observation).gather(1, action).squeeze(1) - target
         loss = td_loss(batch, error)
         descend(self._optimizer, loss)
@@ -130,5 +122,5 @@ class DQN(OffPolicyLearner):
         self._end_update()
         decayed = 1 - int(self.updates) / self.settings.exploration_updates
         self.policy.epsilon.fill_(max(decayed, self.settings.final_epsilon))
-        metrics = {"loss": loss.detach(), "value": target.mean(), "epsilon": self.policy.epsilon}
-        return error.detach().abs(), metrics
+        batch["td_error"] = error.detach().abs()
+        return {"loss": loss.detach(), "value": target.mean(), "epsilon": self.policy.epsilon}

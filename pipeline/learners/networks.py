@@ -1,4 +1,4 @@
-"""Networks that fit an observation space."""
+"""Networks that fit an observation space, and observations in the form that they take."""
 
 import math
 from collections.abc import Sequence
@@ -7,16 +7,38 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space, spaces
+from gymnasium.vector.utils import batch_space
 from tensordict.nn import InteractionType
 from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
 import headrace as hr
 from headrace import OptionError
-from headrace.learners.observations import Observations, examples
+
+# A batch: a tensor, or for Dict and Tuple spaces a dict, tuple or TensorDict of batches.
+Observations = Any
 
 _SMALLEST_IMAGE = 36  # The convolutions of `Pixels` leave nothing of a smaller side.
 _WIDEST_RANGE = 1e4  # Envs declare wider bounds to mean "unbounded".
+
+
+def from_envs(value: Any, device: str) -> Observations:
+    """Convert a vector env's observations."""
+    if isinstance(value, dict):
+        return {key: from_envs(field, device) for key, field in value.items()}
+    if isinstance(value, tuple):
+        return tuple(from_envs(field, device) for field in value)
+    dtype = torch.float32 if value.dtype == np.float64 else None
+    return torch.tensor(value, dtype=dtype, device=device)
+
+
+def from_batch(space: Space[Any], value: Any) -> Observations:
+    """Unpack a sampled observation, whose fields nest as TensorDicts."""
+    if isinstance(space, spaces.Dict):
+        return {key: from_batch(space[key], value[key]) for key in space}
+    if isinstance(space, spaces.Tuple):
+        return tuple(from_batch(field, value[str(i)]) for i, field in enumerate(space))
+    return value
 
 
 def is_greedy() -> bool:
@@ -169,7 +191,7 @@ def check_network(
     network.to(device).eval()
     try:
         with torch.no_grad():
-            outputs = network(examples(space, 3, device))
+            outputs = network(from_envs(batch_space(space, 3).sample(), device))
     except Exception as error:
         raise OptionError(f"The policy fails on observations of {space}: {error!r}") from error
     shape = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__

@@ -1,7 +1,6 @@
 """What DQN and SAC share: their settings, a target network, and the steps of an update."""
 
 import copy
-from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +11,12 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 import headrace as hr
-from headrace.learners.observations import Observations, from_batch
+from headrace.learners.networks import Observations, from_batch
 from headrace.storage import checks
 
 
 @dataclass(frozen=True)
-class Settings:
+class OffPolicySettings:
     """An update's settings. Each learner adds its own, and defaults for the pipeline's options.
 
     Attributes:
@@ -37,6 +36,10 @@ class Settings:
     tau: float = 0.01
 
     def __post_init__(self) -> None:
+        checks.number("learning_rate", self.learning_rate, zero=False, maximum=1_000)
+        checks.number("gamma", self.gamma, maximum=1)
+        checks.whole("n_step", self.n_step, limit=100_000)
+        checks.whole("hidden_size", self.hidden_size, limit=32_768)
         checks.number("tau", self.tau, maximum=1)
 
 
@@ -45,23 +48,15 @@ class OffPolicyLearner(hr.Learner):
 
     updates: Tensor
 
-    def __init__(self, observation_space: Space[Any], settings: Settings, device: str) -> None:
+    def __init__(
+        self, observation_space: Space[Any], settings: OffPolicySettings, device: str
+    ) -> None:
         super().__init__()
         self.observation_space = observation_space
         self.settings = settings
         self.device = torch.device(device)
         self.optimizers: list[torch.optim.Optimizer] = []
         self.register_buffer("updates", torch.tensor(0))
-
-    @abstractmethod
-    def update(self, batch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """Take one gradient step. Returns each row's absolute TD error, and metrics to log."""
-
-    def learn(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        error, metrics = self.update(batch)
-        if "priority_weight" in batch:
-            batch["td_error"] = error
-        return metrics
 
     def sample_options(self) -> dict[str, float]:
         return {"n_step": self.settings.n_step, "gamma": self.settings.gamma}

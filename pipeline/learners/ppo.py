@@ -11,12 +11,13 @@ from torch import Tensor, nn
 import headrace as hr
 from headrace.learners.distributions import distribution_for
 from headrace.learners.networks import (
+    Observations,
     check_network,
+    from_batch,
     is_greedy,
     normalization,
     tanh_network,
 )
-from headrace.learners.observations import Observations, from_batch
 from headrace.storage import checks
 
 
@@ -49,6 +50,9 @@ class PPOSettings:
     def __post_init__(self) -> None:
         for name in ("clip", "max_grad_norm", "epochs", "initial_std"):
             checks.number(name, getattr(self, name), zero=False)
+        checks.number("learning_rate", self.learning_rate, zero=False, maximum=1_000)
+        checks.number("gamma", self.gamma, maximum=1)
+        checks.whole("hidden_size", self.hidden_size, limit=32_768)
         checks.number("gae_lambda", self.gae_lambda, maximum=1)
         checks.number("entropy_weight", self.entropy_weight)
 

@@ -10,14 +10,26 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from headrace import OptionError
-from headrace.learners.networks import check_network, default_network, encoder, is_greedy, mlp
-from headrace.learners.observations import Observations
-from headrace.learners.off_policy import OffPolicyLearner, Settings, descend, td_loss, td_target
+from headrace.learners.networks import (
+    Observations,
+    check_network,
+    default_network,
+    encoder,
+    is_greedy,
+    mlp,
+)
+from headrace.learners.off_policy import (
+    OffPolicyLearner,
+    OffPolicySettings,
+    descend,
+    td_loss,
+    td_target,
+)
 from headrace.storage import checks
 
 
 @dataclass(frozen=True)
-class SACSettings(Settings):
+class SACSettings(OffPolicySettings):
     """`initial_alpha` is the entropy's weight at the start."""
 
     initial_alpha: float = 0.2
@@ -126,7 +138,7 @@ class SAC(OffPolicyLearner):
         self._critic_optimizer = self._add_optimizer(self.critics.parameters())
         self._actor_optimizer = self._add_optimizer([*trainable, self.log_alpha])
 
-    def update(self, batch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+    def learn(self, batch: TensorDictBase) -> dict[str, Tensor]:
         observation, following = self._observations(batch)
         alpha = self.log_alpha.detach().exp()
 
@@ -145,5 +157,5 @@ class SAC(OffPolicyLearner):
         descend(self._actor_optimizer, actor_loss + alpha_loss)
 
         self._end_update()
-        metrics = {"loss": critic_loss.detach(), "value": target.mean(), "entropy": entropy}
-        return error.detach().abs().mean(dim=0), metrics
+        batch["td_error"] = error.detach().abs().mean(dim=0)
+        return {"loss": critic_loss.detach(), "value": target.mean(), "entropy": entropy}

@@ -1,15 +1,52 @@
-"""A learner's whole state, in the form that a checkpoint's `extra` takes."""
+"""A learner's state for a checkpoint, and copies of its policy to evaluate and to save."""
 
-from collections import defaultdict
+import copy
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from headrace import CheckpointError
+from headrace import CheckpointError, OptionError
 from headrace.learner import Learner
+from headrace.storage.checkpoint.extra import Packed
+
+
+@dataclass(frozen=True)
+class PolicyCopy:
+    """`greedy` is for `evaluate`, and `saved` is the part that goes to a file."""
+
+    greedy: dict[str, Tensor]
+    saved: dict[str, Tensor]
+
+
+def copy_policy(learner: Learner, saved: Mapping[str, Tensor] | None = None) -> PolicyCopy:
+    """The policy's weights on the CPU, with those of a file if given. The learner stays as it is.
+
+    Raises:
+        CheckpointError: The file's weights are another network's.
+    """
+    module = learner.policy_to_save()
+    if saved is None:
+        return PolicyCopy(_copy(learner.policy) | dict(learner.greedy_weights()), _copy(module))
+    own = copy.deepcopy(module.state_dict())
+    try:
+        module.load_state_dict(saved)
+        return copy_policy(learner)
+    except (RuntimeError, TypeError) as error:
+        raise CheckpointError(f"The saved policy is of another network. {error}") from None
+    finally:
+        module.load_state_dict(own)
+
+
+def check_savable(learner: Learner) -> None:
+    """Raise OptionError now, rather than at the first checkpoint, if the state can't be saved."""
+    try:
+        Packed(state_of(learner, updates=0))
+    except OptionError as error:
+        raise OptionError(f"{type(learner).__name__}'s state can't be saved: {error}") from None
 
 
 def state_of(learner: Learner, updates: int) -> dict[str, Any]:
@@ -24,8 +61,6 @@ def load_state(learner: Learner, state: Mapping[str, Any]) -> int:
     Raises:
         CheckpointError: The state is that of another learner or network.
     """
-    if "module/updates" in state:
-        state = _nested(state)
     optimizers = _optimizers(learner)
     scheduled = [each.optimizer for each in optimizers.values() if isinstance(each, LRScheduler)]
     try:
@@ -67,16 +102,8 @@ def _optimizers(learner: Learner) -> dict[str, Optimizer | LRScheduler]:
     return found
 
 
-def _nested(flat: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Checkpoint format 1 holds DQN or SAC as `module/NAME` and `optimizerN/WEIGHT/MOMENT`."""
-    module = {}
-    optimizers: dict[str, Any] = defaultdict(lambda: {"state": defaultdict(dict)})
-    for key, value in flat.items():
-        owner, name = key.split("/", 1)
-        if owner == "module":
-            module[name] = value
-        else:
-            weight, moment = name.split("/")
-            moments = optimizers[f"optimizers/{owner.removeprefix('optimizer')}"]["state"]
-            moments[int(weight)][moment] = value.clone()
-    return {"module": module, "optimizers": optimizers, "updates": module["updates"]}
+def _copy(module: nn.Module) -> dict[str, Tensor]:
+    weights = module.state_dict()  # Kept, because it carries the modules' versions.
+    for name, value in weights.items():
+        weights[name] = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+    return weights

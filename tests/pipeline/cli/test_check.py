@@ -7,10 +7,10 @@ import psutil
 import pytest
 
 import headrace as hr
+from headrace.cli import check as runner
+from headrace.cli import check_paths as paths
 from headrace.cli import main
-from headrace.cli.check import __main__ as worker
-from headrace.cli.check import paths, runner
-from headrace.cli.check.workload import CheckError
+from headrace.cli.check_paths import CheckError
 from headrace.storage.columns import device as device_ring
 from tests.buffers import use_device_ring
 from tests.cards import cards as cards
@@ -67,9 +67,9 @@ async def test_the_storage_path_passes_across_processes_on_the_device_ring(monke
 
 
 def test_a_paths_error_is_its_cause(cards, monkeypatch, tmp_path):
-    monkeypatch.setattr(worker.signal, "alarm", lambda seconds: None)
+    monkeypatch.setattr(paths.signal, "alarm", lambda seconds: None)
     cards.refusal = 2
-    worker.main(str(tmp_path / "result"), "60", "pinned memory", "cuda:1")
+    paths.main(str(tmp_path / "result"), "60", "pinned memory", "cuda:1")
     status, cause = json.loads((tmp_path / "result").read_text())
     assert (status, cause[:18]) == ("failed", "CUDA could not pin")
 
@@ -91,7 +91,7 @@ def test_paths_that_hang_crash_or_fail_are_named_and_hold_up_no_other(monkeypatc
 @pytest.mark.parametrize("timeout", ["0", "-1", "nan", "1e30"])
 def test_a_timeout_that_makes_no_sense_is_refused(timeout, capsys):
     assert main(["check", "--timeout", timeout]) == 2
-    assert "--timeout" in capsys.readouterr().err
+    assert "timeout can't be" in capsys.readouterr().err
 
 
 def assert_machine_passes(capsys, gpu_status):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tomllib
 from pathlib import Path
 
 import imageio_ffmpeg
@@ -12,7 +13,7 @@ RELEASE = Path(__file__).parents[2] / "release"
 
 @pytest.fixture
 def folder(project):
-    return shutil.copytree(RELEASE / "sac-run", project / "[b]run")
+    return shutil.copytree(RELEASE / "format-1/sac", project / "[b]run")
 
 
 def test_a_released_runs_policy_scores_the_same_with_a_seed_and_no_file_changes(headrace, folder):
@@ -43,7 +44,7 @@ def test_an_env_id_is_filmed_with_its_arguments(headrace, folder, monkeypatch):
         (lambda folder: (folder / "config.toml").unlink(), "isn't a folder with a config.toml"),
         (lambda folder: (folder / "policy.pt").unlink(), "holds no policy"),
         (lambda folder: (folder / "policy.pt").write_bytes(b"cut"), "policy.pt is damaged"),
-        (lambda folder: shutil.copy(RELEASE / "dqn-run/policy.pt", folder), "another network"),
+        (lambda folder: shutil.copy(RELEASE / "format-1/dqn/policy.pt", folder), "another network"),
     ],
 )
 def test_a_folder_that_cannot_be_scored_gets_its_cause(headrace, folder, harm, message):
@@ -56,3 +57,12 @@ def test_a_folder_that_cannot_be_scored_gets_its_cause(headrace, folder, harm, m
 @pytest.mark.parametrize("named", ["[b]run/policy.pt", "."])
 def test_a_runs_file_or_parent_gets_the_runs_folder_as_a_hint(headrace, folder, named):
     assert headrace(f"eval {named}").err.endswith("Did you mean [b]run?\n")
+
+
+def test_a_released_dqn_keeps_its_settings_and_says_once_that_its_bonus_is_gone(headrace, project):
+    folder = shutil.copytree(RELEASE / "format-2/dqn", project / "old")
+    assert "novelty bonus, which is gone" in headrace("run --resume old").err
+    saved = tomllib.loads((folder / "config.toml").read_text())
+    assert (saved["tau"], saved["n_step"], "novelty" in saved) == (0.03, 3, False)
+    status, _, err = headrace("run --resume old --total-steps 64")
+    assert (status, "bonus" in err) == (0, False)

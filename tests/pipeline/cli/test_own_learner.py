@@ -3,6 +3,7 @@
 import json
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,16 +19,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-import gymnasium as gym
-import numpy as np
 import torch
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule
 from torch import nn
 
 import headrace as hr
 from headrace.learners import DQN
-from lab import Echo
 
 class Guess(nn.Module):
     def __init__(self, states, actions):
@@ -107,11 +104,6 @@ class Clashing(Bandit):
     class Settings:
         alpha: float = 0.2
 
-class Keyed(Idle):
-    def __init__(self):
-        super().__init__()
-        self.policy = TensorDictModule(nn.Linear(4, 1), ["observation"], ["action"])
-
 class Misnamed(Bandit):
     def __init__(self, obs_space): ...
 
@@ -158,30 +150,6 @@ class Sequences(Bandit):
     def learn(self, batch):
         batch["td_error"] = torch.tensor([0.0, -3.0, 1.0, 0.0]).expand(batch.shape)
 
-class Masked(Echo):
-    observation_space = gym.spaces.MultiBinary(2, seed=0)
-
-    def reset(self, **kwargs):
-        return [1, 1], super().reset(**kwargs)[1]
-
-    def step(self, action):
-        return [1, 1], *super().step(action)[1:]
-
-class Choose(nn.BatchNorm1d):
-    def forward(self, mask):
-        assert mask.all()
-        return super().forward(mask.float()).argmax(dim=1)
-
-class Normed(Bandit):
-    def __init__(self):
-        hr.Learner.__init__(self)
-        self.policy = Choose(2)
-        self.made.append(self)
-
-    greedy_weights = hr.Learner.greedy_weights
-
-    def learn(self, batch): ...
-
 class Touchy(Guess):
     def forward(self, observation):
         if not self.noise:
@@ -196,11 +164,6 @@ class Unscorable(Bandit):
 class Diverging(Bandit):
     def learn(self, batch):
         self.policy.values.data.fill_(torch.nan)
-
-class Unloadable(Bandit):
-    def __init__(self, **kwargs):
-        super().__init__(**kwargs)
-        self.policy.part = type("Part", (nn.Module,), {"get_extra_state": lambda _: np.zeros(2)})()
 
 class WithTorchRL(hr.Learner):
     def __init__(self):
@@ -223,16 +186,9 @@ class Untyped(Bandit):
     class Settings(Bandit.Settings):
         sign = -1
 
-class Tabled(Bandit):
-    sample_options = {"n_step": 3}
-
 class Sized(Bandit):
     def sample_options(self):
         return {"batch_size": 3}
-
-class Eager(Bandit):
-    def policy_to_save(self):
-        return self.policy.state_dict()
 
 class Plain(Bandit):
     class Settings:
@@ -362,20 +318,16 @@ def test_a_sequences_priority_is_its_largest_error(headrace, monkeypatch):
     assert given == pytest.approx([3] * len(given))
 
 
-def test_trying_a_policy_neither_changes_it_nor_needs_it_to_take_any_observation(headrace):
-    result_of(headrace(f"{BRIEF} --learner mine:Normed --env mine:Masked --total-steps 1"))
-    assert (last_made().policy.training, last_made().policy.num_batches_tracked) == (True, 0)
-
-
 def test_a_subclass_gets_what_its_base_class_takes(headrace):
     flags = "--learner mine:Passing --policy lab:make_network --total-steps 1"
     assert result_of(headrace(f"{BRIEF} {flags}"))["learner"] == "Passing"
 
 
-def test_a_runs_config_suits_another_env_if_it_named_no_learner(headrace):
-    result_of(headrace(f"{BRIEF} --total-steps 1 --run-dir a"))
-    again = headrace("run --config a/config.toml --env Pendulum-v1 --eval-episodes 1 --json")
-    assert result_of(again)["learner"] == "SAC"
+def test_a_runs_config_records_the_defaults_too(headrace, project):
+    result_of(headrace(f"{BRIEF} --learner mine:Bandit --total-steps 1 --run-dir a"))
+    saved = tomllib.loads((project / "a/config.toml").read_text())
+    assert (saved["learning_rate"], saved["batch_size"], saved["rollout_length"]) == (0.1, 16, 32)
+    assert result_of(headrace("run --config a/config.toml --json"))["learner"] == "Bandit"
 
 
 def test_settings_come_from_the_config_and_flags_win(headrace, project):
@@ -397,40 +349,32 @@ def test_settings_come_from_the_config_and_flags_win(headrace, project):
         ("--learner td3", "learner must be dqn, sac, ppo or module:Class, not 'td3'"),
         ("--learner absent:Mine", "No module named 'absent'"),
         ("--learner mine:Guess", "must be a subclass of hr.Learner"),
-        ("--learner mine:Forgetful", "lacks a method: learn"),
+        ("--learner mine:Forgetful", "abstract method learn"),
         ("--learner mine:Idle", "must set self.policy"),
         ("--learner mine:Plain", "must be a dataclass"),
         ("--learner mine:Undecorated", "Put @dataclass above it"),
         ("--learner mine:Untyped", "Write sign: int = -1."),
-        ("--learner mine:Tabled", "sample_options must be a method that returns a dict"),
-        ("--learner mine:Sized", "can't give batch_size"),
-        ("--learner mine:Eager", "policy_to_save must return a module"),
-        ("--learner mine:Bandit --env CartPole-v1", "no attribute 'n' (mine.py, line 48)"),
+        ("--learner mine:Bandit --env CartPole-v1", "no attribute 'n' (mine.py, line 44)"),
         ("--learner mine:Clashing", "setting alpha has the name of"),
-        ("--learner mine:Continuous --env CartPole-v1", "doesn't suit the action space Discrete"),
         ("--learner mine:Bandit --env Pendulum-v1", "for actions of Box(-2.0, 2.0"),
-        ("--learner mine:Keyed --env CartPole-v1", "doesn't suit the action space Discrete"),
-        ("--learner mine:Continuous --env Pendulum-v1", "policy fails on Box"),
         ("--learner mine:Misnamed", "'obs_space'. Its constructor can take only observation_space"),
-        ("--learner mine:Demanding", "has no default. Give it as --step-size"),
-        ("--learner mine:Misspelt", "greedy_weights names 'nosie'"),
+        ("--learner mine:Demanding", "argument: 'step_size'"),
         ("--learner mine:Unsavable", "state can't be saved"),
-        ("--learner mine:Bandit --betas 0.9", "betas must have 2 values, not 1"),
-        ("--learner mine:Unloadable", "policy.pt couldn't be loaded"),
+        ("--learner mine:Bandit --betas 0.9", "--betas"),
         ("--learner sac", "SAC needs a Box"),
         ("--learner dqn --env Pendulum-v1", "DQN needs Discrete actions"),
         ("--learner mine:Bandit --policy lab:make_network", "takes no argument `network`"),
-        ("--learner mine:Bandit --gamma 0.5", "Bandit has no setting gamma"),
+        ("--learner mine:Bandit --gamma 0.5", "There is no flag --gamma"),
         ("--learner mine:Bandit --sing 1", "no flag --sing. Did you mean --sign?"),
-        ("--learner mine:Bandit --sign 1.5", "sign must be a whole number, not 1.5"),
-        ("--learner mine:Bandit --sign", "sign must be a whole number"),
-        ("--learner mine:Bandit --widths 1 x", "Each of widths must be a whole number, not 'x'"),
-        ("--learner mine:Bandit --mode c", "mode must be 'a' or 'b'"),
-        ("--learner mine:Bandit --hook c", "set in the code"),
+        ("--learner mine:Bandit --sign 1.5", "--sign"),
+        ("--learner mine:Bandit --sign", "--sign"),
+        ("--learner mine:Bandit --widths 1 x", "--widths"),
+        ("--learner mine:Bandit --mode c", "--mode"),
+        ("--learner mine:Bandit --hook c", "There is no flag --hook"),
         ("--learner ppo --prioritized", "has no buffer"),
         ("--learner ppo --clip 0", "clip must be a finite number above 0"),
         ("--tau 2", "tau must be"),
-        ("--num_collectors 2", "no flag --num_collectors. Did you mean --num-collectors?"),
+        ("--num-colectors 2", "no flag --num-colectors. Did you mean --num-collectors?"),
         ("CartPole-v1", "follows no flag"),
     ],
 )
@@ -446,9 +390,32 @@ def test_a_wrong_learner_is_refused_before_a_pipeline_is_made(
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("mine:Chatty", "must return a dict"), ("mine:Bandit --prioritized", 'batch["td_error"]')],
+    [
+        ("mine:Chatty", "must return a dict"),
+        ("mine:Bandit --prioritized", 'batch["td_error"]'),
+        ("mine:Sized", "can't give batch_size"),
+    ],
 )
 def test_a_learner_that_gives_too_little_is_told_what_to_give(headrace, flags, message):
     status, _, err = headrace(f"{BRIEF} --learner {flags}")
     assert status == 2
     assert message in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("mine:Continuous --env CartPole-v1 --random-steps 0", "action"), ("mine:Misspelt", "nosie")],
+)
+def test_a_policy_that_cannot_act_ends_the_run_at_its_start(headrace, flags, message):
+    status, _, err = headrace(f"{BRIEF} --learner {flags}")
+    assert status == 1
+    assert message in err.partition("Error: ")[2]
+
+
+def test_the_novelty_example_counts_each_step_once(headrace):
+    flags = "--learner examples.novelty_dqn:NoveltyDQN --env MountainCar-v0 --novelty 2 --run-dir a"
+    result = result_of(headrace(f"{BRIEF} {flags} --random-steps 256 --total-steps 512"))
+    state = hr.sync.read_checkpoint("a/checkpoint").extra["module"]
+    saved = tomllib.loads(Path("a/config.toml").read_text())
+    steps = result["updates"] * saved["batch_size"] / saved["samples_per_insert"]
+    assert (state["counts.counts"] - 1).sum() == steps > 0

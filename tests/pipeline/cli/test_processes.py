@@ -40,7 +40,7 @@ def test_help_imports_nothing_slow(command):
     shown = subprocess.run(arguments, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in shown.stderr.splitlines()}
     assert "Usage" in shown.stdout
-    assert "typer" in imported
+    assert "tyro" in imported
     assert not imported & {"torch", "ray", "gymnasium", "numpy"}
 
 

@@ -4,9 +4,8 @@ import io
 import pytest
 from rich.console import Console
 
-from headrace.cli.progress import Progress
 from headrace.cli.terminal import print_result
-from headrace.cli.view import Curve, display, panel
+from headrace.cli.view import Curve, Progress, display, panel
 from headrace.stats import BufferStats, PipelineStats, Times
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import headrace as hr
-from headrace.cli.app import main
+from headrace.cli import main
 from headrace.control import monitors
 from tests.collecting import both_inferences, small
 from tests.envs import Counter, assert_consecutive

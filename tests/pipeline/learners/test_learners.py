@@ -10,8 +10,8 @@ from tensordict import TensorDict
 from torch import nn
 
 import headrace as hr
-from headrace.learners import DQN, SAC, make_learner
-from headrace.learners.observations import from_envs
+from headrace.learners import DQN, SAC, default_for
+from headrace.learners.networks import from_envs
 from headrace.learners.state import load_state, state_of
 
 STATE = spaces.Box(-1, 1, (2,))
@@ -39,24 +39,21 @@ def transitions(action, reward, discount=0.0, **other):
     )
 
 
+def make_learner(observations, actions, network=None, **settings):
+    kind = DQN if isinstance(actions, spaces.Discrete) else SAC
+    return kind(observations, actions, kind.Settings(**settings), network)
+
+
 def test_the_action_space_picks_the_learner():
-    assert isinstance(make_learner(STATE, ACTIONS["dqn"]), DQN)
-    assert isinstance(make_learner(STATE, ACTIONS["sac"]), SAC)
-
-
-@pytest.mark.parametrize(
-    "space", [spaces.MultiDiscrete([2, 2]), spaces.Box(-np.inf, np.inf, (1,))], ids=str
-)
-def test_other_action_spaces_are_refused_with_a_remedy(space):
-    with pytest.raises(hr.OptionError, match="headrace serve"):
-        make_learner(STATE, space)
+    others = [spaces.MultiDiscrete([2, 2]), spaces.Box(-np.inf, np.inf, (1,))]
+    assert list(map(default_for, [*ACTIONS.values(), *others])) == ["dqn", "sac", "ppo", "ppo"]
 
 
 def test_dqn_finds_the_values_that_solve_the_bellman_equation():
     learner = make_learner(STATE, ACTIONS["dqn"], hidden_size=16, learning_rate=0.01, tau=0.5)
     batch = transitions(torch.tensor([5, 6, 7]), torch.tensor([0.0, 1.0, -1.0]), discount=0.5)
     for _ in range(200):
-        learner.update(batch)
+        learner.learn(batch)
     values = learner.policy.network(torch.zeros(1, 2))[0]
     assert values.tolist() == pytest.approx([1, 2, 0], abs=0.05)
     assert learner.policy.greedy(torch.zeros(1, 2)).item() == 6
@@ -67,8 +64,8 @@ def test_dqn_weights_each_rows_error_by_its_importance():
     weight = torch.tensor([0.25, 0.75])
     batch = transitions(torch.tensor([5, 5]), torch.tensor([0.0, 1.0]), priority_weight=weight)
     for _ in range(150):
-        error, _ = learner.update(batch)
-    assert error.tolist() == pytest.approx([0.75, 0.25], abs=0.02)
+        learner.learn(batch)
+    assert batch["td_error"].tolist() == pytest.approx([0.75, 0.25], abs=0.02)
 
 
 def test_dqn_explores_less_as_it_learns():
@@ -76,7 +73,7 @@ def test_dqn_explores_less_as_it_learns():
     observations = torch.zeros(100, 2)
     assert set(learner.policy(observations).tolist()) == {5, 6, 7}
     for _ in range(2):
-        learner.update(transitions(torch.tensor([5]), torch.zeros(1)))
+        learner.learn(transitions(torch.tensor([5]), torch.zeros(1)))
     assert torch.equal(learner.policy(observations), learner.policy.greedy(observations))
 
 
@@ -86,7 +83,7 @@ def test_sac_finds_the_best_action_and_keeps_to_the_bounds(gives_only_means):
     learner = make_learner(STATE, ACTIONS["sac"], network, hidden_size=32, learning_rate=0.01)
     action = torch.linspace(2, 6, 64).unsqueeze(1)
     for _ in range(200):
-        learner.update(transitions(action, -(action - 5).square()))
+        learner.learn(transitions(action, -(action - 5).square()))
     assert learner.policy.greedy(torch.zeros(1, 2)).item() == pytest.approx(5, abs=0.3)
     drawn = learner.policy(torch.randn(1_000, 2) * 100)
     assert ((drawn >= 2) & (drawn <= 6)).all()
@@ -107,11 +104,11 @@ def test_sacs_log_density_is_that_of_a_squashed_gaussian():
 def test_a_restored_learner_takes_the_same_next_step(kind):
     first, second = (make_learner(STATE, ACTIONS[kind], hidden_size=8) for _ in range(2))
     batch = transitions(first.policy(torch.zeros(8, 2)).detach(), torch.randn(8), discount=0.9)
-    first.update(batch)
+    first.learn(batch)
     assert load_state(second, copy.deepcopy(state_of(first, 1))) == 1
     for learner in (first, second):
         torch.manual_seed(1)
-        learner.update(batch)
+        learner.learn(batch)
     torch.testing.assert_close(second.state_dict(), first.state_dict(), atol=0, rtol=0)
 
 
@@ -141,7 +138,7 @@ def test_the_default_network_tells_any_spaces_observations_apart(space):
     batches = batch_space(space, 16)
     batches.seed(0)
     network = make_learner(space, spaces.Discrete(2)).policy.network
-    values = network(from_envs(batches.sample(), torch.device("cpu")))
+    values = network(from_envs(batches.sample(), "cpu"))
     assert values.shape == (16, 2)
     assert values.isfinite().all()
     assert len(values.unique(dim=0)) >= 4

@@ -7,7 +7,7 @@ from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
 
 import headrace as hr
-from headrace.learners import PPO, PPOSettings, make_learner
+from headrace.learners import BUILT_IN, PPO, PPOSettings, default_for
 from headrace.learners.distributions import distribution_for
 
 STATE = spaces.Box(-1, 1, (2,))
@@ -87,7 +87,8 @@ def test_actions_that_ppo_cannot_draw_are_refused():
 @pytest.mark.parametrize("space", [spaces.Discrete(9), spaces.Box(-1, 1, (1,))], ids=str)
 def test_the_built_in_policies_explore_except_in_an_evaluation(space):
     observations = torch.randn(50, 2)
-    for policy in (make_learner(STATE, space).policy, PPO(STATE, space, PPOSettings()).policy):
+    for kind in (BUILT_IN[default_for(space)], PPO):
+        policy = kind(STATE, space, kind.Settings()).policy
         assert not torch.equal(policy(observations), policy.greedy(observations))
         with set_interaction_type(InteractionType.DETERMINISTIC):
             assert torch.equal(policy(observations), policy.greedy(observations))

@@ -1,6 +1,7 @@
-"""Running the paths against one deadline, and saying how each went.
+"""`headrace check`: a small real pipeline through each path that this machine has.
 
-This process imports no PyTorch, so a driver that hangs can't hold it up.
+Each path runs in a process of its own, so one that crashes, hangs or spoils its CUDA context harms
+no other. This process imports no PyTorch, so a driver that hangs can't hold it up.
 """
 
 import asyncio
@@ -16,16 +17,16 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
 
+from headrace.cli.options import CheckOptions
 from headrace.cli.terminal import Interruption, note, print_result
-from headrace.storage import checks
 
 HOST_PATHS = ("shared memory", "Ray")
 GPU_PATHS = ("pinned memory", "GPU storage", "GPU inference")
-_WORKER = (sys.executable, "-P", "-m", "headrace.cli.check")
-_HEAD_START = 0.15  # The share of the time that a path has its device to itself.
+_WORKER = (sys.executable, "-P", "-m", "headrace.cli.check_paths")
+_TIME_ALONE = 0.15  # The share of the time that a path has its device to itself.
 
 
-class Outcome(NamedTuple):
+class PathResult(NamedTuple):
     """`detail` is the speed, the cause or the reason, for passed, failed or skipped."""
 
     path: str
@@ -37,10 +38,9 @@ class Outcome(NamedTuple):
 class Check:
     """Each device's paths run in turn, and the devices side by side."""
 
-    def __init__(self, timeout: float, *, as_json: bool = False, verbose: bool = False) -> None:
-        self._timeout = checks.number("--timeout", timeout, zero=False, maximum=86_400)
-        self._as_json, self._verbose = as_json, verbose
-        self._outcomes: list[Outcome] = []
+    def __init__(self, options: CheckOptions) -> None:
+        self._timeout, self._as_json, self._verbose = options.timeout, options.json, options.verbose
+        self._outcomes: list[PathResult] = []
 
     def execute(self) -> int:
         """Returns the exit status."""
@@ -63,7 +63,7 @@ class Check:
         status, found = await self._in_process()
         if status != "passed":
             for path in GPU_PATHS:
-                self._report(Outcome(path, "cuda", status, found))
+                self._report(PathResult(path, "cuda", status, found))
             return
         for number, model in enumerate(found):
             note(f"cuda:{number} is {model}.")
@@ -73,12 +73,12 @@ class Check:
         """A path that is slow or hangs doesn't use up the next one's time."""
 
         async def run(path: str) -> None:
-            self._report(Outcome(path, device, *await self._in_process(path, device)))
+            self._report(PathResult(path, device, *await self._in_process(path, device)))
 
         async with asyncio.TaskGroup() as running:
             for path in paths:
                 task = running.create_task(run(path))
-                await asyncio.wait([task], timeout=_HEAD_START * self._timeout)
+                await asyncio.wait([task], timeout=_TIME_ALONE * self._timeout)
 
     async def _in_process(self, *path: str) -> tuple[str, Any]:
         seconds = max(0.0, self._end - monotonic())
@@ -97,7 +97,7 @@ class Check:
             note(printed)
         return status, detail
 
-    def _report(self, outcome: Outcome) -> None:
+    def _report(self, outcome: PathResult) -> None:
         self._outcomes.append(outcome)
         if not self._as_json:
             path, device, status, detail = outcome

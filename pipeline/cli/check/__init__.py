@@ -1,1 +1,0 @@
-"""`headrace check`: a small real pipeline through each path that this machine has."""
