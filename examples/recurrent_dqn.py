@@ -113,7 +113,7 @@ async def train(args):
             optimizer.step()
             if args.refresh:
                 real = batch["collector", "mask"]
-                await pipe.update(batch["index"], {"state": states}, boundary="pad", mask=real)
+                await pipe.update(batch["index"], {"state": states})
 
             with torch.no_grad():
                 for old, new in zip(target.parameters(), q.parameters(), strict=True):

@@ -47,13 +47,17 @@ if TYPE_CHECKING:
         PipelineStats,
         Times,
     )
-    from headrace.storage.sample.fifo import Fifo
     from headrace.storage.sample.future import Future
     from headrace.storage.sample.hindsight import Hindsight
-    from headrace.storage.sample.recent import Recent
-    from headrace.storage.sample.rings import ShardView
-    from headrace.storage.sample.sampler import Sampler
-    from headrace.storage.sample.samplers import Prioritized, Uniform, WithoutReplacement
+    from headrace.storage.sample.samplers import (
+        Fifo,
+        Prioritized,
+        Recent,
+        Sampler,
+        ShardView,
+        Uniform,
+        WithoutReplacement,
+    )
 
 __version__ = "0.1.0"
 __all__ = [

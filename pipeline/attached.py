@@ -9,7 +9,7 @@ import torch
 from headrace.actors.envs.steering import Answer, Request
 from headrace.actors.policy.relay import Gateway
 from headrace.actors.policy.weights import CLOSED, Fields, WeightStore
-from headrace.actors.replay.sampling import Guard
+from headrace.actors.replay.client import Guard
 from headrace.actors.runtime import cluster, ray_connection
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError

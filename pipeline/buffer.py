@@ -2,27 +2,26 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
-from headrace.actors.replay.client import Client
-from headrace.actors.replay.sampling import Guard
+from headrace.actors.replay.client import Client, Guard
 from headrace.actors.replay.state import Config
+from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.runtime import Runtime
 from headrace.calls import Keys, ReplayCalls
-from headrace.control.buffer_service import About, BufferService
+from headrace.control.buffer_service import About, BufferService, Transform, stats_of
 from headrace.control.lifecycle import Handle, Lifeline
 from headrace.replay import checkpoint
-from headrace.replay.access import Transform, stats_of
 from headrace.stats import BufferStats
-from headrace.storage import checks
+from headrace.storage import allocation, checks
 from headrace.storage.columns import cuda
 from headrace.storage.errors import OptionError
 from headrace.storage.ring.layout import Spec
-from headrace.storage.sample.sampler import Sampler
-from headrace.storage.sample.samplers import Uniform
+from headrace.storage.sample.samplers import Sampler, Uniform
 from headrace.storage.schema import as_keys
 from headrace.storage.shm.memory import Segment
-from headrace.storage.threads import shielded
+from headrace.storage.threads import WouldBlockError, shielded, try_on_loop
 
 _UNIFORM = Uniform()
 
@@ -122,17 +121,32 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls):
         Raises:
             SchemaError: The rows don't fit. Nothing was written.
         """
-        access = self._service.at_hand() or await self._service.ready()
-        await access.write(data, single=False, count=count, timeout=timeout)
+        await self._write(data, single=False, count=count, timeout=timeout)
 
     async def add(self, row: Any, *, count: bool = True, timeout: float | None = None) -> None:
         """Write one row, which has no batch axis. Otherwise as `extend`."""
-        access = self._service.at_hand() or await self._service.ready()
-        await access.write(row, single=True, count=count, timeout=timeout)
+        await self._write(row, single=True, count=count, timeout=timeout)
+
+    async def _write(self, data: Any, *, single: bool, count: bool, timeout: float | None) -> None:
+        client = await self._service.ready()
+        from headrace.storage.tensordicts import as_rows  # See `import_tensordict`.
+
+        client.check()
+        deadline = Deadline("A writer", checks.timeout(timeout))
+        kept = allocation.device_type(client.config.spec)
+        describe = partial(as_rows, data, single=single, kept=kept)
+        try:
+            rows = try_on_loop(describe)
+        except WouldBlockError:
+            rows = None
+        if rows is None:
+            rows = await cuda.read_in_thread(describe)
+        if len(rows):
+            await client.write(rows, deadline, counted=count)
 
     async def stats(self) -> BufferStats:
         """The counters, over all shards and learners."""
-        client = (await self._service.ready()).client
+        client = await self._service.ready()
         await client.sync()
         return stats_of(client)
 
@@ -146,7 +160,7 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls):
         The file at `path` is replaced only once the new one is whole.
         """
         file = checks.path("path", path)
-        client = (await self._service.ready()).client
+        client = await self._service.ready()
         async with checkpoint.writing(file) as (archive, manifest):
             manifest["buffer"] = await checkpoint.save_buffer(client, archive)
 
@@ -160,7 +174,7 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls):
             OptionError: The buffer is a `Fifo` that a pipeline is filling, and is unchanged.
         """
         file = checks.path("path", path)
-        client = (await self._service.ready()).client
+        client = await self._service.ready()
 
         async def restore() -> None:
             async with checkpoint.reading(file) as archive:

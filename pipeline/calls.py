@@ -1,32 +1,48 @@
 """What a learner calls, alike on a buffer, on its pipeline, and on a connection to either."""
 
+import asyncio
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, lru_cache, partial
+from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal, Never, TypedDict, Unpack
 
+import numpy as np
 import torch
 
-from headrace.actors.replay.sampling import Guard
-from headrace.actors.replay.updating import rewrite
+from headrace import arguments
+from headrace.actors.replay.client import Client, Guard
+from headrace.actors.runtime.deadline import Deadline
+from headrace.collate import Collator, destination
 from headrace.control.buffer_service import BufferService
 from headrace.control.lifecycle import inherited
 from headrace.datasets.export import export
 from headrace.datasets.load import load
-from headrace.prefetch import Iteration
-from headrace.replay import reading
-from headrace.replay.orders import Boundary, row_ids
-from headrace.replay.supply import Supply, supply
-from headrace.replay.updates import update_of
+from headrace.prefetch import Iteration, Prefetcher, PrefetchThread, Sampled
 from headrace.storage import checks
-from headrace.storage.errors import FinishedError, SchemaError
+from headrace.storage.columns.cuda import read_in_thread
+from headrace.storage.errors import (
+    EvictedError,
+    FinishedError,
+    HeadraceError,
+    OptionError,
+    SchemaError,
+)
+from headrace.storage.ids import NO_IDS, as_array
 from headrace.storage.sample.future import Future
+from headrace.storage.sample.hindsight import Hindsight
+from headrace.storage.sample.windows import BOUNDARIES, Boundary
+from headrace.storage.schema import Array, as_wanted
+from headrace.storage.threads import QUICK_BYTES
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
 
 Keys = Sequence[str | tuple[str, ...]]
 Device = str | torch.device | None
+
+_QUICK_INDEX_BYTES = 4 << 20  # Of an index that is checked on the caller's loop.
 
 
 class ReadOptions(TypedDict, total=False):
@@ -36,7 +52,7 @@ class ReadOptions(TypedDict, total=False):
     boundary: Boundary
     n_step: int
     gamma: float | None
-    future: Future | None
+    future: Future | Hindsight | None
     keys: Keys | None
     device: Device
     timeout: float | None
@@ -54,6 +70,30 @@ class ReplayCalls(ABC):
     def _replay(self, call: str) -> tuple[BufferService, Guard]:
         """The buffer that serves this call, and what tells whether its pipeline has ended."""
 
+    @cached_property
+    def _collators(self) -> Callable[..., Collator]:
+        return lru_cache(64, typed=True)(Collator)
+
+    def _collator(
+        self,
+        buffer: BufferService,
+        device: Device = None,
+        keys: Keys | None = None,
+        sequence_length: int | None = None,
+        boundary: str = "strict",
+        n_step: int = 1,
+        gamma: float | None = None,
+        future: Future | Hindsight | None = None,
+    ) -> Collator:
+        """Check the options of a call that reads rows, unless an earlier call had the same."""
+        place = None if device is None else destination(buffer.client.config.spec, device)
+        wanted = None if keys is None else as_wanted("keys", keys)
+        options = buffer, place, wanted, sequence_length, boundary, n_step, gamma, future
+        try:
+            return self._collators(*options)
+        except TypeError:  # Something is unhashable. If it is wrong too, the checks name it.
+            return Collator(*options)
+
     async def sample(
         self,
         /,
@@ -63,7 +103,7 @@ class ReplayCalls(ABC):
         boundary: Boundary = "strict",
         n_step: int = 1,
         gamma: float | None = None,
-        future: Future | None = None,
+        future: Future | Hindsight | None = None,
         beta: float | None = None,
         keys: Keys | None = None,
         device: Device = None,
@@ -96,68 +136,97 @@ class ReplayCalls(ABC):
                 f"{type(self).__name__}.sample()", unknown, SampleOptions.__annotations__
             )
         buffer, guard = self._replay("sample")
-        access = buffer.at_hand() or await buffer.ready()
-        order = access.order(
-            batch_size, device, keys, sequence_length, boundary, n_step, gamma, future
+        if not buffer.running or monotonic() >= buffer.yield_at:
+            await buffer.ready()
+        collator = self._collator(
+            buffer, device, keys, sequence_length, boundary, n_step, gamma, future
         )
-        return (await access.sample(order, access.beta(beta), checks.timeout(timeout), guard))[0]
+        client, count, beta = buffer.client, collator.count(batch_size), collator.beta(beta)
+        if timeout is not None:
+            timeout = checks.timeout(timeout)
+        if (batch := client.try_sample(collator.request, count, collator.device)) is None:
+            deadline = Deadline("A learner", timeout)
+            batch = await client.sample(collator.request, count, collator.device, deadline, guard)
+        return collator.deliver(batch, beta)
 
     def batches(
         self, /, batch_size: int, *, prefetch: int | None = None, **options: Unpack[SampleOptions]
     ) -> "Iteration[TensorDict]":
         """`sample(batch_size, **options)` again and again, until no further batch can come.
 
-        By default it draws ahead in whichever way is fastest, for about 50 ms of your loop at a
-        time. With `prefetch`, that many batches are sampled ahead on another thread. A batch that
-        is drawn ahead doesn't reflect the rows and priorities that came after it.
+        By default each batch is one that `sample` could return at that moment.
+
+        Args:
+            prefetch: Keep so many batches sampled and transformed on another thread. Those miss
+                the rows, updates and priorities that come after them.
         """
         checks.keywords(f"{type(self).__name__}.batches()", options, SampleOptions.__annotations__)
         self._replay("batches")
         if prefetch is not None:
             prefetch = checks.whole("prefetch", prefetch, 0, limit=checks.MAX_PREFETCH)
         form: dict[str, Any] = dict(options)
-        timeout, beta = checks.timeout(form.pop("timeout", None)), form.pop("beta", None)
-        made: list[Supply] = []
+        timeout, given_beta = checks.timeout(form.pop("timeout", None)), form.pop("beta", None)
+        prefetcher: Prefetcher | PrefetchThread | None = None
+
+        def begin(buffer: BufferService, guard: Guard) -> Prefetcher | PrefetchThread:
+            client, collator = buffer.client, self._collator(buffer, **form)
+            count, beta = collator.count(batch_size), collator.beta(given_beta)
+            if not prefetch or client.config.spec.queue:  # Another learner may want those rows.
+                return Prefetcher(collator, count, beta, guard, ahead=prefetch is None)
+
+            async def sample(deadline: Deadline) -> Sampled:
+                request, device = collator.request, collator.device
+                batch = await client.sample(request, count, device, deadline, guard)
+                return Sampled(collator.deliver(batch, beta), [(collator, batch)])
+
+            return PrefetchThread(sample, [client], prefetch)
 
         async def step(check_open: Callable[[], None]) -> "TensorDict":
+            nonlocal prefetcher
             buffer, pipeline_guard = self._replay("batches")
-            access = buffer.at_hand() or await buffer.ready()
-            if made and (batch := made[0].take()) is not None:
-                return batch
-            access.client.check()
+            if not buffer.running or monotonic() >= buffer.yield_at:
+                await buffer.ready()
+            if not buffer.client.current:
+                buffer.client.check()
             check_open()
-            if not made:
-
-                def guard() -> bool:
-                    check_open()
-                    return pipeline_guard()
-
-                order = access.order(batch_size, **form)
-                made.append(supply(access, order, access.beta(beta), guard, prefetch))
+            if prefetcher is None:
+                prefetcher = begin(buffer, partial(_guard_both, check_open, pipeline_guard))
             try:
-                return await made[0].next(timeout)
+                batch = prefetcher.take()
+                return await prefetcher.next(timeout) if batch is None else batch
             except FinishedError:
                 raise StopAsyncIteration from None
 
         def at_hand() -> "TensorDict | None":
-            if not (made and (buffer := self._replay("batches")[0]).running):
+            buffer, _ = self._replay("batches")
+            if not (isinstance(prefetcher, Prefetcher) and buffer.running):
                 return None
             buffer.client.check()
-            return made[0].take()
+            return prefetcher.take()
 
-        return Iteration(step, lambda: made[0].close() if made else None, at_hand=at_hand)
+        def close() -> None:
+            if prefetcher:
+                prefetcher.close()
+
+        return Iteration(step, close, at_hand=at_hand)
 
     async def update_priority(self, index: Any, priority: Any) -> None:
-        """Set the priorities of sampled rows. Both are `[B]` or `[B, 1]`.
+        """Set the priorities of sampled rows. `priority` is `[B]` or `[B, 1]`.
 
         It is in effect for this caller's next `sample`. Rows that were evicted are passed over.
-        Where an index is repeated, the last priority wins.
+        Where an index is repeated, the last priority wins. A sequence's goes to its first row.
 
         Raises:
             SchemaError: A priority is NaN, infinite or negative. None was changed.
         """
-        buffer, _ = self._replay("update_priority")
-        await (buffer.at_hand() or await buffer.ready()).update_priority(index, priority)
+        client = await self._replay("update_priority")[0].ready()
+        if client.config.spec.alpha is None:
+            raise OptionError("update_priority needs a buffer with sampler=hr.Prioritized().")
+        if getattr(index, "nbytes", 0) > _QUICK_INDEX_BYTES:
+            checked = await read_in_thread(partial(arguments.priority_update, index, priority))
+        else:
+            checked = arguments.priority_update(index, priority)
+        await client.update_priority(*checked)
 
     async def get(
         self,
@@ -172,7 +241,7 @@ class ReplayCalls(ABC):
         The options are those of `sample`. The rate limit doesn't count these rows.
 
         Args:
-            index: Some of a batch's `"index"`.
+            index: Some of a batch's `"index"`. Of sequences' `[B, L]`, the first steps count.
             missing: `"skip"` leaves out what is evicted, or can't start such a window.
 
         Raises:
@@ -184,14 +253,13 @@ class ReplayCalls(ABC):
             checks.keywords(f"{type(self).__name__}.get()", options, ReadOptions.__annotations__)
             checks.one_of("missing", missing, ("error", "skip"))
             timeout = checks.timeout(form.pop("timeout", None))
-        if (ids := row_ids(index)).ndim > 1:
-            raise SchemaError(f"index must be [B], or a sequence batch's, not {list(ids.shape)}.")
-        buffer, _ = self._replay("get")
-        access = buffer.at_hand() or await buffer.ready()
-        order = access.order(ids.size or 1, **form)
-        return await reading.get(
-            access, ids if ids.ndim else ids[None], order, missing == "skip", timeout
-        )
+        ids, (buffer, _) = arguments.anchors_of(index), self._replay("get")
+        client, collator = await buffer.ready(), self._collator(buffer, **form)
+        collator.count(len(ids) or 1)
+        batch = await client.get(collator.request, ids, collator.device, Deadline("get()", timeout))
+        if len(batch.ids) < len(ids) and missing == "error":
+            raise await _absence(client, ids[~np.isin(ids, batch.ids)], collator)
+        return collator.transformed(collator.collate(batch))
 
     def rows(
         self, /, batch_size: int = 4096, *, keys: Keys | None = None, device: Device = None
@@ -205,10 +273,12 @@ class ReplayCalls(ABC):
         """
         self._replay("rows")
         count = checks.whole("batch_size", batch_size, limit=checks.MAX_BATCH_ROWS)
-        cursor = reading.RowCursor(lambda access: access.order(count, device, keys))
+        cursor = _RowCursor(count)
 
         async def step(check_open: Callable[[], None]) -> "TensorDict":
-            return await cursor.next(await self._replay("rows")[0].ready(), check_open)
+            buffer, _ = self._replay("rows")
+            await buffer.ready()
+            return await cursor.next(self._collator(buffer, device, keys), check_open)
 
         return Iteration(step)
 
@@ -220,25 +290,31 @@ class ReplayCalls(ABC):
         Rows that were evicted are passed over. Where a row is repeated, its last value wins.
 
         Args:
-            index: A batch's `"index"`. With that of sequences, `[B, L, ...]` data goes along each
-                window from its first row.
+            index: A batch's `"index"`, sliced or reshaped as the data is. Padding, which is -1, is
+                passed over. With `[B, L]`, data of `[B, ...]` goes to the first steps.
             data: A TensorDict or a dict, with new values for some of the stored keys.
-            boundary: The one that the sequences were sampled with.
-            mask: Which rows to write. Padded sequences need their `("collector", "mask")`.
+            boundary: Has no effect, as each step of a sequence has its own index.
+            mask: Which rows to write, if not all.
 
         Raises:
             SchemaError: A key isn't stored, doesn't fit, defines the episodes, or is a compact
                 observation. Nothing was changed.
         """
-        buffer, _ = self._replay("update")
-        client = (buffer.at_hand() or await buffer.ready()).client
+        client = await self._replay("update")[0].ready()
+        from headrace.storage.tensordicts import leaves_of  # See `import_tensordict`.
+
+        checks.one_of("boundary", boundary, BOUNDARIES)
         if not client.current:
             await client.refresh()
             client.check()
-        if (reader := client.reader) is None:
+        if (layout := client.layout) is None:
             raise SchemaError("update() rewrites stored keys, and the buffer has never held a row.")
-        if update := await update_of(reader.layout, index, data, boundary, mask):
-            await rewrite(client, reader, update)
+        leaves = leaves_of(data)
+        checked = partial(arguments.row_update, layout, index, leaves, mask)
+        large = sum(leaf.numel() * leaf.element_size() for leaf in leaves.values()) > QUICK_BYTES
+        update = await read_in_thread(checked) if large else checked()
+        if len(update.ids):
+            await client.update(update)
 
     async def load(
         self,
@@ -261,7 +337,7 @@ class ReplayCalls(ABC):
             SchemaError: The buffer stores other keys. Nothing was written.
         """
         file = checks.path("path", path)
-        client = (await self._replay("load")[0].ready()).client
+        client = await self._replay("load")[0].ready()
         return await load(client, file, keys, max_episode_steps)
 
     async def export(self, path: str | os.PathLike[str], *, env: Any = None) -> int:
@@ -277,5 +353,67 @@ class ReplayCalls(ABC):
             DatasetError: The buffer is empty, or `path` is taken.
         """
         folder = checks.path("path", path)
-        client = (await self._replay("export")[0].ready()).client
+        client = await self._replay("export")[0].ready()
         return await export(client, folder, env)
+
+
+def _guard_both(check_open: Callable[[], None], guard: Guard) -> bool:
+    """A guard that also ends a wait when its iterator is closed."""
+    check_open()
+    return guard()
+
+
+async def _absence(client: Client, ids: Array, collator: Collator) -> HeadraceError:
+    """Why `get` found no item for these ids."""
+    held = await client.held(ids) if collator.request.window.selective else np.zeros(len(ids), bool)
+    what = f"{len(ids):,} of the rows, such as index {ids[held.argmin()]},"
+    if held.all():
+        return OptionError(
+            f"{what} can't start such a sequence. Pass boundary='pad', or missing='skip'."
+        )
+    return EvictedError(
+        f"{what} are evicted, or were never in this buffer. Pass missing='skip' to leave them out."
+    )
+
+
+class _RowCursor:
+    """Goes once over the rows that a buffer holds at its first step, `count` at a time.
+
+    It moves through all shards at the same pace, oldest rows first, as those are evicted next.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._count, self._done = count, 0
+        self._held: dict[int, range | Array] | None = None
+
+    async def next(self, collator: Collator, check_open: Callable[[], None]) -> "TensorDict":
+        client = collator.client
+        if self._held is None:
+            self._held = await client.held_rows()
+        sizes = [len(serials) for serials in self._held.values()]
+        while (first := self._done) < sum(sizes):
+            check_open()
+            end, ids = min(sum(sizes), first + self._count), [NO_IDS]
+            spans = zip(self._held.items(), _shares(first, sizes), _shares(end, sizes), strict=True)
+            for (shard, serials), start, stop in spans:
+                ids.append(client.config.spec.ids.of(as_array(serials[start:stop]), shard))
+            deadline = Deadline("rows()")
+            batch = await client.get(
+                collator.request, np.concatenate(ids), collator.device, deadline
+            )
+            if first == self._done:  # Or another task has taken these meanwhile.
+                data = collator.collate(batch)
+                self._done = end
+                if len(data):
+                    return data
+            await asyncio.sleep(0)
+        raise StopAsyncIteration
+
+
+def _shares(count: int, sizes: list[int]) -> list[int]:
+    """How many of the first `count` rows each shard gives. It never falls as `count` grows."""
+    shares, rest = [], sum(sizes)
+    for size in sizes:
+        shares.append(share := count * size // rest if rest else 0)
+        count, rest = count - share, rest - size
+    return shares

@@ -13,24 +13,28 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
+import torch
 
-from headrace.actors.replay.sampling import Guard, Order
+from headrace import arguments
+from headrace.actors.replay.client import Guard
 from headrace.actors.runtime.deadline import Deadline
 from headrace.calls import ReplayCalls, SampleOptions
-from headrace.prefetch import Iteration
-from headrace.replay.access import Access
-from headrace.replay.orders import as_array, priority_update
-from headrace.replay.prefetch import Prefetcher
+from headrace.collate import Collator, destination
+from headrace.control.buffer_service import BufferService
+from headrace.prefetch import Iteration, PrefetchThread, Sampled
 from headrace.storage import checks
 from headrace.storage.columns.cuda import read_in_thread
-from headrace.storage.errors import FinishedError, OptionError, SchemaError
+from headrace.storage.errors import FinishedError, OptionError, SchemaError, key_name
 from headrace.storage.ring.priorities import masses_of
-from headrace.storage.sample.items import Items
-from headrace.storage.sample.reader import QUICK_BYTES
-from headrace.storage.threads import together
+from headrace.storage.sample.batch import Batch
+from headrace.storage.schema import INDEX, MASK, PRIORITY_WEIGHT, Key
+from headrace.storage.threads import QUICK_BYTES, together
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
+
+SOURCE: Key = ("source",)
+_ONES = (PRIORITY_WEIGHT, MASK)  # Where only some batches have these, the others' rows count fully.
 
 _log = logging.getLogger("headrace")
 
@@ -50,11 +54,11 @@ class _Share:
     """One buffer's rows of one batch."""
 
     source: int
-    access: Access
+    collator: Collator
     guard: Guard
-    order: Order
+    count: int
     beta: float | None
-    items: Items | None = None
+    batch: Batch | None = None
 
 
 class Mix:
@@ -84,41 +88,41 @@ class Mix:
         """
         checks.keywords("Mix.sample()", options, SampleOptions.__annotations__)
         deadline = Deadline("A learner", checks.timeout(options.get("timeout")))
-        return (await _fetch(await self._plan("sample", batch_size, options), deadline))[0]
+        return (await _sample(await self._plan("sample", batch_size, options), deadline)).data
 
     def batches(
         self, /, batch_size: int, *, prefetch: int | None = None, **options: Unpack[SampleOptions]
     ) -> "Iteration[TensorDict]":
-        """`sample` again and again, until some buffer can give no further share.
-
-        By default it prefetches only if some shard is on another machine.
-        """
+        """`sample` again and again, until some buffer can give no further share."""
         checks.keywords("Mix.batches()", options, SampleOptions.__annotations__)
         if prefetch is not None:
             prefetch = checks.whole("prefetch", prefetch, 0, limit=checks.MAX_PREFETCH)
         timeout = checks.timeout(options.get("timeout"))
-        ahead: list[Prefetcher[tuple[TensorDict, list[_Share]]]] = []
+        thread: PrefetchThread | None = None
 
         async def step(check_open: Callable[[], None]) -> "TensorDict":
-            plan = partial(self._plan, "batches", batch_size, options)
+            nonlocal thread
 
-            async def fetch(deadline: Deadline) -> "tuple[TensorDict, list[_Share]]":
-                return await _fetch(await plan(), deadline, check_open)
+            async def sample(deadline: Deadline) -> Sampled:
+                shares = await self._plan("batches", batch_size, options)
+                return await _sample(shares, deadline, check_open)
 
-            shares = await plan()
-            remote = bool(ahead) or any(share.access.client.remote for share in shares)
-            depth = 2 * remote if prefetch is None else prefetch
             try:
-                if not (depth and all(s.access.sampling.selection.prefetches for s in shares)):
-                    return (await _fetch(shares, Deadline("A learner", timeout), check_open))[0]
-                check_open()
-                if not ahead:
-                    ahead.append(Prefetcher(fetch, lambda fetched: _give_back(fetched[1]), depth))
-                return (await ahead[0].take(timeout))[0]
+                if prefetch:
+                    clients = [buffer.client for buffer, _ in await self._ready("batches")]
+                    check_open()
+                    if not any(client.config.spec.queue for client in clients):
+                        thread = thread or PrefetchThread(sample, clients, prefetch)
+                        return await thread.next(timeout)
+                return (await sample(Deadline("A learner", timeout))).data
             except FinishedError:
                 raise StopAsyncIteration from None
 
-        return Iteration(step, lambda: ahead[0].close() if ahead else None)
+        def close() -> None:
+            if thread:
+                thread.close()
+
+        return Iteration(step, close)
 
     async def update_priority(self, index: Any, priority: Any, source: Any) -> None:
         """As a buffer's, given the batch's `"source"` too. Buffers without priorities are skipped.
@@ -126,29 +130,27 @@ class Mix:
         Raises:
             SchemaError: A priority or a source is wrong. No buffer's priorities were changed.
         """
-        ids, priorities = priority_update(index, priority)
-        sources = as_array("source", source)
+        ids, priorities = arguments.priority_update(index, priority)
+        sources = arguments.as_array("source", source)
         sources = sources[:, 0] if sources.ndim == 2 and sources.shape[1] else sources.ravel()
         if sources.shape != ids.shape or not np.isin(sources, range(len(self._sources))).all():
             raise SchemaError(
                 f"source must be the batch's 'source': for each of the {len(ids)} indices, a "
                 f"number from 0 to {len(self._sources) - 1}."
             )
-        accesses = [access for access, _ in await self._ready("update_priority")]
-        alphas = [access.client.config.spec.alpha for access in accesses]
-        if all(alpha is None for alpha in alphas):
+        clients = [buffer.client for buffer, _ in await self._ready("update_priority")]
+        if all(client.config.spec.alpha is None for client in clients):
             raise OptionError("update_priority needs a buffer with sampler=hr.Prioritized().")
         masses_of(priorities, 1.0)
-        for place, access in enumerate(accesses):
-            if alphas[place] is not None and (own := sources == place).any():
-                await access.update_priority(ids[own], priorities[own])
+        for number, client in enumerate(clients):
+            if client.config.spec.alpha is not None and (own := sources == number).any():
+                await client.update_priority(ids[own], priorities[own])
 
-    async def _ready(self, call: str) -> list[tuple[Access, Guard]]:
-        ready = []
-        for source in self._sources:
-            buffer, guard = source._replay(call)
-            ready.append((access := buffer.at_hand() or await buffer.ready(), guard))
-            access.client.check()
+    async def _ready(self, call: str) -> list[tuple[BufferService, Guard]]:
+        """Each source's buffer and guard. It raises if any has closed or failed."""
+        ready = [source._replay(call) for source in self._sources]
+        for buffer, _ in ready:
+            (await buffer.ready()).check()
         return ready
 
     async def _plan(self, call: str, batch_size: int, options: SampleOptions) -> list[_Share]:
@@ -156,7 +158,7 @@ class Mix:
         total = checks.whole("batch_size", batch_size, limit=checks.MAX_BATCH_ROWS)
         ready, form = await self._ready(call), dict[str, Any](options)
         form.pop("timeout", None)
-        beta, specs = form.pop("beta", None), [access.client.config.spec for access, _ in ready]
+        beta, specs = form.pop("beta", None), [buffer.client.config.spec for buffer, _ in ready]
         if beta is not None and all(spec.alpha is None for spec in specs):
             raise OptionError("beta needs a buffer with sampler=hr.Prioritized().")
         if sum(spec.queue for spec in specs) > 1:
@@ -165,14 +167,15 @@ class Mix:
                 "learners while it waits for the next queue's. Write to one queue."
             )
         if form.get("device") is None:  # Where the rows are, and of two places the GPU.
-            devices = [access.batcher.device(None) for access, _ in ready]
+            devices = [destination(spec, None) for spec in specs if spec.devices]
             form["device"] = next((device for device in devices if device.type != "cpu"), None)
         shares = []
         for place, count in enumerate(apportion(self._shares, total)):
             if count:
-                access, guard = ready[place]
-                exponent = access.beta(None if specs[place].alpha is None else beta)
-                shares.append(_Share(place, access, guard, access.order(count, **form), exponent))
+                buffer, guard = ready[place]
+                collator = self._sources[place]._collator(buffer, **form)
+                exponent = collator.beta(None if specs[place].alpha is None else beta)
+                shares.append(_Share(place, collator, guard, collator.count(count), exponent))
             elif self._shares[place] and place not in self._unsampled:
                 self._unsampled.add(place)
                 _log.warning("mix(): source %d's share of %d rows rounds to none.", place, total)
@@ -190,44 +193,42 @@ def apportion(shares: tuple[Fraction, ...], total: int) -> list[int]:
     return counts
 
 
-async def _fetch(
+async def _sample(
     shares: list[_Share], deadline: Deadline, check_open: Callable[[], None] = lambda: None
-) -> "tuple[TensorDict, list[_Share]]":
-    from headrace.replay.joining import joined  # See `import_tensordict`.
-
+) -> Sampled:
     async def wait(share: _Share) -> None:
         def guard() -> bool:  # It raises for any pipeline that has failed.
             check_open()
             return {other.source: other.guard() for other in shares}[share.source]
 
-        own = _SourceDeadline(deadline, share.source)
-        share.items = await share.access.sampling.wait_for(share.order, own, guard)
+        collator, own = share.collator, _SourceDeadline(deadline, share.source)
+        request, device = collator.request, collator.device
+        share.batch = await collator.client.sample(request, share.count, device, own, guard)
 
     try:
         for queue in (False, True):  # A queue's rows are claimed last, as a claim lapses.
-            group = [share for share in shares if share.access.client.config.spec.queue == queue]
+            group = [share for share in shares if share.collator.client.config.spec.queue == queue]
             for share in group:
-                share.items = share.access.sampling.at_once(share.order)
-            if waiting := [share for share in group if share.items is None]:
+                request, device = share.collator.request, share.collator.device
+                share.batch = share.collator.client.try_sample(request, share.count, device)
+            if waiting := [share for share in group if share.batch is None]:
                 await together(*map(wait, waiting))
-        drawn = [(share, share.items) for share in shares if share.items]
-        batches = {s.source: s.access.weighted(s.order, items, s.beta) for s, items in drawn}
-        if sum([s.order.count * s.order.request.item_bytes for s in shares]) > QUICK_BYTES:
-            batch = await read_in_thread(partial(joined, batches))
-        else:
-            batch = joined(batches)
+        parts = {}
+        for share in shares:
+            assert share.batch is not None
+            collated = share.collator.collate(share.batch, share.beta)
+            parts[share.source] = share.collator.transformed(collated)
+        large = sum(s.count * s.collator.request.item_bytes for s in shares) > QUICK_BYTES
+        data = await read_in_thread(partial(_joined, parts)) if large else _joined(parts)
     except BaseException:
-        _give_back(shares)
+        for share in shares:
+            if share.batch:
+                share.collator.client.give_back(share.collator.request, share.batch)
         raise
-    for share, items in drawn:
-        share.access.sampling.commit(share.order, items)
-    return batch, shares
-
-
-def _give_back(shares: list[_Share]) -> None:
-    for share in shares:
-        if share.items:
-            share.access.sampling.give_back(share.order, share.items)
+    drawn = [(share.collator, share.batch) for share in shares if share.batch]
+    for collator, batch in drawn:
+        collator.client.commit(collator.request, batch)
+    return Sampled(data, drawn)
 
 
 class _SourceDeadline(Deadline):
@@ -238,3 +239,54 @@ class _SourceDeadline(Deadline):
 
     def allow(self, reason: str) -> float:
         return self._whole.allow(f"{reason} That buffer is source {self._source} of the mix.")
+
+
+def _joined(batches: Mapping[int, Any]) -> "TensorDict":
+    """The keys that all have, and `source`, which is each batch's number."""
+    from tensordict import TensorDictBase  # See `import_tensordict`.
+
+    from headrace.storage.tensordicts import flatten, nest
+
+    first = next(iter(batches.values()))
+    for source, batch in batches.items():
+        if not isinstance(batch, TensorDictBase) or not batch.ndim:
+            raise OptionError(
+                f"In a mix, a transform must give a TensorDict of rows, but that of source "
+                f"{source} gave {batch!r:.80}. Convert the mixed batch instead."
+            )
+    columns = {source: flatten(batch) for source, batch in batches.items()}
+    for key in _ONES:
+        if given := [column[key] for column in columns.values() if key in column]:
+            for source, column in columns.items():
+                if key not in column:
+                    column[key] = given[0].new_ones((len(batches[source]), *given[0].shape[1:]))
+    sample, *others = columns.values()
+    keys = [key for key in sample if all(key in other for other in others)]
+    _check_keys(keys, columns)
+    leaves = {key: _concatenated(key, columns) for key in keys}
+    device = leaves[keys[0]].device
+    leaves[SOURCE] = torch.cat([torch.full(b.shape, n, device=device) for n, b in batches.items()])
+    return nest(leaves, (len(leaves[SOURCE]), *first.shape[1:]), first.device)
+
+
+def _check_keys(keys: list[Key], columns: Mapping[int, Mapping[Key, torch.Tensor]]) -> None:
+    if any(key[:1] == SOURCE for key in keys):
+        raise SchemaError(
+            "A mix adds the key 'source', which its buffers store. Leave theirs out with keys=."
+        )
+    added = {INDEX, *_ONES}
+    if added.issuperset(keys) and not all(map(added.issuperset, columns.values())):
+        each = [f"source {n} has {', '.join(map(key_name, own))}" for n, own in columns.items()]
+        raise SchemaError(f"The buffers of this mix store no key in common: {'; '.join(each)}.")
+
+
+def _concatenated(key: Key, columns: Mapping[int, Mapping[Key, torch.Tensor]]) -> torch.Tensor:
+    pieces = [column[key] for column in columns.values()]
+    forms = [(piece.dtype, piece.shape[1:]) for piece in pieces]
+    if forms.count(forms[0]) < len(forms):  # torch would promote types without a word.
+        each = [f"{t} {list(s)} in source {n}" for n, (t, s) in zip(columns, forms, strict=True)]
+        raise SchemaError(
+            f"{key_name(key)} differs between the buffers of this mix: {', '.join(each)}. Store "
+            "it alike, convert it in a buffer's transform, or leave it out with keys=."
+        )
+    return torch.cat(pieces)

@@ -11,7 +11,7 @@ import torch
 from headrace.actors.envs.steering import Answer, Request
 from headrace.actors.options import Acting, Central, Recording
 from headrace.actors.policy.weights import PAUSED, Fields
-from headrace.actors.replay.sampling import Guard
+from headrace.actors.replay.client import Guard
 from headrace.actors.runtime.ray_runtime import Ray
 from headrace.actors.runtime.runtime import Runtime
 from headrace.buffer import ReplayBuffer, check_placing

@@ -1,299 +1,455 @@
-"""One process's connection to a buffer: its shared state, its directory, and its shards."""
+"""One process's use of a buffer. The client does all the waiting, and splits work among machines.
+
+A learner calls `sample`, makes a TensorDict of the batch, and then calls `commit`. If the learner
+never gets it, `give_back` undoes the sample. A batch that is drawn ahead isn't counted until
+`admit` lets it through the rate limit.
+"""
 
 import asyncio
-import itertools
+import contextlib
 import os
-import random
-import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from concurrent.futures import Future
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import numpy as np
 
 from headrace.actors.replay import state
-from headrace.actors.replay.coordinator import Coordinator
-from headrace.actors.replay.owner import StorageOwner
-from headrace.actors.replay.remote import LocalNode, Node, RemoteNode
-from headrace.actors.replay.state import Config, Directory, ShardLocation, SharedState
+from headrace.actors.replay.connection import BufferConnection
+from headrace.actors.replay.fifo import QueueReader
+from headrace.actors.replay.remote import Node, to_answer
+from headrace.actors.replay.writer import Writer
 from headrace.actors.runtime.deadline import Deadline
-from headrace.actors.runtime.failure import ActorLostError, Failure
-from headrace.actors.runtime.runtime import Actor
-from headrace.storage import allocation
-from headrace.storage.allocation import RingHandle
-from headrace.storage.errors import ClosedError
-from headrace.storage.ring.layout import Layout
-from headrace.storage.ring.ring import Ring, Status
-from headrace.storage.sample.reader import Reader
-from headrace.storage.sample.sampler import Sampler
-from headrace.storage.schema import Schema
-from headrace.storage.shm.memory import Segment
+from headrace.storage.errors import CapacityError, EvictedError, FinishedError
+from headrace.storage.ids import NO_IDS
+from headrace.storage.ring.priorities import Priorities, masses_of
+from headrace.storage.ring.ring import Ring
+from headrace.storage.ring.rows import Rows
+from headrace.storage.sample.batch import Batch, join
+from headrace.storage.sample.epochs import Epochs
+from headrace.storage.sample.request import Request
+from headrace.storage.sample.samplers import WithoutReplacement
+from headrace.storage.schema import Array
+from headrace.storage.shm.machine import free_memory
+from headrace.storage.shm.memory import size
 from headrace.storage.shm.mutex import BusyError
-from headrace.storage.threads import background, in_thread, settled
+from headrace.storage.table import Table, Update
+from headrace.storage.threads import (
+    QUICK_BYTES,
+    WouldBlockError,
+    after_fork,
+    in_thread,
+    shielded,
+    together,
+    try_on_loop,
+)
 
-A = TypeVar("A")
 T = TypeVar("T")
 
-CLOSED = Failure(ClosedError, "The buffer is closed.")
-_CATCH_UP = 5.0
-_OWNER = "the buffer's storage owner to answer."
-_GONE = Failure(ClosedError, "The buffer is gone: its program ended, or its storage owner died.")
+Guard = Callable[[], bool]
+"""Raises if the caller's pipeline has failed. Returns whether collection has finished."""
+
+_GRACE = 5.0  # Seconds that a cancelled caller waits for an update to stop reading its data.
+_MOST_SPARE = 1 << 14  # Rows of an epoch that are looked at together, where few anchor an item.
+_QUICK_PRIORITIES = 1 << 16
 
 
-class Client:
+class Client(BufferConnection):
     """Make one with `attach`. It can be used from any thread or loop.
 
     Attributes:
-        reader: Reads the rings on this machine. None until the buffer has a schema.
-        nodes: Each machine's shards, this one's first.
-        remote: The numbers of the shards that are not on this machine.
+        random: This caller's random numbers.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        sampler: Sampler,
-        coordinator: Actor[Coordinator],
-        owner: Actor[StorageOwner],
-        segment: Segment,
-        seeds: random.Random,
-    ) -> None:
-        self.config, self.sampler, self.coordinator, self.seeds = (
-            config,
-            sampler,
-            coordinator,
-            seeds,
-        )
-        self.state = SharedState(config, segment)
-        self.limiter, self.notifier = self.state.limiter, self.state.notifier
-        self.directory = Directory(-1, None, (ShardLocation(),) * config.spec.shards)
-        self.reader: Reader | None = None
-        self.rings: dict[int, Ring] = {}
-        self.nodes: list[Node] = []
-        self.remote: list[int] = []
-        self._owner = owner
-        self._behind: set[Future[None]] = set()
-        self._ending: Failure | None = None
-        self._looked = time.monotonic()
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._begin()
+        after_fork(self._forked)
 
-    @classmethod
-    async def attach(
-        cls,
-        config: Config,
-        sampler: Sampler,
-        coordinator: Actor[Coordinator],
-        node: str,
-        seed: int | None = None,
-        *,
-        own: bool = False,
-    ) -> Self:
-        """Connect from `node`. Only the driver's random numbers are the seed's own."""
-        try:
-            found, number = await coordinator.call(Coordinator.join, node)
-            owner = found or coordinator
-            segment = Segment.open(await owner.call(StorageOwner.shared_state))
-        except ConnectionError:
-            raise _GONE.error() from None
-        seeds = random.Random(seed if seed is None or own else f"{seed}/{number}")
-        client = cls(config, sampler, coordinator, owner, segment, seeds)
-        await client.refresh()
-        return client
+    def _begin(self) -> None:
+        self.random = np.random.default_rng(self.seeds.getrandbits(62))
+        self._writer, self._edits = Writer(self), 0
+        self._queue = QueueReader(self) if self.config.spec.queue else None
+        self._epochs: Epochs | None = None
+        if isinstance(self.sampler, WithoutReplacement):
+            self._epochs = Epochs(self.config.spec.ids, self.seeds.getrandbits(62), self.statuses)
 
-    def forked(self) -> None:
+    def _forked(self) -> None:
         """Share no random numbers and no connections with the parent process."""
         self.seeds.seed(f"{self.seeds.getrandbits(62)}/{os.getpid()}")
-        self._behind = set()
-        self._map_nodes()
+        self.reconnect()
+        self._begin()
 
-    @property
-    def current(self) -> bool:
-        """Whether the buffer is open and this client knows its directory."""
-        words = self.state.words
-        ended = words[state.ENDED] or self._ending
-        return words[state.EPOCH] == self.directory.epoch and not ended
+    # Sampling.
 
-    @property
-    def owner_alive(self) -> bool:
-        return self.state.segment.handle.alive()
+    def try_sample(self, request: Request, count: int, device: Any) -> Batch | None:
+        """`sample`, if that takes no wait, no thread and no other machine."""
+        if not self.limiter.may_sample():
+            return None
+        if (batch := self.try_draw(request, count, device)) is not None:
+            self.limiter.reserve(count * request.rows)
+        return batch
 
-    def check(self) -> None:
-        """Raise if the buffer has closed or failed."""
-        if ending := self._look():
-            raise ending.error()
+    def try_draw(self, request: Request, count: int, device: Any) -> Batch | None:
+        """`try_sample` for a batch that isn't counted yet."""
+        table, words, min_size = self.table, self.state.words, self.config.min_size
+        if table is None or self.remote or self._queue or self._epochs:
+            return None
+        if words[state.ENDED] or words[state.EPOCH] != self.directory.epoch:
+            return None
+        if min_size > 1 and table.size() < min_size:
+            return None
+        if not request.fitted:
+            request.fit(table.layout)
+        try:
+            return try_on_loop(table.sample, request, count, device)
+        except WouldBlockError:
+            return None
 
-    def check_open(self) -> None:
-        """Raise if the buffer has closed. One whose pipeline failed can still be saved."""
-        if (ending := self._look()) and self._ending:
-            raise ending.error()
+    async def sample(
+        self, request: Request, count: int, device: Any, deadline: Deadline, guard: Guard
+    ) -> Batch:
+        """`count` items, as soon as the buffer and the rate limit allow."""
+        waived = False
 
-    def _look(self) -> Failure | None:
-        ending = self._ending or self.state.ending
-        if ending and ending.kind is ClosedError and not self._ending:
-            self.detach(ending)
-        elif (now := time.monotonic()) - self._looked > 0.25:
-            self._looked = now
-            if not self._ending and not self.owner_alive:
-                self.detach(ending := ending or _GONE)
-        return ending
+        async def attempt() -> Batch:
+            nonlocal waived
+            last = guard() or self.finished
+            self.check()
+            if self._queue:
+                self._queue.check(request, count)
+            if not (allowed := self.limiter.may_sample()):
+                reason = self.limiter.why_learners_wait()
+            elif batch := await self._counted(request, count, device, deadline, last):
+                return batch
+            if self.table is None or self.size() < self.config.min_size:
+                allowed, reason = True, self._too_few_rows()
+            elif allowed and self._queue:
+                reason = self._queue.lacking(request, count)
+            elif allowed:
+                reason = request.window.lacking(self.size())
+            if last:
+                raise FinishedError(
+                    f"Collection has finished, so there is no use waiting for {reason}"
+                )
+            if allowed:  # Only more rows can help, so writers must not wait for this learner.
+                waived |= self.limiter.waive()
+            raise BusyError(reason)
 
-    def detach(self, ending: Failure = CLOSED) -> None:
-        """Drop the rings. Calls that are under way keep them mapped until they return."""
-        self._ending, self.reader, self.rings, self.nodes = ending, None, {}, []
+        try:
+            return await self.retry(attempt, deadline)
+        finally:
+            if waived and deadline.timeout != 0:  # A caller that only polls needs it to last.
+                self.limiter.end_waiver()
+
+    def _too_few_rows(self) -> str:
+        held, min_size = self.size(), self.config.min_size
+        return f"writers to insert rows: the buffer holds {held:,}, and min_size={min_size}."
+
+    async def _counted(
+        self, request: Request, count: int, device: Any, deadline: Deadline, last: bool
+    ) -> Batch | None:
+        """One try at a batch, whose rows count as sampled while it is drawn."""
+        if not self._fit(request, count):
+            return None
+        if self._queue:
+            drawing = self._queue.take(request, count, device, last)
+        else:
+            drawing = self._draw(request, count, device)
+        batch = None
+        self.limiter.reserve(count * request.rows)
+        try:
+            if self.remote and deadline.timeout is not None:
+                batch = await deadline.wait(drawing, to_answer(self.remote), self._put_back)
+            else:
+                batch = await drawing
+        finally:
+            if unused := count - len(batch or ()):
+                self.limiter.give_back(unused * request.rows)
+        if batch is None and (absent := self._absent()):
+            raise BusyError(to_answer(absent))
+        return batch
+
+    async def draw_ahead(self, request: Request, count: int, device: Any) -> Batch | None:
+        """An uncounted batch from all machines, drawn with replacement. It waits for no row."""
+        if self.current and self._fit(request, count):
+            with contextlib.suppress(BusyError):
+                return await self._draw(request, count, device)
+        return None
+
+    def admit(self, rows: int) -> bool:
+        """Count rows that were drawn ahead, if the rate limit allows. Then call `commit`."""
+        if admitted := self.limiter.may_sample():
+            self.limiter.reserve(rows)
+        return admitted
+
+    def commit(self, request: Request, batch: Batch) -> None:
+        """The learner has the batch."""
+        self.limiter.commit(len(batch.ids) * request.rows)
+        if self._queue:
+            self._queue.settle(batch, read=True)
+
+    def give_back(self, request: Request, batch: Batch, counted: bool = True) -> None:
+        """The learner never got the batch."""
+        if counted:
+            self.limiter.give_back(len(batch) * request.rows)
+        self._put_back(batch)
         self.notifier.notify()
 
-    async def ask(self, call: Awaitable[T], deadline: Deadline | None = None) -> T:
-        """Await a storage owner's answer. If it is gone, raise why the buffer ended."""
-        try:
-            return await (deadline or Deadline("A call to the buffer")).wait(call, _OWNER)
-        except ActorLostError:
-            raise (self._ending or self.state.ending or _GONE).error() from None
+    def _put_back(self, batch: Batch | None) -> None:
+        if batch and self._queue:
+            self._queue.settle(batch, read=False)
+        elif batch and self._epochs:
+            self._epochs.give_back(batch.ids)
 
-    async def refresh(self, deadline: Deadline | None = None) -> None:
-        """Raise if the buffer has closed, and follow any change of the directory."""
-        self.check_open()
-        while self.state.words[state.EPOCH] > self.directory.epoch:
-            call = self._owner.call(StorageOwner.directory, os.getpid(), set(self.rings))
-            directory, handles = await self.ask(call, deadline)
-            try:
-                reader = await in_thread(self._open, directory, handles)
-            except ConnectionError:
-                raise (self.state.ending or _GONE).error() from None
-            self.check_open()
-            if directory.epoch > self.directory.epoch:
-                if reader and not (self.reader and reader.rings.by_shard == self.rings):
-                    self.reader, self.rings = reader, reader.rings.by_shard
-                self._map_nodes(directory)
+    def _fit(self, request: Request, count: int) -> bool:
+        """Check a request against the schema and the free memory. False if there is no schema."""
+        if (table := self.table) is None:
+            return False
+        if not request.fitted:
+            request.fit(table.layout)
+        if (needed := count * request.item_bytes) > QUICK_BYTES and needed > (
+            free := free_memory()
+        ):
+            raise CapacityError(
+                f"This batch needs {size(needed)}, and {size(free)} of memory is available. Ask "
+                "for fewer rows, or for fewer keys with keys=."
+            )
+        return True
 
-    def _open(self, directory: Directory, handles: dict[int, RingHandle]) -> Reader | None:
-        if directory.schema is None:
+    def _absent(self) -> list[int]:
+        return [shard for node in self.nodes if node.absent for shard in node.shards]
+
+    async def _draw(self, request: Request, count: int, device: Any) -> Batch | None:
+        """Each machine's share follows its mass. The others take that of one with none to give."""
+        if self.size() < self.config.min_size:
             return None
-        layout = self.reader.layout if self.reader else Layout(self.config.spec, directory.schema)
-        rings = {s: allocation.open_ring(layout, s, handle) for s, handle in handles.items()}
-        here = self._owner.node
-        kept = {s: ring for s, ring in self.rings.items() if directory.places[s].node == here}
-        return Reader(layout, rings | kept, self.sampler, self.seeds)
+        if self._epochs:
+            return await self._draw_in_order(self._epochs, request, count, device)
+        nodes, parts = [node for node in self.nodes if not node.absent], list[Batch]()
+        masses = await self._masses(request) if len(nodes) > 1 else dict.fromkeys(nodes, 1.0)
+        while count and masses:
+            chances = np.array(list(masses.values()))
+            counts = self.random.multinomial(count, chances / chances.sum()).tolist()
+            shares = {node: share for node, share in zip(masses, counts, strict=True) if share}
+            draws = [
+                node.fetch(Table.sample, request, share, device if node.local else None)
+                for node, share in shares.items()
+            ]
+            for node, part in zip(shares, await together(*draws), strict=True):
+                if part is None:
+                    del masses[node]
+                else:
+                    parts.append(part)
+                    count -= len(part)
+        return None if count else await self._joined(request, parts)
 
-    def _map_nodes(self, directory: Directory | None = None) -> None:
-        directory = directory or self.directory
-        elsewhere: dict[str, dict[int, ShardLocation]] = {}
-        for shard, place in enumerate(directory.places):
-            if shard not in self.rings:
-                elsewhere.setdefault(place.node, {})[shard] = place
-        nodes: list[Node] = [LocalNode(self.reader)] if self.reader and self.rings else []
-        nodes += [RemoteNode(places, self.state, os.getpid()) for places in elsewhere.values()]
-        self.nodes, self.remote = nodes, sorted(itertools.chain(*elsewhere.values()))
-        self.directory = directory  # Last, as other threads go by its epoch.
+    async def _masses(self, request: Request) -> dict[Node, float]:
+        """Each present machine's mass of rows that can anchor an item, if it has any."""
+        statuses, masses, unknown = self.statuses(), dict[Node, float | None](), []
+        for node in self.nodes:
+            known = [self.sampler.mass_of(statuses[shard]) for shard in node.shards]
+            if not node.absent:
+                masses[node] = sum(filter(None, known))
+                if None in known or (any(known) and request.window.selective):
+                    unknown.append(node)
+        answers = await together(*(node.fetch(Table.mass, request) for node in unknown))
+        masses.update(zip(unknown, answers, strict=True))
+        return {node: mass for node, mass in masses.items() if mass}
 
-    async def with_schema(self, schema: Schema, deadline: Deadline | None = None) -> Layout:
-        """The buffer's layout, once it has a schema. If it has none yet, this one becomes it."""
-        await self.refresh(deadline)
-        if self.reader is None:  # No timeout: reserving the memory takes as long as it takes.
-            await self.ask(self.coordinator.call(Coordinator.fix_schema, schema))
-            await self.refresh()
-        if self.reader is None:
-            raise CLOSED.error()
-        return self.reader.layout
-
-    def statuses(self) -> list[Status]:
-        rings, shards = self.rings, range(self.config.spec.shards)
-        return [rings[s].status() if s in rings else self.state.status(s) for s in shards]
-
-    def size(self) -> int:
-        size = sum([ring.size for ring in self.rings.values()])
-        return size + sum([int(self.state.status(shard).size) for shard in self.remote])
-
-    def inserted(self) -> int:
-        present = sum(int(status.inserted) for status in self.statuses())
-        return present + self.state.words[state.INSERTED_ELSEWHERE]
-
-    @property
-    def fed(self) -> bool:
-        """Whether a pipeline is still collecting into the buffer."""
-        return self.state.words[state.FEEDERS] > 0
-
-    @property
-    def finished(self) -> bool:
-        """Whether the pipeline that owns the buffer has finished, and so have all others."""
-        return bool(self.state.words[state.FINISHED]) and not self.fed
-
-    def why_writers_wait(self) -> str | None:
-        """What holds writers back, as the end of "waited for", if the learners do."""
-        if self.config.spec.queue and any(status.jammed for status in self.statuses()):
-            return "learners to take rows: the queue is full of unread ones."
-        return None if self.limiter.may_write() else self.limiter.why_writers_wait()
-
-    async def add(self, counter: int, amount: int) -> int:
-        """Add to one of the shared state's counters, on every machine. Returns its new value."""
-        return await self.ask(self.coordinator.call(Coordinator.add, counter, amount))
-
-    def behind(self, work: Coroutine[Any, Any, None]) -> None:
-        """Do work that the caller needn't wait for. `catch_up` and `sync` do."""
-        self._behind.add(future := background().submit(work))
-        future.add_done_callback(self._behind.discard)
-
-    @property
-    def busy_behind(self) -> bool:
-        return bool(self._behind)
-
-    async def catch_up(self) -> None:
-        if behind := self._behind.copy():
-            await asyncio.wait(list(map(settled, behind)), timeout=_CATCH_UP)
-
-    async def sync(self) -> None:
-        """Bring the shared state up to date with the other machines, if there are any."""
-        await self.catch_up()
-        await self.refresh()
-        if self.remote or self._owner is not self.coordinator:
-            await self.ask(self.coordinator.call(Coordinator.sync))
-
-    async def on_rings(
-        self,
-        function: Callable[[Ring, A], T],
-        work: Mapping[int, A],
-        given_up: Callable[[], bool] = bool,
-    ) -> dict[int, T]:
-        """Call `function(ring, work[shard])` for each shard, in a thread on its machine.
-
-        While a ring is busy, or its shard is away, it tries again and logs why it waits. Once
-        `given_up()`, it stops trying, and returns the results that it has.
-        """
-        done, deadline = dict[int, T](), Deadline("A call to the buffer")
-
-        async def on(node: Node) -> str | None:
-            if not (own := {s: work[s] for s in node.shards if s in work and s not in done}):
-                return None
-            call = node.run(_on_rings, function, own)
-            try:
-                results, reason = await deadline.wait(call, f"shards {list(own)} to answer.")
-            except BusyError as busy:
-                return str(busy)
-            done.update(results)
-            return reason
-
-        for tries in itertools.count():
-            await self.refresh()
-            # Every node finishes its turn, so that none still reads `work` when this raises.
-            reasons = await asyncio.gather(*map(on, self.nodes), return_exceptions=True)
-            if error := next((r for r in reasons if isinstance(r, BaseException)), None):
-                raise error
-            if len(done) == len(work) or given_up():
-                break
-            reason = next((r for r in reasons if isinstance(r, str)), "a shard to be placed again.")
-            await asyncio.sleep(min(0.002 * (1 + tries), 0.1, deadline.allow(reason)))
-        return done
-
-    async def on_every_ring(self, function: Callable[[Ring, A], Any], argument: A) -> None:
-        await self.on_rings(function, dict.fromkeys(range(self.config.spec.shards), argument))
-
-
-def _on_rings(
-    reader: Reader, function: Callable[[Ring, A], T], work: Mapping[int, A], wait: bool
-) -> tuple[dict[int, T], str | None]:
-    """The results of the rings that weren't busy, and what one that was is waiting for."""
-    if not wait:
-        raise BusyError
-    results, reason, rings = {}, None, reader.rings.by_shard
-    for shard in work.keys() & rings.keys():
+    async def _draw_in_order(
+        self, epochs: Epochs, request: Request, count: int, device: Any
+    ) -> Batch | None:
+        """The next items of this caller's epoch. A whole epoch with none means there is none."""
+        parts, unread, batch = list[Batch](), NO_IDS, None
+        fruitful, spare = epochs.number, 0
         try:
-            results[shard] = function(rings[shard], work[shard])
-        except BusyError as busy:
-            reason = str(busy)
-    return results, reason
+            while count and epochs.number <= fruitful + 1:
+                if not len(unread := epochs.take(count + spare, self._absent())):
+                    break
+                if spare:  # Few rows anchor an item, so look at many, and keep the rest's turn.
+                    usable = await self._ask_rows(unread, Table.can_anchor, request)
+                    end = int(np.searchsorted(usable.cumsum(), count)) + 1
+                    epochs.give_back(unread[end:])
+                    unread = unread[:end][usable[:end]]
+                found, unread = await self._read(request, unread, device)
+                if len(unread):
+                    epochs.give_back(unread)
+                unread, spare, parts = NO_IDS, min(2 * spare + count, _MOST_SPARE), parts + found
+                if found:
+                    count, fruitful = count - sum(map(len, found)), epochs.number
+                elif spare == count and not await self._masses(request):
+                    break
+                if count:
+                    await asyncio.sleep(0)
+            batch = None if count else await self._joined(request, parts)
+        finally:
+            if batch is None:
+                epochs.give_back(np.concatenate([*(part.ids for part in parts), unread]))
+        return batch
+
+    async def _joined(self, request: Request, parts: list[Batch]) -> Batch:
+        """One batch, shuffled if its parts are from several machines."""
+        if len(parts) == 1 and not self.remote:
+            return parts[0]
+        count = sum(map(len, parts))
+        order = self.random.permutation(count) if len(parts) > 1 and self.remote else None
+        if count * request.item_bytes > QUICK_BYTES:
+            return await in_thread(join, parts, order)
+        return join(parts, order)
+
+    def least_mass(self) -> float:
+        """The smallest mass in the buffer, or 0 if every priority is zero."""
+        trees = self.table.rings.trees.values() if self.table else ()
+        leasts = [tree.least for tree in trees]
+        leasts += [self.state.status(shard).least for shard in self.remote]
+        return min(filter(None, leasts), default=0.0)
+
+    @property
+    def clears(self) -> int:
+        """How often all rows were dropped, by `clear` or `restore`."""
+        return self.state.words[state.CLEARS]
+
+    def changes(self) -> object:
+        """A value that stays equal only while no row and no priority is known to have changed."""
+        here = self.table.changes() if self.table else None
+        return self._edits, self.clears, here, [self.state.status(s) for s in self.remote]
+
+    # Rows by id. None of this counts as sampling.
+
+    async def get(self, request: Request, ids: Array, device: Any, deadline: Deadline) -> Batch:
+        """The items at these anchors, in their order, less those that can't be had."""
+
+        async def attempt() -> Batch:
+            if not self._fit(request, len(ids)):
+                raise EvictedError("The buffer has never held a row, so no index names one.")
+            reading = self._read(request, ids, device)
+            if self.remote:
+                reading = deadline.wait(reading, to_answer(self.remote))
+            parts, unread = await reading
+            if len(unread):
+                raise BusyError(to_answer(self._absent()))
+            if len(parts) > 1:
+                found = np.concatenate([part.ids for part in parts])
+                by_id, wanted = np.argsort(found, kind="stable"), ids[np.isin(ids, found)]
+                return join(parts).select(by_id[found[by_id].searchsorted(wanted)])
+            return await self._joined(request, parts) if parts else Batch.empty(request.empty())
+
+        return await self.retry(attempt, deadline, self.check_open)
+
+    def _by_node(self, ids: Array) -> dict[Node, Array | slice]:
+        """For each machine that holds some of these rows, their places among the ids."""
+        if not self.remote:
+            return dict.fromkeys(self.nodes, slice(None))
+        shards = self.config.spec.ids.shards(ids)
+        places = {node: np.flatnonzero(np.isin(shards, node.shards)) for node in self.nodes}
+        return {node: own for node, own in places.items() if len(own)}
+
+    async def _read(self, request: Request, ids: Array, device: Any) -> tuple[list[Batch], Array]:
+        """Each machine's items, and the ids whose machines are absent."""
+        asked = [(node, ids[places]) for node, places in self._by_node(ids).items()]
+        calls = [n.fetch(Table.get, request, own, device if n.local else None) for n, own in asked]
+        parts = await together(*calls)
+        unread = [own for (_, own), part in zip(asked, parts, strict=True) if part is None]
+        return [part for part in parts if part], np.concatenate(unread) if unread else NO_IDS
+
+    async def _ask_rows(self, ids: Array, question: Callable[..., Array], *args: Any) -> Array:
+        """Each machine's `question(table, *args, ids)`. It is true for those of an absent one."""
+        answers = np.zeros(len(ids), bool)
+        for node, places in self._by_node(ids).items():
+            answer = await node.fetch(question, *args, ids[places])
+            answers[places] = True if answer is None else answer
+        return answers
+
+    async def held(self, ids: Array) -> Array:
+        """Which of these rows the buffer holds."""
+        return await self._ask_rows(ids, Table.holds)
+
+    async def held_rows(self) -> dict[int, range | Array]:
+        """The serials of each shard's rows."""
+        await self.sync()
+        shards = range(self.config.spec.shards if self.table else 0)
+        return await self.on_rings(_held_rows, dict.fromkeys(shards))
+
+    # Changing rows. A change that has begun goes on even if its call is cancelled.
+
+    async def write(self, rows: Rows, deadline: Deadline, *, counted: bool) -> None:
+        """Store rows, once the rate limit allows, if they are `counted`."""
+        self.check()
+        self._edits += 1
+        prepared = await self._writer.prepare(rows, deadline)
+        await self._writer.write(prepared, deadline, counted=counted)
+
+    async def update(self, update: Update) -> None:
+        """Rewrite those of the rows that the buffer still holds."""
+        if shards := await self._change_here(Table.update, update):
+            work = self._change_shards(_rewrite, shards, update.ids, update.select)
+            await shielded(work, grace=_GRACE)
+        self._edits += 1
+
+    async def update_priority(self, ids: Array, priorities: Array) -> None:
+        """Set the priorities of those rows that the buffer still holds, or refuse them all."""
+        alpha = self.config.spec.alpha
+        assert alpha is not None
+        if len(ids) > _QUICK_PRIORITIES:
+            masses = await in_thread(masses_of, priorities, alpha)
+        else:
+            masses = masses_of(priorities, alpha)
+        if shards := await self._change_here(Table.set_priorities, ids, masses):
+            await shielded(
+                self._change_shards(_set_masses, shards, ids, lambda own: (ids[own], masses[own]))
+            )
+        self._edits += 1
+
+    async def _change_here(self, change: Callable[..., None], *args: Any) -> Collection[int]:
+        """Make a change on this machine if that is quick. Returns the shards that are left."""
+        if not self.current:
+            await self.refresh()
+            self.check()
+        if (table := self.table) is None:
+            return ()
+        try:
+            try_on_loop(change, table, *args)
+        except WouldBlockError:
+            return range(self.config.spec.shards)
+        return self.remote
+
+    async def _change_shards(
+        self,
+        change: Callable[[Ring, T], None],
+        shards: Collection[int],
+        ids: Array,
+        select: Callable[[Array], T],
+    ) -> None:
+        """Call `change` on each of these shards, with what `select` gives for its rows' places."""
+
+        def split() -> dict[int, T]:
+            owners = np.where(ids < 0, -1, self.config.spec.ids.shards(ids))
+            places = {shard: np.flatnonzero(owners == shard) for shard in shards}
+            return {shard: select(own) for shard, own in places.items() if len(own)}
+
+        await self.on_rings(change, await in_thread(split))
+
+    async def clear(self) -> None:
+        """Drop every row."""
+        await self.sync()
+        if self.table:
+            await self.on_every_ring(Ring.clear, 0)
+        self.limiter.restart(0)
+        await self.add(state.CLEARS, 1)
+
+
+# What comes through Ray is read-only, which the kernels don't take, so these copy their ids.
+
+
+def _rewrite(ring: Ring, update: Update) -> None:
+    ring.rewrite(update.ids.copy(), update.rows)
+
+
+def _set_masses(ring: Ring, update: tuple[Array, Array]) -> None:
+    if priorities := Priorities.of(ring):
+        priorities.set_masses(update[0].copy(), update[1].copy())
+
+
+def _held_rows(ring: Ring, _: None) -> range | Array:
+    with ring.locked():
+        return ring.held()

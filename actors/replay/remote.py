@@ -1,14 +1,13 @@
-"""One way to reach the shards on a machine, be it this one or another.
+"""One way to reach the table on a machine, be it this one or another.
 
-An *operation* is a plain function of that machine's `Reader`. It is run in this process for the
-shards here, and by a shard actor for those elsewhere, in one call for all of a machine's shards.
-So a new kind of read or write is one function, with no case for where its rows are.
+An *operation* is a function of that machine's `Table`, such as `Table.sample`. It is run in this
+process for the shards here, and by a shard actor for those elsewhere, in one call for all of a
+machine's shards. So a new kind of read or write needs no case for where its rows are.
 """
 
 import asyncio
 import contextlib
 import pickle
-from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic
 from typing import Any, TypeVar, TypeVarTuple
@@ -19,9 +18,9 @@ from headrace.actors.runtime.runtime import Actor
 from headrace.actors.transport.direct import Channel
 from headrace.actors.transport.packing import unpack
 from headrace.storage.errors import ClosedError
-from headrace.storage.sample.reader import Reader
 from headrace.storage.shm.mutex import BusyError
-from headrace.storage.threads import in_thread
+from headrace.storage.table import Table
+from headrace.storage.threads import run_blocking
 
 Args = TypeVarTuple("Args")
 T = TypeVar("T")
@@ -30,78 +29,54 @@ _ANSWER = 5.0  # Seconds that another machine gets before it counts as absent.
 _RETRY = 0.5  # Seconds until a machine whose shard actors are gone is tried again.
 
 
-Operation = Callable[[Reader, *Args, bool], T]
-"""Its last argument is `wait`. Without, it is quick or raises BusyError. With, it has a thread."""
+def to_answer(shards: object) -> str:
+    """What is waited for while these shards are silent."""
+    return f"shards {shards} to answer."
 
 
-class AbsentError(BusyError):
-    """A machine's shards don't answer just now."""
+class LocalNode:
+    """The shards on this machine."""
+
+    local, absent = True, False
+
+    def __init__(self, table: Table) -> None:
+        self.shards, self._table = tuple(table.rings.by_shard), table
+
+    def run(self, operation: Callable[[Table, *Args], T], *args: *Args) -> Awaitable[T]:
+        return run_blocking(operation, self._table, *args)
+
+    fetch = run
 
 
-class Node(ABC):
-    """The shards on one machine."""
+class RemoteNode:
+    """The shards on another machine. It calls one of their actors, and the next if that fails."""
 
-    shards: tuple[int, ...]
-
-    @property
-    def absent(self) -> bool:
-        """Whether `fetch` would only fail."""
-        return False
-
-    @property
-    def reason(self) -> str:
-        """The end of "waited for", for whoever waits for this machine."""
-        return f"shards {list(self.shards)} to answer."
-
-    @abstractmethod
-    async def run(self, operation: Operation[*Args, T], *args: *Args) -> T:
-        """Raises BusyError if the operation should be tried again later."""
-
-    async def fetch(self, operation: Operation[*Args, T], *args: *Args) -> T:
-        """`run` for an operation that changes nothing, and so can be given up with AbsentError."""
-        return await self.run(operation, *args)
-
-    def landing(self, device: Any) -> Any:
-        """Where the node should gather rows that are wanted on `device`."""
-        return device
-
-
-class LocalNode(Node):
-    def __init__(self, reader: Reader) -> None:
-        self.shards = tuple(reader.rings.by_shard)
-        self._reader = reader
-
-    async def run(self, operation: Operation[*Args, T], *args: *Args) -> T:
-        with contextlib.suppress(BusyError):
-            return operation(self._reader, *args, False)
-        return await in_thread(lambda: operation(self._reader, *args, True))
-
-
-class RemoteNode(Node):
-    """Calls one of the machine's shard actors, and turns to the next when that one fails."""
+    local = False
 
     def __init__(self, places: Mapping[int, ShardLocation], state: SharedState, turn: int) -> None:
         self.shards, self.places = tuple(places), places
         self._state, self._turn = state, turn
         self._channels = {s: Channel(p.port, f"shard {s}") for s, p in places.items() if p.port}
-        self._asked: dict[asyncio.Future[Reply], float] = {}  # When each open fetch began.
+        self._asked: dict[asyncio.Future[Reply | None], float] = {}  # When each open fetch began.
         self._retry_at = 0.0
 
     @property
     def absent(self) -> bool:
+        """Whether its shards don't answer just now."""
         now = monotonic()
-        return (
-            now < self._retry_at or now - min(self._asked.copy().values(), default=now) >= _ANSWER
-        )
+        oldest = min(self._asked.copy().values(), default=now)
+        return now < self._retry_at or now - oldest >= _ANSWER
 
-    def landing(self, device: Any) -> None:
-        return None
+    async def run(self, operation: Callable[[Table, *Args], T], *args: *Args) -> T:
+        """Wait for as long as the operation takes. Raises BusyError if no actor is there."""
+        reply = await self._call(lambda _, actor: actor.call(ShardCalls.serve, operation, args))
+        if reply is None:
+            raise BusyError(to_answer(list(self.shards)))
+        result: T = self._result(reply)
+        return result
 
-    async def run(self, operation: Operation[*Args, T], *args: *Args) -> T:
-        call = self._call(lambda _, actor: actor.call(ShardCalls.serve, operation, args))
-        return self._result(await call)  # type: ignore[no-any-return]
-
-    async def fetch(self, operation: Operation[*Args, T], *args: *Args) -> T:
+    async def fetch(self, operation: Callable[[Table, *Args], T], *args: *Args) -> T | None:
+        """`run` for an operation that changes nothing. It gives None if the machine is absent."""
         message = pickle.dumps((operation, args))
 
         async def ask(shard: int, actor: Actor[ShardCalls]) -> Reply:
@@ -118,16 +93,18 @@ class RemoteNode(Node):
         call = asyncio.ensure_future(self._call(ask))
         self._asked[call] = monotonic()
         call.add_done_callback(self._answered)
-        if not (await asyncio.wait([call], timeout=_ANSWER))[0]:
-            raise AbsentError(self.reason)
-        return self._result(call.result())  # type: ignore[no-any-return]
+        await asyncio.wait([call], timeout=_ANSWER)
+        reply = call.result() if call.done() else None
+        return None if reply is None else self._result(reply)
 
-    def _answered(self, call: asyncio.Future[Reply]) -> None:
+    def _answered(self, call: asyncio.Future[Reply | None]) -> None:
         del self._asked[call]
         if not call.cancelled():
             call.exception()  # Or asyncio would log it, if its caller has left.
 
-    async def _call(self, ask: Callable[[int, Actor[ShardCalls]], Awaitable[Reply]]) -> Reply:
+    async def _call(
+        self, ask: Callable[[int, Actor[ShardCalls]], Awaitable[Reply]]
+    ) -> Reply | None:
         for _ in self.shards:
             shard = self.shards[self._turn % len(self.shards)]
             if actor := self.places[shard].actor:
@@ -135,7 +112,7 @@ class RemoteNode(Node):
                     return await ask(shard, actor)
             self._turn += 1
         self._retry_at = monotonic() + _RETRY
-        raise AbsentError(self.reason)
+        return None
 
     def _result(self, reply: Reply) -> Any:
         for shard, stamped in reply.statuses.items():
@@ -143,3 +120,6 @@ class RemoteNode(Node):
         if reply.busy is not None:
             raise BusyError(reply.busy)
         return reply.result
+
+
+Node = LocalNode | RemoteNode

@@ -14,19 +14,27 @@ from dataclasses import replace
 import numpy as np
 
 from headrace.actors.replay import state
-from headrace.actors.replay.by_queue import check_room
-from headrace.actors.replay.client import Client
+from headrace.actors.replay.connection import BufferConnection
+from headrace.actors.replay.remote import to_answer
 from headrace.actors.runtime.deadline import Deadline
 from headrace.storage import bookkeeping
 from headrace.storage.bookkeeping import Prepared
-from headrace.storage.ring.ring import Ring, Write, write_all
+from headrace.storage.ring.ring import Ring, Write
 from headrace.storage.ring.rows import Rows
 from headrace.storage.ring.writers import WriteId
 from headrace.storage.router import EpisodePlacer, QueuePlacer, Route, Router
-from headrace.storage.sample.reader import QUICK_BYTES, Reader
 from headrace.storage.schema import PRIORITY, REWARD, Array, Schema
 from headrace.storage.shm.mutex import BusyError
-from headrace.storage.threads import in_thread, shielded, together
+from headrace.storage.table import Table
+from headrace.storage.threads import (
+    QUICK_BYTES,
+    WouldBlockError,
+    in_thread,
+    may_block,
+    shielded,
+    together,
+    try_on_loop,
+)
 
 _QUICK_ROWS = 1 << 17
 _GRACE = 5.0  # Seconds that a cancelled caller waits for the write to stop reading its data.
@@ -39,15 +47,19 @@ class Writer:
     """One writer. Its writes take effect one at a time. `env_shards` is as for a `Router`."""
 
     def __init__(
-        self, client: Client, env_shards: Sequence[int] | None = None, *, collector: bool = False
+        self,
+        connection: BufferConnection,
+        env_shards: Sequence[int] | None = None,
+        *,
+        collector: bool = False,
     ) -> None:
-        self._client = client
-        self._router = Router(_placer(client, collector), env_shards)
+        self._connection = connection
+        self._router = Router(_placer(connection, collector), env_shards)
         self._turn = threading.Lock()
         self._number = secrets.randbits(62) | 1 << 62
         self._positions = itertools.count(1)
         self._fitting: Schema | None = None
-        self._row_bytes, self._may_warn = 0, True
+        self._may_warn = True
 
     async def prepare(
         self,
@@ -58,17 +70,22 @@ class Writer:
         collected: bool = False,
     ) -> Prepared:
         """Check rows against the schema, or make theirs the schema."""
-        client = self._client
-        if not client.current:
-            await client.refresh(deadline)
-        options = rows, client.config.spec.alpha, client.config.store_keys, client.directory.schema
+        connection = self._connection
+        if not connection.current:
+            await connection.refresh(deadline)
+        options = (
+            rows,
+            connection.config.spec.alpha,
+            connection.config.store_keys,
+            connection.directory.schema,
+        )
         if len(rows) > _QUICK_ROWS:
             data = await in_thread(bookkeeping.prepare, *options, flags=flags, collected=collected)
         else:
             data = bookkeeping.prepare(*options, flags=flags, collected=collected)
         # Fields are interned, so comparing with the last rows that fitted is by identity.
         if (given := data.rows.schema) != self._fitting:
-            layout = await client.with_schema(given, deadline)
+            layout = await connection.with_schema(given, deadline)
             if PRIORITY in given and PRIORITY not in layout.schema:
                 self._drop_priorities(data.rows)
             if len(rows) * layout.row_bytes > QUICK_BYTES:
@@ -76,7 +93,6 @@ class Writer:
             else:
                 bookkeeping.conform(data.rows, layout.schema)
             self._fitting = given if given == layout.schema else None
-            self._row_bytes = layout.row_bytes
         return data
 
     def _drop_priorities(self, rows: Rows) -> None:
@@ -90,47 +106,43 @@ class Writer:
         self, data: Prepared, deadline: Deadline, *, counted: bool, id: WriteId | None = None
     ) -> bool:
         """Store prepared rows once they may be. Returns whether the learners held them back."""
-        client, limited, pause = self._client, False, 0.002
-        if client.config.spec.queue:
-            check_room(client, write=len(data.rows))
-        while True:
-            mark = client.notifier.mark()
-            if counted and not client.limiter.may_write():
-                client.check()
-                limited, allowed = True, deadline.allow(client.limiter.why_writers_wait())
-            else:
-                try:
-                    if not client.current:
-                        await client.refresh(deadline)
-                    if not self._at_once(data, counted, id):
-                        await shielded(self._slowly(data, counted, id, deadline), grace=_GRACE)
-                    return limited
-                except BusyError as busy:
-                    client.check()
-                    limited |= client.config.spec.queue
-                    allowed = min(pause := min(2 * pause, 0.1), deadline.allow(str(busy)))
-            await client.notifier.wait(mark, allowed)
+        connection, limiter, held_back = self._connection, self._connection.limiter, False
+        connection.check_room(write=len(data.rows))
 
-    def _at_once(self, data: Prepared, counted: bool, id: WriteId | None) -> bool:
-        """Write on the caller's loop, if that takes no wait and no other machine."""
-        count, rings = len(data.rows), self._client.rings
-        if count * self._row_bytes > QUICK_BYTES or count > _QUICK_ROWS:
+        async def attempt() -> None:
+            nonlocal held_back
+            if counted and not limiter.may_write():
+                held_back = True
+                raise BusyError(limiter.why_writers_wait())
+            try:
+                if not self._write_on_loop(data, counted, id):
+                    await shielded(self._write_anywhere(data, counted, id, deadline), grace=_GRACE)
+            except BusyError:
+                held_back |= connection.config.spec.queue
+                raise
+
+        await connection.retry(attempt, deadline)
+        return held_back
+
+    def _write_on_loop(self, data: Prepared, counted: bool, id: WriteId | None) -> bool:
+        """Write now, unless that takes a thread or another machine."""
+        table = self._connection.table
+        if table is None or len(data.rows) > _QUICK_ROWS:
             return False
         self._take_turn()
         try:
             route = self._route(data, id)
-            if not route.writes.keys() <= rings.keys():
+            if not route.writes.keys() <= table.rings.by_shard.keys():
                 return False
-            write_all([(rings[shard], write) for shard, write in route.writes.items()], wait=False)
-        except BusyError:
-            return False
-        else:
+            try_on_loop(table.insert, route.writes)
             self._stored(data, route, counted)
-            return True
+        except WouldBlockError:
+            return False
         finally:
             self._turn.release()
+        return True
 
-    async def _slowly(
+    async def _write_anywhere(
         self, data: Prepared, counted: bool, id: WriteId | None, deadline: Deadline
     ) -> None:
         self._take_turn()
@@ -146,7 +158,7 @@ class Writer:
             raise BusyError(_EARLIER_WRITE)
 
     def _route(self, data: Prepared, id: WriteId | None) -> Route:
-        statuses = self._client.statuses()
+        statuses = self._connection.statuses()
         largest = max(status.largest for status in statuses) or 1.0
         route = self._router.route(data, statuses)
         for write in route.writes.values():
@@ -158,30 +170,32 @@ class Writer:
         route.record()
         writes = route.writes.values()
         if not any(len(write.chains) for write in writes) and REWARD in data.rows.leaves:
-            self._client.state.words[state.UNLINKED] = 1
-        self._client.limiter.inserted(sum(len(write.select) for write in writes), counted=counted)
+            self._connection.state.words[state.UNLINKED] = 1
+        rows = sum([len(write.select) for write in writes])
+        self._connection.limiter.inserted(rows, counted=counted)
 
     async def store(self, writes: dict[int, Write], deadline: Deadline) -> None:
         """Carry out routed writes on all machines. If it raises BusyError, it has changed nothing.
 
         The machines elsewhere are asked first, where they may refuse or the caller can't wait.
         """
-        client, rings = self._client, self._client.rings
-        local = [(rings[shard], write) for shard, write in writes.items() if shard in rings]
+        connection = self._connection
+        table, rings = connection.table, connection.rings
+        local = {shard: write for shard, write in writes.items() if shard in rings}
         remote = {shard: write for shard, write in writes.items() if shard not in rings}
         packed = await in_thread(self._packed, remote) if remote else {}
-        if packed and (deadline.timeout is not None or client.config.spec.may_refuse):
-            asked = packed if client.config.spec.may_refuse else {}
+        if packed and (deadline.timeout is not None or connection.config.spec.may_refuse):
+            asked = packed if connection.config.spec.may_refuse else {}
             checks = [
                 node.run(_check, {s: asked.get(s) for s in node.shards if s in packed})
-                for node in client.nodes
+                for node in connection.nodes
                 if packed.keys() & set(node.shards)
             ]
-            await deadline.wait(together(*checks), f"shards {list(packed)} to answer.")
-        if local:
-            await in_thread(write_all, local, wait=True)
+            await deadline.wait(together(*checks), to_answer(list(packed)))
+        if table and local:
+            await in_thread(table.insert, local)
         if packed:
-            for shard, last in (await client.on_rings(_write, packed)).items():
+            for shard, last in (await connection.on_rings(_write, packed)).items():
                 remote[shard].last[np.unique(remote[shard].chains)] = last
 
     def _packed(self, writes: dict[int, Write]) -> dict[int, Write]:
@@ -196,11 +210,13 @@ class Writer:
         return packed
 
 
-def _placer(client: Client, collector: bool) -> EpisodePlacer:
-    if not (spec := client.config.spec).queue:
+def _placer(connection: BufferConnection, collector: bool) -> EpisodePlacer:
+    if not (spec := connection.config.spec).queue:
         return EpisodePlacer(spec.shard_capacity(0))
     # A collector can wait while there is a batch to take. Who calls `extend` may be the learner.
-    return QueuePlacer(spec, lambda: not collector or client.size() < client.limiter.sizes[1])
+    return QueuePlacer(
+        spec, lambda: not collector or connection.size() < connection.limiter.sizes[1]
+    )
 
 
 def _own(write: Write) -> Write:
@@ -211,16 +227,15 @@ def _own(write: Write) -> Write:
 
 def _write(ring: Ring, write: Write) -> Array:
     """Returns where the write's chains now end."""
-    ring.write(write := _own(write), wait=True)
+    ring.write(write := _own(write))
     return write.last
 
 
-def _check(reader: Reader, writes: dict[int, Write | None], wait: bool) -> None:
+def _check(table: Table, writes: dict[int, Write | None]) -> None:
     """Raise what these writes would. For None, only see that the ring's locks are free."""
-    if not wait:
-        raise BusyError
+    may_block()
     for shard, write in writes.items():
-        if ring := reader.rings.by_shard.get(shard):
+        if ring := table.rings.by_shard.get(shard):
             with ring.locked():
                 if write is not None:
                     ring.check(_own(write))

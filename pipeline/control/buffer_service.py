@@ -7,8 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
+from typing import Any
 
-from headrace.actors.replay.client import CLOSED, Client
+from headrace.actors.replay.client import Client
+from headrace.actors.replay.connection import CLOSED
 from headrace.actors.replay.coordinator import Coordinator
 from headrace.actors.replay.state import Config
 from headrace.actors.runtime.failure import Failure
@@ -17,11 +19,13 @@ from headrace.actors.runtime.runtime import Actor, Runtime
 from headrace.control.lifecycle import Service, import_tensordict
 from headrace.control.shards import KeeperWorker, ShardWorker
 from headrace.control.supervisor import Supervisor
-from headrace.replay.access import Access, Transform
+from headrace.stats import BufferStats
 from headrace.storage import allocation
 from headrace.storage.errors import HeadraceError
-from headrace.storage.sample.sampler import Sampler
+from headrace.storage.sample.samplers import Sampler
 from headrace.storage.threads import in_thread, shielded, together
+
+Transform = Callable[[Any], Any]
 
 _YIELD_EVERY = 0.002  # Seconds after which a call that needn't wait still lets others run.
 
@@ -40,10 +44,17 @@ class About:
 
 
 class BufferService(Service):
-    """The owner's, which starts the actors; or, given their `coordinator`, a copy."""
+    """Starts a buffer's actors. Given a `coordinator`, it connects to an existing buffer instead.
+
+    Attributes:
+        client: This process's client, once the buffer is running.
+        transform: What each of this process's batches goes through.
+        yield_at: When a call that needn't wait should next await `ready`, to let other tasks run.
+    """
 
     what = "buffer"
-    access: Access
+    client: Client
+    transform: Transform | None = None
 
     def __init__(
         self, about: About, name: str | None = None, coordinator: Actor[Coordinator] | None = None
@@ -53,12 +64,8 @@ class BufferService(Service):
         self._coordinator, self._is_copy = coordinator, coordinator is not None
         self._shard_timeout: float | None = 30.0
         self._shared = name is not None
-        self._yield_at = 0.0
+        self.yield_at = 0.0
         self.shards: list[ShardWorker] = []
-
-    @property
-    def client(self) -> Client:
-        return self.access.client
 
     @property
     def reachable_elsewhere(self) -> bool:
@@ -123,7 +130,7 @@ class BufferService(Service):
         self.undo.push_async_callback(client.catch_up)
         await shielded(imported)
         transform, factory = about.transforms()
-        self.access = Access(client, await in_thread(factory) if factory else transform)
+        self.client, self.transform = client, await in_thread(factory) if factory else transform
 
     async def _spawn_coordinator(self, runtime: Runtime) -> Actor[Coordinator]:
         config, here = self.about.config, runtime.here()
@@ -162,18 +169,27 @@ class BufferService(Service):
 
         self.keep(supervise())
 
-    def at_hand(self) -> Access | None:
-        """The access, unless the caller should await `ready`."""
-        return self.access if self.running and monotonic() < self._yield_at else None
-
-    async def ready(self) -> Access:
-        """The access. A copy attaches on first use. Now and then this gives other tasks a turn."""
+    async def ready(self) -> Client:
+        """The client. A copy attaches on first use. Now and then this gives other tasks a turn."""
         if not self.running:
             if self.closed or not (self._is_copy or self.started):
                 raise self.not_running()
             await shielded(self.start())  # A start that is cancelled would close a copy.
-        if monotonic() >= self._yield_at:
+        if monotonic() >= self.yield_at:
             await asyncio.sleep(0)
-            self._yield_at = monotonic() + _YIELD_EVERY
+            self.yield_at = monotonic() + _YIELD_EVERY
             self.client.check_open()
-        return self.access
+        return self.client
+
+
+def stats_of(client: Client) -> BufferStats:
+    statuses = client.statuses()
+    sizes = tuple(int(status.size) for status in statuses)
+    return BufferStats(
+        size=sum(sizes),
+        capacity=client.config.spec.capacity,
+        inserted=client.inserted(),
+        sampled=client.limiter.sampled,
+        nbytes=sum(int(status.nbytes) for status in statuses),
+        shard_sizes=sizes,
+    )

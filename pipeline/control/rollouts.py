@@ -10,9 +10,9 @@ from headrace.actors.collect.rollout import HIDDEN
 from headrace.actors.transport.queue import Slot
 from headrace.storage import tensordicts
 from headrace.storage.errors import SchemaError
-from headrace.storage.sample.reader import QUICK_BYTES
 from headrace.storage.schema import Arrays, Schema
 from headrace.storage.tensordicts import with_agent_axes
+from headrace.storage.threads import QUICK_BYTES
 
 
 def _by_env(item: Slot) -> tuple[Arrays, Schema, tuple[int, ...]]:

@@ -18,7 +18,6 @@ from headrace.actors.policy.weights import (
     WeightStore,
 )
 from headrace.actors.replay import state
-from headrace.actors.replay.by_queue import check_room
 from headrace.actors.replay.client import Client
 from headrace.actors.runtime.failure import Failure
 from headrace.control import weights
@@ -36,7 +35,7 @@ from headrace.control.scaling import Scaling
 from headrace.control.shards import KeeperWorker
 from headrace.control.supervisor import Supervisor
 from headrace.replay import checkpoint
-from headrace.replay.access import stats_of
+from headrace.control.buffer_service import stats_of
 from headrace.stats import ActorInfo, PendingActor, PipelineStats
 from headrace.storage.checkpoint.archive import Archive
 from headrace.storage.checkpoint.extra import Packed
@@ -167,7 +166,7 @@ class Run(Service):
         crew.feed = BufferFeed(client)
         crew.progress.rate_limited = lambda: bool(client.why_writers_wait())
         envs = max(collector.ready.envs for collector in crew.collectors)
-        check_room(client, write=envs * self.plan.rollout_length)
+        client.check_room(write=envs * self.plan.rollout_length)
         crew.supervisor.add(KeeperWorker(client, client.check))
         if archive:
             saved_buffer(archive)  # That it has none says more than that its weights don't fit.

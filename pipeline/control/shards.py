@@ -15,7 +15,7 @@ from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.runtime import Actor, Runtime
 from headrace.control.supervisor import Worker
 from headrace.storage.errors import HeadraceError, WorkerError
-from headrace.storage.sample.sampler import Sampler
+from headrace.storage.sample.samplers import Sampler
 from headrace.storage.threads import in_thread
 
 _HEARTBEAT = 5  # Seconds, at most. Only a hang takes that long to notice.

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from headrace.actors.replay.by_id import read_from
 from headrace.actors.replay.client import Client
 from headrace.actors.runtime.deadline import Deadline
 from headrace.datasets.columns import NEXT_OBSERVATION
@@ -22,7 +21,7 @@ from headrace.datasets.progress import progress
 from headrace.datasets.worker import Worker
 from headrace.storage.errors import DatasetError, SchemaError, key_name, missing_key
 from headrace.storage.ring.episodes import LAST, InOrder, in_order
-from headrace.storage.sample.items import Items
+from headrace.storage.sample.batch import Batch
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.windows import Window
 from headrace.storage.schema import (
@@ -45,10 +44,10 @@ from headrace.storage.threads import shielded
 async def export(client: Client, path: str, env: Any) -> int:
     """Returns the number of rows written."""
     await client.sync()
-    if client.reader is None or not client.size():
+    if (layout := client.layout) is None or not client.size():
         raise DatasetError(f"Can't export to {path!r}: the buffer has no rows.")
-    layout = client.reader.layout
-    request = Request.of(layout, Window(), _exported(layout.schema))
+    request = Request(Window(), _exported(layout.schema))
+    request.fit(layout)
     size, total = chunk_rows(request.item_bytes), 0
     async with Worker() as worker:
         episodes = await worker.run(_Episodes, Path(path), env, layout.schema, worker.stack)
@@ -59,10 +58,10 @@ async def export(client: Client, path: str, env: Any) -> int:
             for _, order in sorted(held.items()):
                 for start, stop in _cuts(order.flags, size):
                     wanted = InOrder(order.ids[start:stop], order.flags[start:stop])
-                    items = await _read(client, request, wanted.ids)
+                    items = await client.get(request, wanted.ids, None, Deadline("export()"))
                     await shielded(writing)  # The last rows were written while these were read.
                     writing = worker.start(episodes.write, wanted, items)
-                    total += len(items or ())
+                    total += len(items)
                     advance(stop - start)
             await shielded(writing)
             if not total:
@@ -106,19 +105,6 @@ def _cuts(flags: Array, size: int) -> list[tuple[int, int]]:
     return list(itertools.pairwise(cuts))
 
 
-async def _read(client: Client, request: Request, ids: Array) -> Items | None:
-    """Rows of one shard, less those that were evicted."""
-    deadline = Deadline("export()")
-    while True:
-        mark = client.notifier.mark()
-        await client.refresh()
-        reading = read_from(client, request, ids, None)
-        found, unread = await deadline.wait(reading, reason := "a shard to answer.")
-        if not len(unread):
-            return found[0] if found else None
-        await client.notifier.wait(mark, deadline.allow(reason))
-
-
 class _Episodes:
     """Cuts rows into episodes for a writer. An episode may go on in the next call."""
 
@@ -132,9 +118,9 @@ class _Episodes:
         self._seen = [key for key, _ in self._names.values() if is_observation(key)]
         self._awaited: Arrays | None = None  # The observation with which the last one goes on.
 
-    def write(self, wanted: InOrder, items: Items | None) -> None:
+    def write(self, wanted: InOrder, items: Batch) -> None:
         awaited, self._awaited = self._awaited, None
-        if items is None:
+        if not items:
             return
         rows, places = items.on_host().leaves, np.arange(len(items))
         if len(items) < len(wanted.ids):

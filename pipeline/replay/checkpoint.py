@@ -6,7 +6,8 @@ if they are about to evict a row that isn't saved yet.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,20 +18,29 @@ from headrace.actors.replay import state
 from headrace.actors.replay.client import Client
 from headrace.actors.replay.writer import Writer
 from headrace.actors.runtime.deadline import Deadline
-from headrace.replay.holds import Holds
 from headrace.storage import checks
 from headrace.storage.checkpoint import snapshot
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter, Entry
 from headrace.storage.checkpoint.extra import Packed
 from headrace.storage.checkpoint.restore import Restoration
 from headrace.storage.errors import OptionError, SchemaError
-from headrace.storage.ring.ring import Ring, Write, serials_of
-from headrace.storage.schema import Field, check_fits
-from headrace.storage.shm.mutex import BusyError
+from headrace.storage.ring.pins import Pins
+from headrace.storage.ring.priorities import Priorities
+from headrace.storage.ring.ring import Ring, serials_of
+from headrace.storage.schema import Array, Field, check_fits
 from headrace.storage.tensors import field_of, to_array, to_tensor
-from headrace.storage.threads import in_thread, shielded, start_thread
+from headrace.storage.threads import (
+    background,
+    in_thread,
+    settled,
+    shielded,
+    start_thread,
+    together,
+)
 
 T = TypeVar("T")
+
+_GRACE = 5.0  # Seconds that a save waits for other machines to release. Their pins lapse anyway.
 
 
 @contextlib.asynccontextmanager
@@ -75,22 +85,22 @@ def read_tensors(archive: Archive, entries: Mapping[str, Entry]) -> dict[str, to
 async def save_buffer(client: Client, archive: ArchiveWriter) -> dict[str, Any]:
     """Add the rows to the archive. Returns the buffer's part of the manifest."""
     await client.sync()
-    if client.reader is None:
+    if (layout := client.layout) is None:
         return await _counters(client) | {"schema": [], "shards": []}
-    layout, holds = client.reader.layout, Holds(client)
+    pins = _SavePins(client)
     shards: list[list[Entry]] = [[] for _ in range(layout.spec.shards)]
     try:
-        held = [await holds.take(shard) for shard in range(len(shards))]
+        held = [await pins.pin(shard) for shard in range(len(shards))]
         saved = await _counters(client)
         for chunks in snapshot.plan_rounds(layout, held):
             for shard, rows in enumerate(chunks):
-                chunk = await holds.export(shard, rows)
+                chunk = await pins.export(shard, rows)
                 if len(chunk.links) and isinstance(all_rows := held[shard], np.ndarray):
                     snapshot.close_gaps(chunk, serials_of(rows), all_rows)
                 entry = await _on_file(partial(snapshot.add_chunk, archive, layout.schema, chunk))
                 shards[shard].append(entry)
     finally:
-        await holds.release()
+        await pins.release()
     return saved | {"schema": snapshot.describe(layout.schema), "shards": shards}
 
 
@@ -133,24 +143,85 @@ async def plan_restore(client: Client, archive: Archive) -> Restoration:
 async def restore(client: Client, plan: Restoration) -> None:
     """Replace the buffer's rows."""
     saved, writer = plan.saved, Writer(client)
-    if client.reader:
+    if client.table:
         await client.on_every_ring(
             Ring.clear, -(-int(saved["next_key"]) >> client.config.spec.shift)
         )
         await client.add(state.CLEARS, 1)
         writes = plan.writes()
         while (some := await in_thread(next, writes, None)) is not None:
-            await _store(writer, some)
-        await client.on_every_ring(Ring.raise_largest, plan.largest_mass)
+            deadline = Deadline("restore()")
+            await client.retry(partial(writer.store, some, deadline), deadline, client.check_open)
+        await client.on_every_ring(_raise_largest, plan.largest_mass)
     await client.sync()
     client.limiter.restart(plan.rows, sampled=int(saved["sampled"]), balance=saved["balance"])
     await client.add(state.INSERTED_ELSEWHERE, int(saved["inserted"]) - client.inserted())
 
 
-async def _store(writer: Writer, writes: dict[int, Write]) -> None:
-    deadline = Deadline("restore()")
-    while True:
-        try:
-            return await writer.store(writes, deadline)
-        except BusyError as busy:
-            await asyncio.sleep(min(0.01, deadline.allow(str(busy))))
+class _SavePins:
+    """Keeps the rows that one save has yet to copy from eviction.
+
+    Invariant: however the save ends, each pin that it took or renewed is released afterwards. So
+    its steps run on the background loop, where nothing cancels them, and a release follows the
+    last one. Shards are pinned in their order, so that two saves can't deadlock.
+    """
+
+    def __init__(self, client: Client) -> None:
+        self._client, self._over = client, False
+        self._pinned: dict[int, range | Array] = {}
+        self._last: tuple[int, Future[Any]] | None = None  # A shard, and the step on it.
+
+    async def pin(self, shard: int) -> range | Array:
+        """Pin the shard's present rows. Returns their serials."""
+
+        async def pin() -> None:
+            self._pinned |= await self._client.on_rings(_pin, {shard: None}, lambda: self._over)
+
+        await self._step(shard, pin())
+        return self._pinned[shard]
+
+    async def export(self, shard: int, rows: range | Array) -> snapshot.Chunk:
+        """Copy pinned rows, which frees them and renews the pin on the rest."""
+        copying = self._client.on_rings(snapshot.export, {shard: rows}, lambda: self._over)
+        chunk = (await self._step(shard, copying))[shard]
+        self._client.notifier.notify()
+        return chunk
+
+    async def _step(self, shard: int, work: Coroutine[Any, Any, T]) -> T:
+        self._last = shard, (step := background().submit(work))
+        return await shielded(step)
+
+    async def release(self) -> None:
+        self._over = True
+        if self._last:
+            releasing = background().submit(self._release(*self._last))
+            await asyncio.wait([settled(releasing)], timeout=_GRACE)
+
+    async def _release(self, last: int, step: Future[Any]) -> None:
+        """The other shards don't wait for the last step, whose machine may be stopped."""
+
+        async def unpin(shards: set[int]) -> None:
+            await self._client.on_rings(_unpin, dict.fromkeys(shards))
+            self._client.notifier.notify()
+
+        async def unpin_last() -> None:
+            await settled(step)
+            await unpin(self._pinned.keys() & {last})
+
+        await together(unpin(self._pinned.keys() - {last}), unpin_last())
+
+
+def _pin(ring: Ring, _: None) -> range | Array:
+    pins = Pins.of(ring)
+    assert pins is not None
+    return pins.pin()
+
+
+def _unpin(ring: Ring, _: None) -> None:
+    if pins := Pins.of(ring):
+        pins.release(None)
+
+
+def _raise_largest(ring: Ring, mass: float) -> None:
+    if priorities := Priorities.of(ring):
+        priorities.raise_largest(mass)

@@ -15,7 +15,7 @@ from headrace.storage.errors import CheckpointError
 from headrace.storage.ring import kernels
 from headrace.storage.ring.layout import Layout
 from headrace.storage.ring.ring import NO_IDS, Ring, serials_of
-from headrace.storage.sample.items import on_host
+from headrace.storage.sample.batch import on_host
 from headrace.storage.sample.rings import Rings
 from headrace.storage.schema import DTYPES, Array, Arrays, Field, Key, Schema, check_keys
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from headrace.storage import checks
 from headrace.storage.errors import OptionError
 from headrace.storage.ring import kernels
 from headrace.storage.ring.columns import Gather
-from headrace.storage.sample.request import Lookahead, check_unstored
 from headrace.storage.sample.rings import Rings
 from headrace.storage.schema import Array, Field, Key, Schema, as_keys, as_wanted, narrow
 
@@ -40,20 +39,22 @@ class Future:
         if self.discount is not None:
             checks.number("discount", self.discount, maximum=1)
 
-    def lookahead(self) -> Lookahead:
+    def lookahead(self) -> "LaterRow":
         """Not public: what reads the later rows."""
         return LaterRow(as_keys("keys", self.keys), 1.0 if self.discount is None else self.discount)
 
 
 @dataclass(frozen=True)
-class LaterRow(Lookahead):
+class LaterRow:
+    """The `Lookahead` of a `Future`."""
+
     keys: tuple[Key, ...]
     discount: float
     gives: Schema = field(default_factory=dict)
     rows = 32  # It jumps over most links.
+    adds = (FUTURE,)
 
-    def fit(self, stored: Schema, wanted: Schema) -> "LaterRow":
-        check_unstored(FUTURE, wanted)
+    def fit(self, stored: Schema, wanted: Schema) -> Self:
         fields = narrow(stored, self.keys, "future=")
         gives = {FUTURE + key: field for key, field in fields.items()}
         return replace(self, keys=tuple(fields), gives=gives | {FUTURE_STEPS: Field((1,), "int64")})

@@ -1,17 +1,16 @@
 """Hindsight experience replay (Andrychowicz et al., 2017): goals that were reached, as if meant."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
 from headrace.storage import checks
 from headrace.storage.errors import OptionError, SchemaError, key_name, missing_key
 from headrace.storage.ring.columns import Gather
-from headrace.storage.sample.future import FUTURE, Future, LaterRow
-from headrace.storage.sample.items import Items, on_host
-from headrace.storage.sample.request import Lookahead
+from headrace.storage.sample.batch import Batch, on_host
+from headrace.storage.sample.future import FUTURE, LaterRow
 from headrace.storage.sample.rings import Rings
 from headrace.storage.schema import CARRIERS, REWARD, Array, Key, Schema, under
 
@@ -22,7 +21,7 @@ _OWN = "_own"  # Before the keys that `compute_reward` needs, whichever the call
 
 
 @dataclass(frozen=True)
-class Hindsight(Future):
+class Hindsight:
     """Has `sample` give a share of its rows a goal that this or a later row of theirs achieved.
 
     That goal replaces both `desired_goal`s, and the reward is computed anew. Flags stay.
@@ -33,9 +32,7 @@ class Hindsight(Future):
         share: The share of each batch that is relabelled.
     """
 
-    keys: tuple[Key, ...] = field(default=(ACHIEVED,), init=False, repr=False)
-    discount: None = field(default=None, init=False, repr=False)
-    compute_reward: Callable[[Array, Array, dict[str, Any]], Any] = field()
+    compute_reward: Callable[[Array, Array, dict[str, Any]], Any]
     share: float = 0.8
 
     def __post_init__(self) -> None:
@@ -43,14 +40,15 @@ class Hindsight(Future):
             raise OptionError(f"compute_reward must be callable, not {self.compute_reward!r}.")
         checks.number("share", self.share, maximum=1)
 
-    def lookahead(self) -> Lookahead:
+    def lookahead(self) -> LaterRow:
+        """Not public: what reads the goals."""
         return _Goals((ACHIEVED,), 1.0)
 
-    def relabel(self, items: Items, random: np.random.Generator) -> None:
+    def relabel(self, batch: Batch, random: np.random.Generator) -> None:
         """Not public. It runs in the learner's process, so `compute_reward` is never pickled."""
-        leaves = items.leaves
-        count = int(self.share * len(items) + random.random())  # Rounded so as to be fair.
-        chosen = random.permutation(len(items))[:count]
+        leaves = batch.leaves
+        count = int(self.share * len(batch) + random.random())  # Rounded so as to be fair.
+        chosen = random.permutation(len(batch))[:count]
         own = {key[1:]: on_host(leaves.pop(key))[chosen] for key in list(leaves) if key[0] == _OWN}
         if not count:
             return
@@ -86,9 +84,11 @@ def _fitted(rewards: Array, stored: Array) -> Array:
 
 @dataclass(frozen=True)
 class _Goals(LaterRow):
+    """Also gathers the keys of each row itself that `compute_reward` needs, which are `own`."""
+
     own: tuple[Key, ...] = ()
 
-    def fit(self, stored: Schema, wanted: Schema) -> "_Goals":
+    def fit(self, stored: Schema, wanted: Schema) -> Self:
         for key in (ACHIEVED, *_DESIRED, REWARD):
             if key not in stored:
                 raise missing_key(key, "Hindsight", stored)

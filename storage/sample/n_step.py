@@ -7,8 +7,7 @@ import numpy as np
 
 from headrace.storage.errors import SchemaError, missing_key
 from headrace.storage.ring.columns import Gather
-from headrace.storage.sample.items import on_host
-from headrace.storage.sample.request import Lookahead, check_unstored
+from headrace.storage.sample.batch import on_host
 from headrace.storage.sample.rings import Rings
 from headrace.storage.schema import (
     CARRIERS,
@@ -23,37 +22,32 @@ from headrace.storage.schema import (
 )
 
 _AT_A_TIME = 1 << 20  # Rewards that are gathered at once.
-_ADDED = {STEPS: Field((1,), "int64"), DISCOUNT: Field((1,), "float32")}
-_FLAT_REWARD = (
-    "('next', 'reward') is one number a row, and 'discount' is a column, so their sum would be a "
-    "matrix. Store rewards as [rows, 1], or squeeze 'discount'."
-)
 
 
 @dataclass(frozen=True)
-class NStep(Lookahead):
-    """Sums each `("next", ..., "reward")` over up to `rows` steps, within the episode."""
+class NStep:
+    """The `Lookahead` that sums rewards over up to `rows` steps of one episode."""
 
     rows: int
     gamma: float
     rewards: tuple[Key, ...] = ()
     lasts: tuple[Key, ...] = ()
     gives: Schema = field(default_factory=dict)
-    advice: str | None = None
+    adds = (STEPS, DISCOUNT)
 
     def fit(self, stored: Schema, wanted: Schema) -> "NStep":
         if not any(map(_is_reward, stored)):
             raise missing_key(REWARD, "An n-step sample", stored)
-        for key in _ADDED:
-            check_unstored(key, wanted)
         ahead = {key: field for key, field in wanted.items() if key[0] == "next"}
         rewards = tuple(filter(_is_reward, ahead))
         for key in rewards:
             if ahead[key].dtype in CARRIERS or ahead[key].numpy.kind == "c":
                 raise SchemaError(f"An n-step sample can't sum {ahead[key].dtype} rewards.")
         lasts = tuple(key for key in ahead if key not in rewards)
-        advice = _FLAT_REWARD if REWARD in ahead and not ahead[REWARD].shape else None
-        return replace(self, rewards=rewards, lasts=lasts, gives=ahead | _ADDED, advice=advice)
+        # Beside rewards with no last axis, a column of discounts would broadcast to a matrix.
+        shape = () if REWARD in stored and not stored[REWARD].shape else (1,)
+        added = {STEPS: Field(shape, "int64"), DISCOUNT: Field(shape, "float32")}
+        return replace(self, rewards=rewards, lasts=lasts, gives=ahead | added)
 
     def derive(self, rings: Rings, gather: Gather, ids: Array, seed: int) -> dict[Key, Any]:
         starts = ids.ravel()
@@ -66,8 +60,9 @@ class NStep(Lookahead):
             leaves[key] = total.reshape(ids.shape + self.gives[key].shape)
         discounts = (self.gamma ** np.arange(width + 1)).astype(np.float32)
         discounts[0] = 0  # For padding, and for episodes that terminated.
-        leaves[STEPS] = steps.reshape(*ids.shape, 1)
-        leaves[DISCOUNT] = discounts[steps * (flags < TERMINATES)].reshape(*ids.shape, 1)
+        shape = ids.shape + self.gives[STEPS].shape
+        leaves[STEPS] = steps.reshape(shape)
+        leaves[DISCOUNT] = discounts[steps * (flags < TERMINATES)].reshape(shape)
         return leaves
 
     def _returns(

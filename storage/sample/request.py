@@ -1,102 +1,173 @@
-"""What one call asks for: a window, the keys to gather, and what to work out from later rows."""
+"""The form of a batch's items: a window, the keys to gather, and what to derive from later rows."""
 
-from abc import ABC, abstractmethod
+import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, Self
 
 import numpy as np
 
-from headrace.storage.errors import SchemaError, key_name
+from headrace.storage import checks
+from headrace.storage.errors import OptionError, SchemaError, key_name
 from headrace.storage.ring.columns import Gather
-from headrace.storage.ring.layout import Layout
-from headrace.storage.sample.items import Items
+from headrace.storage.ring.layout import Layout, Spec
+from headrace.storage.sample.future import Future
+from headrace.storage.sample.hindsight import Hindsight
+from headrace.storage.sample.n_step import NStep
 from headrace.storage.sample.rings import Rings
-from headrace.storage.sample.windows import Window
+from headrace.storage.sample.windows import Window, window_of
 from headrace.storage.schema import INDEX, MASK, PRIORITY_WEIGHT, Array, Field, Key, Schema, narrow
-
-
-class Lookahead(ABC):
-    """Derives keys for each row of an item from the later rows of its episode.
-
-    Attributes:
-        gives: Those keys. One that is also stored takes the stored one's place.
-        rows: The most rows that it reads for each.
-        advice: A warning, if the result may not be what its caller expects.
-    """
-
-    gives: Schema
-    rows: int
-    advice: str | None = None
-
-    @abstractmethod
-    def fit(self, stored: Schema, wanted: Schema) -> "Lookahead":
-        """A copy for these stored keys, of which the caller wants some. Refuses what can't be."""
-
-    @abstractmethod
-    def derive(self, rings: Rings, gather: Gather, ids: Array, seed: int) -> dict[Key, Any]: ...
-
-
-@dataclass(frozen=True, eq=False)
-class Request:
-    """The form of each item.
-
-    Attributes:
-        keys: The keys to gather from the window's own rows, or None for all.
-        fields: The stored type of each key that an item has.
-        item_bytes: The memory that one item takes.
-        item_work: The same, with what is only read on the way.
-    """
-
-    window: Window = field(default_factory=Window)
-    keys: tuple[Key, ...] | None = None
-    lookaheads: tuple[Lookahead, ...] = ()
-    fields: Schema = field(default_factory=dict)
-    item_bytes: int = 0
-    item_work: int = 0
-
-    @classmethod
-    def of(
-        cls,
-        layout: Layout,
-        window: Window,
-        keys: Sequence[Key] | None = None,
-        lookaheads: Sequence[Lookahead] = (),
-    ) -> "Request":
-        """Refuses a request that the stored keys can't serve."""
-        stored = layout.schema
-        window.check(stored)
-        keys = keys and [key for key in keys if key in stored or key not in added(layout, window)]
-        wanted = narrow(stored, keys, "keys=")
-        if MASK in added(layout, window):
-            check_unstored(MASK, wanted)
-        fitted = tuple(lookahead.fit(stored, wanted) for lookahead in lookaheads)
-        given = {key: field for lookahead in fitted for key, field in lookahead.gives.items()}
-        own = tuple(key for key in wanted if key not in given)
-        length, fields = window.length or 1, wanted | given
-        nbytes = length * (_ID_BYTES + sum(field.nbytes for field in fields.values()))
-        ahead = sum(min(lookahead.rows, layout.rows) for lookahead in fitted)
-        work = nbytes + length * ahead * _ID_BYTES
-        return cls(window, None if len(own) == len(stored) else own, fitted, fields, nbytes, work)
-
 
 _ID_BYTES = 32  # For each row, in the ids and the index beside its keys.
 
 
-def added(layout: Layout, window: Window) -> list[Key]:
-    """The keys that a batch has beside the stored ones."""
-    masked = window.padded or (window.length and layout.spec.queue)
-    return [INDEX] + [PRIORITY_WEIGHT] * (layout.spec.alpha is not None) + [MASK] * bool(masked)
+class Lookahead(Protocol):
+    """Derives keys for each row of an item from the later rows of its episode."""
+
+    @property
+    def rows(self) -> int:
+        """The most rows that it reads for each."""
+
+    @property
+    def gives(self) -> Schema:
+        """The keys that it derives. One that is also stored takes the stored one's place."""
+
+    @property
+    def adds(self) -> tuple[Key, ...]:
+        """The keys, or groups of keys, that must be its own."""
+
+    def fit(self, stored: Schema, wanted: Schema) -> Self:
+        """A copy for these stored keys, of which the caller wants some. Refuses what can't be."""
+
+    def derive(self, rings: Rings, gather: Gather, ids: Array, seed: int) -> dict[Key, Any]: ...
 
 
-def no_items(request: Request) -> Items:
-    shape = (0, request.window.length) if request.window.length else (0,)
-    fields = request.fields | ({MASK: Field((), "bool")} if request.window.padded else {})
-    leaves = {key: np.empty(shape + field.shape, field.numpy) for key, field in fields.items()}
-    return Items(np.empty(0, np.int64), None, leaves)
+class Request:
+    """Reads items, once `fit` has given it the buffer's schema. It is sent to other machines.
+
+    Attributes:
+        rows: How many rows an item counts as.
+        keys: The keys to gather from the window's own rows, or None for all.
+        fields: The stored type of each key that an item has.
+        item_bytes: The memory that one item takes.
+        item_work: The same, with what is only read on the way.
+        plain: Whether an item is just the `keys` of its anchor.
+    """
+
+    def __init__(
+        self,
+        window: Window,
+        keys: Sequence[Key] | None = None,
+        lookaheads: Sequence[Lookahead] = (),
+    ) -> None:
+        self.window, self._wanted, self.lookaheads = window, keys, tuple(lookaheads)
+        self.rows = window.length or 1
+        self.fitted = self.plain = False
+        self.keys: tuple[Key, ...] | None = None
+        self.fields: Schema = {}
+        self.item_bytes = self.item_work = 0
+
+    @classmethod
+    def of(
+        cls,
+        spec: Spec,
+        keys: Sequence[Key] | None = None,
+        sequence_length: int | None = None,
+        boundary: str = "strict",
+        n_step: int = 1,
+        gamma: float | None = None,
+        future: Future | Hindsight | None = None,
+    ) -> Self:
+        """The request for these options of `sample`. Refuses those that make no sense."""
+        window = window_of(spec, sequence_length, boundary)
+        lookaheads: list[Lookahead] = []
+        n_step = checks.whole("n_step", n_step, limit=checks.MAX_N_STEP)
+        if gamma is not None:
+            lookaheads.append(NStep(n_step, checks.number("gamma", gamma, maximum=1)))
+        elif n_step > 1:
+            raise OptionError(f"n_step={n_step} needs gamma, to discount the rewards.")
+        if future is not None:
+            checks.instance(
+                "future", future, (Future, Hindsight), "an hr.Future or an hr.Hindsight"
+            )
+            lookaheads.append(future.lookahead())
+        if isinstance(future, Hindsight) and (n_step > 1 or window.length):
+            raise OptionError(
+                "hr.Hindsight relabels single steps, so it can't be used with n_step above 1 or "
+                "with sequences, whose other steps would keep their old goals and rewards."
+            )
+        return cls(window, keys, lookaheads)
+
+    def fit(self, layout: Layout) -> None:
+        """Work out what to gather. Refuses a request that the stored keys can't serve."""
+        stored, window, added = layout.schema, self.window, self._added(layout.spec)
+        window.check(stored)
+        named = self._wanted and [key for key in self._wanted if key in stored or key not in added]
+        wanted = narrow(stored, named, "keys=")
+        lookaheads = tuple(lookahead.fit(stored, wanted) for lookahead in self.lookaheads)
+        if MASK in added:
+            _check_unstored(MASK, wanted)
+        derived: Schema = {}
+        for lookahead in lookaheads:
+            derived |= lookahead.gives
+            for key in lookahead.adds:
+                _check_unstored(key, wanted)
+        own = tuple(key for key in wanted if key not in derived)
+        self.keys = None if len(own) == len(stored) else own
+        self.lookaheads, self.fields = lookaheads, wanted | derived
+        row_bytes = _ID_BYTES + sum(field.nbytes for field in self.fields.values())
+        rows_ahead = sum(min(lookahead.rows, layout.rows) for lookahead in lookaheads)
+        self.item_bytes = self.rows * row_bytes
+        self.item_work = self.item_bytes + self.rows * rows_ahead * _ID_BYTES
+        self.plain = type(window) is Window and not lookaheads
+        self.fitted = True  # Last, as other threads go by it.
+
+    def _added(self, spec: Spec) -> list[Key]:
+        """The keys that a batch has beside the stored ones, whatever `keys` names."""
+        added = [INDEX]
+        if spec.alpha is not None:
+            added.append(PRIORITY_WEIGHT)
+        if self.window.padded or (self.window.length and spec.queue):
+            added.append(MASK)
+        return added
+
+    def read(
+        self, rings: Rings, gather: Gather, anchors: Array, seeds: random.Random
+    ) -> tuple[dict[Key, Any], Array]:
+        """The items of these anchors, and each one's oldest row.
+
+        An item is whole if that row is still held after this returns.
+        """
+        ids = self.window.rows(rings, anchors)
+        return self._gather(rings, gather, ids, seeds, masked=self.window.padded), anchors
+
+    def read_rows(
+        self, rings: Rings, gather: Gather, ids: Array, seeds: random.Random
+    ) -> dict[Key, Any]:
+        """The items of rows that a queue has claimed. Any of its sequences may end early."""
+        return self._gather(rings, gather, ids.copy(), seeds, masked=bool(self.window.length))
+
+    def _gather(
+        self, rings: Rings, gather: Gather, ids: Array, seeds: random.Random, *, masked: bool
+    ) -> dict[Key, Any]:
+        leaves = gather(ids, self.keys)
+        for lookahead in self.lookaheads:
+            leaves |= lookahead.derive(rings, gather, ids, seeds.getrandbits(62))
+        if masked:
+            leaves[MASK] = ids >= 0
+        if self.window.length:
+            leaves[INDEX] = ids
+        return leaves
+
+    def empty(self) -> dict[Key, Any]:
+        """The leaves of no items."""
+        shape = (0, self.window.length) if self.window.length else (0,)
+        fields = self.fields | {INDEX: Field((), "int64")}
+        if self.window.padded:
+            fields[MASK] = Field((), "bool")
+        return {key: np.empty(shape + field.shape, field.numpy) for key, field in fields.items()}
 
 
-def check_unstored(key: Key, wanted: Schema) -> None:
+def _check_unstored(key: Key, wanted: Schema) -> None:
     if any(other[: len(key)] == key or key[: len(other)] == other for other in wanted):
         raise SchemaError(
             f"This sample would overwrite the stored key {key_name(key)}. Leave that one out with "

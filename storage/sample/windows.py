@@ -1,13 +1,27 @@
-"""Windows turn the ids that a sampler chose into the rows of each item."""
+"""Windows: the rows that form an item, given its *anchor*, which is the row that a sampler drew."""
 
+import weakref
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal, get_args
 
 import numpy as np
 
+from headrace.storage import checks
+from headrace.storage.errors import OptionError, missing_key
+from headrace.storage.ids import NO_IDS
+from headrace.storage.ring.layout import Spec
 from headrace.storage.ring.ring import Ring
 from headrace.storage.sample.rings import Rings
-from headrace.storage.schema import Array, Schema
+from headrace.storage.schema import ENDS, IS_INIT, Array, Schema
+from headrace.storage.threads import may_block
+
+Boundary = Literal["strict", "pad", "cross", "episode"]
+BOUNDARIES = get_args(Boundary)
+
+_AT_A_TIME = 1 << 16  # Rows that are searched for first steps in one go.
+
+# For each ring, the serials of its episodes' first rows, and the serial up to which they are known.
+_first_rows: weakref.WeakKeyDictionary[Ring, tuple[Array, int]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -29,15 +43,15 @@ class Window:
     def check(self, schema: Schema) -> None:
         """Refuse rows that can't be read this way."""
 
-    def rows(self, rings: Rings, starts: Array) -> Array:
+    def rows(self, rings: Rings, anchors: Array) -> Array:
         """The ids to gather: `[items]` or `[items, length]`, with -1 past a sequence's end."""
-        return starts
+        return anchors
 
-    def can_start(self, rings: Rings, starts: Array) -> Array:
+    def can_start(self, rings: Rings, anchors: Array) -> Array:
         """For a selective window: which of these rows start an item."""
-        return np.ones(len(starts), bool)
+        return np.ones(len(anchors), bool)
 
-    def candidates(self, rings: Rings, ring: Ring, wait: bool) -> range | Array:
+    def candidates(self, rings: Rings, ring: Ring) -> range | Array:
         """For a selective window: the serials among which all of a ring's starts are."""
         return range(ring.tail, ring.head)
 
@@ -61,8 +75,8 @@ class Padded(Window):
     length: int = 1
     padded = True
 
-    def rows(self, rings: Rings, starts: Array) -> Array:
-        return rings.follow(starts, self.length)[0]
+    def rows(self, rings: Rings, anchors: Array) -> Array:
+        return rings.follow(anchors, self.length)[0]
 
 
 @dataclass(frozen=True)
@@ -72,12 +86,12 @@ class Consecutive(Window):
     length: int = 1
     selective = narrows = True
 
-    def rows(self, rings: Rings, starts: Array) -> Array:
-        return rings.follow(starts, self.length, cross=self.cross)[0]
+    def rows(self, rings: Rings, anchors: Array) -> Array:
+        return rings.follow(anchors, self.length, cross=self.cross)[0]
 
-    def can_start(self, rings: Rings, starts: Array) -> Array:
+    def can_start(self, rings: Rings, anchors: Array) -> Array:
         hops = self.length - 1
-        whole: Array = rings.reach(starts, hops, cross=self.cross).hops == hops
+        whole: Array = rings.reach(anchors, hops, cross=self.cross).hops == hops
         return whole
 
     def narrow(self, rings: Rings, *, build: bool = False) -> Rings:
@@ -107,3 +121,67 @@ class Consecutive(Window):
             "boundary='pad' or 'cross'. Rows from extend() are consecutive only as [envs, time] "
             "or with ('collector', 'traj_ids')."
         )
+
+
+@dataclass(frozen=True)
+class WholeEpisode(Padded):
+    """A finished episode from its first step, padded or cut to `length`."""
+
+    selective = True
+
+    def check(self, schema: Schema) -> None:
+        if IS_INIT not in schema:
+            raise missing_key(IS_INIT, "boundary='episode', to tell where episodes begin,", schema)
+
+    def can_start(self, rings: Rings, anchors: Array) -> Array:
+        whole = _begins(rings, anchors)
+        whole[whole] = rings.reach(anchors[whole], rings.layout.rows).flags & ENDS
+        return whole
+
+    def candidates(self, rings: Rings, ring: Ring) -> Array:
+        known, seen = _first_rows.get(ring, (NO_IDS, 0))
+        found, head = [known], ring.head
+        unseen = range(max(seen, ring.tail), head, _AT_A_TIME)
+        if len(unseen) > 1:
+            may_block()
+        for first in unseen:
+            serials = np.arange(first, min(first + _AT_A_TIME, head))
+            found.append(serials[_begins(rings, ring.ids(serials))])
+        known = np.concatenate(found) if unseen else known
+        known = known[known.searchsorted(ring.tail) :]
+        _first_rows[ring] = known, head
+        return known
+
+    def lacking(self, size: int) -> str:
+        return (
+            "writers to finish an episode, which boundary='episode' needs; the "
+            f"{size:,} rows hold none from its first step to its last. If first steps are "
+            "evicted before their episodes end, raise capacity. Rows from extend() form episodes "
+            "only as [envs, time] or with ('collector', 'traj_ids')."
+        )
+
+
+def _begins(rings: Rings, ids: Array) -> Array:
+    if not len(ids):
+        return np.empty(0, bool)
+    return np.asarray(rings.column(IS_INIT, ids).reshape(len(ids), -1).any(1))
+
+
+def window_of(spec: Spec, length: int | None, boundary: str) -> Window:
+    """The window for these options of `sample`."""
+    checks.one_of("boundary", boundary, BOUNDARIES)
+    if length is None:
+        if boundary != "strict":
+            raise OptionError(f"boundary={boundary!r} applies to sequences: pass sequence_length.")
+        return Window()
+    length = checks.whole("sequence_length", length, limit=checks.MAX_BATCH_ROWS)
+    if boundary == "pad":
+        return Padded(length)
+    if boundary == "episode":
+        return WholeEpisode(length)
+    if length > spec.shard_capacity(0):
+        raise OptionError(
+            f"sequence_length={length} can never be met with boundary={boundary!r}: a shard holds "
+            f"{spec.shard_capacity(0)} rows."
+        )
+    return Consecutive(length, cross=boundary == "cross")

@@ -169,13 +169,15 @@ class Model(Machine):
         found = [counts(seen[mask]) for seen, mask in zip(batch[SEEN], real, strict=True)]
         assert found == [[row.count for row in rows] for rows in expected]
 
-        states = torch.arange(len(index) * length).view(-1, length) + 100 * self.clock
-        index = torch.tensor(index)[:, None].expand_as(states)
-        options = {"boundary": form["boundary"], "mask": states % 3 > 0}
-        self.run(self.replay.update(index, {"state": states}, **options))
-        for rows, values in zip(reached, states.tolist(), strict=True):
+        states = torch.arange(batch.numel()).view(batch.shape) + 100 * self.clock
+        self.run(self.replay.update(batch["index"], {"state": states}, mask=states % 3 > 0))
+        self.run(self.replay.update(index, {"state": torch.tensor(index)}))
+        for rows, values in zip(expected, states.tolist(), strict=True):
             for row, value in zip(rows, values, strict=False):
                 row.state = value if value % 3 else row.state
+        for one, rows in zip(index, reached, strict=True):
+            for row in rows[:1]:
+                row.state = one
 
     @precondition(lambda self: self.lists[0])
     @rule(length=st.integers(1, 6))

@@ -12,7 +12,6 @@ import torch
 
 import headrace as hr
 from headrace.actors.replay.remote import RemoteNode
-from headrace.replay import pace
 from headrace.storage.sample.future import LaterRow
 from tests.buffers import all_rows, assert_distributed, assert_same, numbered, rollout
 from tests.envs import assert_consecutive, assert_transitions
@@ -175,9 +174,9 @@ def test_rows_are_read_rewritten_and_relabelled_across_nodes_without_await(nodes
 _DYING_LEARNER = """
     import os, signal, sys
     import headrace as hr
-    from headrace.actors.replay.by_queue import ByQueue
+    from headrace.actors.replay.fifo import QueueReader
 
-    ByQueue.delivered = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    QueueReader.settle = lambda *_, read: os.kill(os.getpid(), signal.SIGKILL)
     hr.sync.connect("queue", sys.argv[1]).sample(8)
 """
 
@@ -320,7 +319,6 @@ async def test_batches_from_another_node_come_several_to_a_call_and_each_is_fair
 ):
     draws, fetch = [], RemoteNode.fetch
     monkeypatch.setattr(RemoteNode, "fetch", lambda *call: draws.append(1) or fetch(*call))
-    monkeypatch.setattr(pace, "_AHEAD", 1e6)
     async with hr.ReplayBuffer(64, shards=2, seed=0) as buffer:
         await buffer.extend({"x": torch.arange(64)})
         batches = buffer.batches(50)

@@ -10,6 +10,7 @@ import torch
 import headrace as hr
 from headrace.actors.runtime import deadline
 from headrace.storage.ring.columns import HostRecord
+from headrace.storage.ring.priorities import Priorities
 from tests.buffers import buffer, held, rollout
 from tests.faults import until
 
@@ -20,10 +21,10 @@ def _stopped_in(ring, lock):
     taken, go = threading.Event(), threading.Event()
 
     def hold():
-        holder = ring.tree if lock == "priority lock" else ring
-        holder.lock(wait=True)
+        holder = Priorities.of(ring).tree if lock == "priority lock" else ring
+        holder.lock()
         if lock == "priority lock":
-            ring.tree.begin()
+            Priorities.of(ring).tree.begin()
         taken.set()
         go.wait(60)
         holder.unlock()

@@ -8,10 +8,10 @@ import threading
 import pytest
 
 import headrace as hr
-from headrace.actors.replay import selection, writer
+from headrace.actors.replay import client, writer
 from headrace.actors.runtime import deadline
 from headrace.storage.ring.ring import Ring
-from headrace.storage.sample import reader
+from headrace.storage import table
 from tests.buffers import buffer, each_sampler, numbered, numbers_in, steps
 from tests.buffers import each_ring as each_ring
 from tests.envs import Counter
@@ -182,7 +182,7 @@ async def test_batches_end_when_a_finished_pipelines_credit_is_spent(prefetch):
 @each_sampler
 async def test_a_large_write_that_is_cancelled_is_whole_or_absent(sampler, monkeypatch):
     monkeypatch.setattr(writer, "_QUICK_ROWS", 0)
-    monkeypatch.setattr(reader, "QUICK_BYTES", 0)
+    monkeypatch.setattr(table, "QUICK_BYTES", 0)
     async with buffer(400, shards=2, sampler=sampler) as replay:
         await replay.extend(numbered(0, 10))
         for turns in range(1, 12):
@@ -201,7 +201,7 @@ async def test_a_large_write_that_is_cancelled_is_whole_or_absent(sampler, monke
 
 
 async def test_a_large_batch_that_is_cancelled_while_it_is_joined_stays_in_its_pass(monkeypatch):
-    reached, go_on, join = threading.Event(), threading.Event(), selection.join
+    reached, go_on, join = threading.Event(), threading.Event(), client.join
 
     def slow_join(*arguments):
         reached.set()
@@ -211,9 +211,9 @@ async def test_a_large_batch_that_is_cancelled_while_it_is_joined_stays_in_its_p
     async with buffer(10, sampler=hr.WithoutReplacement()) as replay:
         await replay.extend(numbered(0, 10))
         first = await replay.sample(6)
-        for module in (reader, selection):
+        for module in (table, client):
             monkeypatch.setattr(module, "QUICK_BYTES", 0)
-        monkeypatch.setattr(selection, "join", slow_join)
+        monkeypatch.setattr(client, "join", slow_join)
         call = asyncio.ensure_future(replay.sample(8))
         await until(reached.is_set)
         await cancel(call)

@@ -15,7 +15,7 @@ from headrace.storage.columns.device_rows import DeviceLeaf
 from headrace.storage.ring.columns import Seat
 from headrace.storage.ring.layout import Layout, Spec
 from headrace.storage.ring.rows import Leaf
-from headrace.storage.sample.items import Items, join
+from headrace.storage.sample.batch import Batch, join
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.windows import Window
 from headrace.storage.schema import REWARD, Field
@@ -92,7 +92,7 @@ def test_rows_on_any_cards_are_gathered_onto_any_device(devices, wanted):
 def test_a_batch_is_put_together_on_its_card_from_tensors_and_arrays(card):
     layout, shards = shards_on((card, card), pin_memory=False)
     leaves = DeviceGather(layout, shards, {}, torch.device(card))(ids := np.arange(4))
-    items = Items(ids, None, leaves | {("steps",): np.ones(4)})
+    items = Batch(ids, None, leaves | {("steps",): np.ones(4)})
     items = join([items.select(ids[:1]), items.select(ids[1:])])
     batcher = Batcher(layout.spec)
     batch = batcher.build(Request.of(layout, Window()), items, batcher.device(None), {})

@@ -9,7 +9,7 @@ from tensordict import TensorDict, lazy_stack
 
 import headrace as hr
 from headrace.storage.columns import device as device_ring
-from headrace.storage.sample.items import Items, join
+from headrace.storage.sample.batch import Batch, join
 from headrace.storage.schema import DTYPES
 from tests.buffers import (
     all_rows,
@@ -122,7 +122,7 @@ async def test_every_type_is_stored_selected_and_joined_on_a_card(device):
         await replay.extend(to(data, device))
         assert_same(rows := await all_rows(replay), data, but=["index"])
     torch.cuda.synchronize(device)
-    items = Items(np.arange(4), None, {(key,): leaf for key, leaf in rows.items()})
+    items = Batch(np.arange(4), None, {(key,): leaf for key, leaf in rows.items()})
     halves = [items.select(np.array(places)) for places in ([3, 1], [0, 2])]
     for key, leaf in join(halves, np.array([3, 1, 0, 2])).leaves.items():
         assert (leaf.dtype, bits(leaf)) == (rows[key].dtype, bits(rows[key]))

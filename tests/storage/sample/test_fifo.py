@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import headrace as hr
-from headrace.actors.replay import by_queue
+from headrace.actors.replay import fifo
 from headrace.storage.ring import queue as claims
-from headrace.storage.sample import fifo
+from headrace.storage.table import Claim
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.windows import Window
 from tests import envs
@@ -110,9 +110,9 @@ async def test_the_claim_of_a_lost_remote_learner_lapses_and_frees_its_rows(monk
     async with queue(8) as replay:
         await replay.extend(numbered(0, 4))
         await replay.extend(numbered(4, 8))
-        reader = replay._link.reader
-        request = Request.of(reader.layout, Window())
-        assert len(fifo.take(reader, request, fifo.Claim(1, 2, own=False), None, True)) == 2
+        table, request = replay._link.table, Request(Window())
+        request.fit(table.layout)
+        assert len(table.take(request, Claim(1, 2, own=False), None)) == 2
         assert (await replay.sample(4))["n"].tolist() == [2, 3, 4, 5]
         with pytest.raises(hr.StallError, match="a learner to finish taking the oldest rows"):
             await replay.extend(numbered(8, 12), timeout=0)
@@ -140,7 +140,7 @@ async def test_a_learner_that_stands_still_loses_nothing_or_is_told(monkeypatch,
         assert "may be lost" not in caplog.text
         await replay.extend(numbered(4, 8))
         stalls.append(claims._now() + 10**4)
-        monkeypatch.setattr(by_queue, "monotonic", itertools.count(0, 10**3).__next__)
+        monkeypatch.setattr(fifo, "monotonic", itertools.count(0, 10**3).__next__)
         with pytest.raises(ZeroDivisionError):
             await replay.sample(4)
         assert "may be lost" in caplog.text

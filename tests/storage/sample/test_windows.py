@@ -70,7 +70,9 @@ async def test_sequences_and_n_step_work_together_with_every_sampler(sampler, co
             plain, batch = await held(replay, **form), await held(replay, n_step=3, gamma=1, **form)
             real = plain.get(("collector", "mask"), torch.ones(plain.shape, dtype=torch.bool))
             assert len(plain) == {"strict": 36, "pad": 96, "cross": 84}[boundary]
-            assert (plain["index"] == plain["index"][:, :1]).all()
+            assert torch.equal(plain["index"] >= 0, real)
+            own = await replay.get(plain["index"][real])
+            assert torch.equal(own["observation"], plain["observation"][real])
             assert_transitions(plain[real], 5)
             assert not any(leaf.any() for leaf in batch[~real].select("next").values(True, True))
             env, episode, time = plain["observation"].unbind(-1)
@@ -100,6 +102,14 @@ async def test_the_only_valid_start_among_many_rows_is_found(sampler):
         await replay.extend(steps(0, 5000, length=2))
         await replay.extend(steps(0, 3, env=1))
         assert times(await replay.sample(1, sequence_length=3, timeout=60)) == [[0, 1, 2]]
+
+
+async def test_the_discount_has_the_shape_of_rewards_with_no_last_axis():
+    rows = steps(0, 3, length=3)
+    async with buffer(8) as replay:
+        await replay.extend(rows.set(("next", "reward"), rows["next", "reward"][:, 0]))
+        batch = await held(replay, n_step=1, gamma=0.5)
+    assert (batch["next", "reward"] + batch["discount"]).tolist() == [1.5, 2.5, 3.0]
 
 
 async def test_n_step_names_the_reward_that_it_lacks():

@@ -7,7 +7,7 @@ import logging
 import numpy as np
 
 from headrace.actors.collect.rollout import FLAGS, HIDDEN, STEP, TRACK, Header
-from headrace.actors.replay.client import Client
+from headrace.actors.replay.connection import BufferConnection
 from headrace.actors.replay.state import EnvShards, Resumption
 from headrace.actors.replay.writer import Writer
 from headrace.actors.runtime.deadline import Deadline
@@ -23,18 +23,23 @@ from headrace.storage.ring.writers import WriteId
 _log = logging.getLogger("headrace")
 
 
-class Feed:
+class RolloutConsumer:
     """Runs in the actor of `shard`, and goes on from where `writer` `began`."""
 
     def __init__(
-        self, client: Client, shard: int, writer: int, env_shards: EnvShards, began: Resumption
+        self,
+        connection: BufferConnection,
+        shard: int,
+        writer: int,
+        env_shards: EnvShards,
+        began: Resumption,
     ) -> None:
-        self._spec = client.config.spec
+        self._spec = connection.config.spec
         self._number, self._began = writer, began
         self._pins = allocation.on_gpu(self._spec, shard) and self._spec.pin_memory is not False
-        self._writer = self._repeater = Writer(client, env_shards, collector=True)
+        self._writer = self._repeater = Writer(connection, env_shards, collector=True)
         if began.env_shards != env_shards:
-            self._repeater = Writer(client, began.env_shards, collector=True)
+            self._repeater = Writer(connection, began.env_shards, collector=True)
 
     async def drain(self, receiver: Receiver) -> None:
         """Store rollouts until their collector ends.
@@ -97,10 +102,10 @@ class Feed:
                 _log.warning("%s Rollouts reach the GPU from unpinned memory instead.", error)
 
 
-async def stored_position(client: Client, writer: int) -> int:
+async def stored_position(connection: BufferConnection, writer: int) -> int:
     """How many of a collector's steps this machine's rings have had."""
-    await client.refresh()
-    positions = await client.on_rings(_position, dict.fromkeys(client.rings, writer))
+    await connection.refresh()
+    positions = await connection.on_rings(_position, dict.fromkeys(connection.rings, writer))
     return max(positions.values(), default=0)
 
 

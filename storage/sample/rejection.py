@@ -1,4 +1,4 @@
-"""Where a sampler meets a window: drawing rows, and keeping those that can start an item.
+"""Rejection sampling: drawing rows, and keeping those that can anchor an item.
 
 Rejecting the others leaves the sampler's distribution over the rest. Where too many are rejected,
 the window narrows what the sampler sees, or else all of its candidates are listed and weighed.
@@ -8,12 +8,12 @@ import random
 
 import numpy as np
 
-from headrace.storage.ring.ring import NO_IDS, serials_of
+from headrace.storage.ids import NO_IDS, as_array
 from headrace.storage.sample.rings import Rings
-from headrace.storage.sample.sampler import Drawn, Sampler, checked_mass
+from headrace.storage.sample.samplers import Drawn, Sampler, checked_mass, views_of
 from headrace.storage.sample.windows import Window
 from headrace.storage.schema import Array
-from headrace.storage.shm.mutex import BusyError
+from headrace.storage.threads import may_block
 
 _QUICK_DRAWS = 1 << 16  # Rows that are tried on a loop.
 _AT_A_TIME = 1 << 20
@@ -22,16 +22,16 @@ _POOR = 0.4  # An acceptance below which the window is asked to narrow the rings
 _RARE = 1 / 16  # An acceptance below which a mass is found by weighing every row.
 
 
-class Chooser:
+class RejectionSampler:
+    """Draws for windows that not every row can anchor."""
+
     def __init__(self, rings: Rings, sampler: Sampler, seeds: random.Random) -> None:
         self._rings, self._sampler, self._seeds = rings, sampler, seeds
         self._acceptance: dict[Window, float] = {}
         self._wasted = 0  # Draws at a poor acceptance, since it last narrowed the rings.
 
-    def choose(self, window: Window, count: int, wait: bool, *, locked: bool = False) -> Drawn:
+    def draw(self, window: Window, count: int, *, locked: bool = False) -> Drawn:
         """Up to `count` starts. It finds none only if there is none, or writers hid them all."""
-        if not window.selective:
-            return self._draw(self._rings, count, wait)
         acceptance = self._acceptance.get(window, 0.8)
         rings, narrowed = window.narrow(self._rings), locked or not self._rings.trees
         found: list[Drawn] = []
@@ -39,20 +39,17 @@ class Chooser:
         while accepted < count:
             asked = min(int((count - accepted) / acceptance * 1.2) + 8, _AT_A_TIME)
             if acceptance < _POOR and not narrowed and self._should_narrow(window, asked):
-                if not wait:
-                    raise BusyError
+                may_block()
                 rings, narrowed = self._narrow(window), True
                 acceptance, found, accepted, tried = 0.8, [], 0, 0
                 continue
-            if tried + asked > _QUICK_DRAWS and not wait:
-                raise BusyError
-            if asked > 4 * count + 64 and (
-                listed := self._listed(window, count, tried + asked, wait)
-            ):
+            if tried + asked > _QUICK_DRAWS:
+                may_block()
+            if asked > 4 * count + 64 and (listed := self._listed(window, count, tried + asked)):
                 return listed
             if not accepted and tried >= _AT_A_TIME:
                 break
-            drawn = self._draw(rings, asked, wait)
+            drawn = self._draw(rings, asked)
             if not len(drawn.ids):
                 break
             starts = window.can_start(rings, drawn.ids).nonzero()[0]
@@ -95,25 +92,19 @@ class Chooser:
         return self._total(rings) * max(share, 0.5 / _PROBES)
 
     def _share(self, window: Window, rings: Rings) -> float:
-        starts = self._draw(rings, _PROBES, wait=True).ids
+        starts = self._draw(rings, _PROBES).ids
         return float(window.can_start(rings, starts).mean()) if len(starts) else 0.0
 
     def _total(self, rings: Rings) -> float:
-        return sum(checked_mass(self._sampler, shard) for shard in rings.views())
+        return sum(checked_mass(self._sampler, shard) for shard in views_of(rings))
 
-    def _draw(self, rings: Rings, count: int, wait: bool) -> Drawn:
-        for tree in rings.trees.values():
-            if tree.dirty:
-                tree.repair(wait=wait)
+    def _draw(self, rings: Rings, count: int) -> Drawn:
         return self._sampler.draw_from(rings, count, self._seeds.getrandbits(62))
 
-    def _listed(self, window: Window, count: int, draws: int, wait: bool) -> Drawn | None:
+    def _listed(self, window: Window, count: int, draws: int) -> Drawn | None:
         """Draw from a list of all starts, if it can be made, and for less than `draws` cost."""
         rings = self._rings
-        if (
-            sum(len(window.candidates(rings, ring, wait)) for ring in rings.by_shard.values())
-            > draws
-        ):
+        if sum(len(window.candidates(rings, ring)) for ring in rings.by_shard.values()) > draws:
             return None
         if (weighed := self._weigh(window)) is None:
             return None
@@ -128,11 +119,11 @@ class Chooser:
     def _weigh(self, window: Window) -> tuple[Array, Array] | None:
         """Every start with its mass, or None if the sampler can't weigh single rows."""
         starts, masses = [NO_IDS], [np.empty(0)]
-        for shard in self._rings.views():
-            candidates = window.candidates(self._rings, self._rings.by_shard[shard.index], True)
+        for shard in views_of(self._rings):
+            candidates = window.candidates(self._rings, self._rings.by_shard[shard.index])
             for first in range(0, len(candidates), _AT_A_TIME):
                 some = candidates[first : first + _AT_A_TIME]
-                rows = serials_of(some)
+                rows = as_array(some)
                 rows = rows[window.can_start(self._rings, shard.ids(rows))]
                 if (weights := self._sampler.masses(shard, rows)) is None:
                     return None

@@ -6,22 +6,23 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from headrace.storage.ids import RowIds
 from headrace.storage.ring.ring import Status
 from headrace.storage.schema import Array
 
 _BLOCK = 16384  # Places of the order that are worked out at a time.
 
 
-class Passes:
-    """One caller's place in its pass.
+class Epochs:
+    """One caller's place in its epoch.
 
-    A pass's order is a keyed permutation of its rows: a Feistel network over the next even power
+    An epoch's order is a keyed permutation of its rows: a Feistel network over the next even power
     of two, whose values beyond the last row are skipped.
     """
 
-    def __init__(self, shift: int, seed: int, statuses: Callable[[], Sequence[Status]]) -> None:
+    def __init__(self, ids: RowIds, seed: int, statuses: Callable[[], Sequence[Status]]) -> None:
         self.number = 0
-        self._shift = shift
+        self._ids = ids
         self._random = np.random.default_rng(seed)
         self._statuses = statuses
         self._lock = threading.Lock()
@@ -29,12 +30,12 @@ class Passes:
         self._withheld: list[Array] = []
         self._returned: deque[Array] = deque()
         self._place = self._half_bits = 0
-        self._tails = self._heads = self._ends = np.zeros(1, np.int64)
+        self._heads = self._ends = np.zeros(1, np.int64)
 
     def take(self, count: int, absent: Collection[int] = ()) -> Array:
-        """Up to `count` ids, all of one pass. Some may have been evicted since.
+        """Up to `count` ids, all of one epoch. Some may have been evicted since.
 
-        The rows of `absent` shards keep their turn, and the pass isn't over until they have had it.
+        The rows of `absent` shards keep their turn, and the epoch lasts until they have had it.
         """
         with self._lock:
             while self._returned:
@@ -44,10 +45,12 @@ class Passes:
                 self._ready, self._withheld = np.append(self._held(withheld), self._ready), []
             while True:
                 if absent:
-                    away = np.isin(self._ready & (1 << self._shift) - 1, list(absent))
+                    away = np.isin(self._ids.shards(self._ready), list(absent))
                     self._withheld += [self._ready[away]] if away.any() else []
                     self._ready = self._ready[~away]
-                if len(self._ready) or (self._over() and (self._withheld or not self._begin())):
+                if len(self._ready):
+                    break
+                if self._over() and (self._withheld or not self._begin()):
                     break
                 self._ready = self._next_block()
             ids, self._ready = self._ready[:count], self._ready[count:]
@@ -71,7 +74,7 @@ class Passes:
         if not sizes.any():
             return False
         self._heads = np.array([status.head for status in statuses], np.int64)
-        self._tails, self._ends = self._heads - sizes, sizes.cumsum()
+        self._ends = sizes.cumsum()
         # Small networks permute poorly, so even a few rows get 256 places.
         self._half_bits = max(4, (int(self._ends[-1] - 1).bit_length() + 1) // 2)
         self._round_keys = self._random.integers(1 << 63, size=6, dtype=np.uint64)
@@ -92,9 +95,9 @@ class Passes:
         places = places[places < self._ends[-1]]
         shards = self._ends.searchsorted(places, "right")
         serials = places - self._ends[shards] + self._heads[shards]
-        return self._held(serials << self._shift | shards)
+        return self._held(self._ids.of(serials, shards))
 
     def _held(self, ids: Array) -> Array:
         tails = np.array([status.tail for status in self._statuses()], np.int64)
-        held: Array = ids[ids >> self._shift >= tails[ids & (1 << self._shift) - 1]]
+        held: Array = ids[self._ids.serials(ids) >= tails[self._ids.shards(ids)]]
         return held

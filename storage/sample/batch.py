@@ -10,57 +10,67 @@ from headrace.storage.schema import Array, Key
 
 
 @dataclass(slots=True)
-class Items:
+class Batch:
     """Some or all of a batch.
 
     Attributes:
-        ids: The id of each item's first row.
+        ids: The id of each item's anchor row.
         masses: Those rows' masses, for a draw by priority.
         leaves: numpy arrays, or tensors where they go straight into a batch.
-        claim: If they are a queue's, its token and the ids of all their rows.
+        claimed: For a queue's items, the ids of all their rows: `[items, length]`.
+        token: The claim that those rows are in.
     """
 
     ids: Array
     masses: Array | None
     leaves: dict[Key, Any]
-    claim: tuple[int, Array] | None = None
+    claimed: Array | None = None
+    token: int = -1
+
+    @classmethod
+    def empty(cls, leaves: dict[Key, Any]) -> "Batch":
+        return cls(np.empty(0, np.int64), None, leaves)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Items, (self.ids, self.masses, self.on_host().leaves)
+        return Batch, (self.ids, self.masses, self.on_host().leaves, self.claimed)
 
     @property
     def on_gpu(self) -> bool:
         return any(getattr(leaf, "is_cuda", False) for leaf in self.leaves.values())
 
-    def select(self, places: Array | slice) -> "Items":
+    def select(self, places: Array | slice) -> "Batch":
         masses = None if self.masses is None else self.masses[places]
         leaves = (self if self.on_gpu else self.on_host()).leaves
-        return Items(self.ids[places], masses, {k: _take(v, places) for k, v in leaves.items()})
+        leaves = {key: _take(leaf, places) for key, leaf in leaves.items()}
+        claimed = None if self.claimed is None else self.claimed[places]
+        return Batch(self.ids[places], masses, leaves, claimed)
 
-    def split(self, count: int) -> list["Items"]:
+    def split(self, count: int) -> list["Batch"]:
         """Batches of `count`. On a GPU they are copies, as views of one tensor aren't separate."""
         if len(self) == count:
             return [self]
         spans = [slice(first, first + count) for first in range(0, len(self), count)]
         return [self.select(span) for span in spans]
 
-    def on_host(self) -> "Items":
-        return Items(self.ids, self.masses, {k: on_host(v) for k, v in self.leaves.items()})
+    def on_host(self) -> "Batch":
+        leaves = {key: on_host(leaf) for key, leaf in self.leaves.items()}
+        return Batch(self.ids, self.masses, leaves, self.claimed)
 
 
-def join(shares: Sequence[Items], order: Array | None = None) -> Items:
-    """Make one that can be written to. With `order`, the shares' nth item goes to `order[n]`."""
-    if len(shares) == 1 and order is None:
-        only = shares[0]
+def join(parts: Sequence[Batch], order: Array | None = None) -> Batch:
+    """One batch that can be written to. With `order`, the parts' nth item goes to `order[n]`."""
+    if len(parts) == 1 and order is None:
+        only = parts[0]
         masses = None if only.masses is None else _writable(only.masses)
-        return Items(_writable(only.ids), masses, {k: _writable(v) for k, v in only.leaves.items()})
-    places = np.arange(sum(map(len, shares))) if order is None else order
-    targets = np.split(places, np.cumsum([len(share) for share in shares[:-1]], dtype=np.int64))
-    if not all(share.on_gpu for share in shares):
-        shares = [share.on_host() for share in shares]
+        leaves = {key: _writable(leaf) for key, leaf in only.leaves.items()}
+        return Batch(_writable(only.ids), masses, leaves, only.claimed)
+    places = np.arange(sum(map(len, parts))) if order is None else order
+    targets = np.split(places, np.cumsum([len(part) for part in parts[:-1]], dtype=np.int64))
+    if not all(part.on_gpu for part in parts):
+        parts = [part.on_host() for part in parts]
 
     def merged(pieces: list[Any]) -> Any:
         if not any(isinstance(piece, np.ndarray) for piece in pieces):
@@ -73,9 +83,10 @@ def join(shares: Sequence[Items], order: Array | None = None) -> Items:
             out[target] = piece
         return out
 
-    masses = None if shares[0].masses is None else merged([share.masses for share in shares])
-    leaves = {key: merged([share.leaves[key] for share in shares]) for key in shares[0].leaves}
-    return Items(merged([share.ids for share in shares]), masses, leaves)
+    masses = None if parts[0].masses is None else merged([part.masses for part in parts])
+    leaves = {key: merged([part.leaves[key] for part in parts]) for key in parts[0].leaves}
+    claimed = None if parts[0].claimed is None else merged([part.claimed for part in parts])
+    return Batch(merged([part.ids for part in parts]), masses, leaves, claimed)
 
 
 def on_host(leaf: Any) -> Array:

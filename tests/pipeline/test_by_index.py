@@ -80,7 +80,7 @@ async def test_get_tells_a_row_that_starts_no_sequence_from_an_evicted_one():
         assert len(await replay.get(index, sequence_length=3, missing="skip")) == 2
 
 
-@pytest.mark.parametrize("index", [[0.5], "a", [[0, 1], [2, 3]], [True], None])
+@pytest.mark.parametrize("index", [[0.5], "a", [[[0, 1], [2, 3]]], [True], None])
 async def test_get_refuses_what_is_no_index(index):
     async with buffer(8) as replay:
         await replay.extend(numbered(0, 8))
@@ -166,20 +166,29 @@ async def test_update_goes_along_each_window(boundary):
         mask = batch.get(MASK, None)
         await replay.extend(rollout(4, 12, 20, length=5).set("state", torch.zeros(4, 8, 3).long()))
         new = {"state": batch["observation"] + 1}
-        await replay.update(batch["index"], new, boundary=boundary, mask=mask)
+        await replay.update(batch["index"], new)
         rows, real = await all_rows(replay), batch if mask is None else batch[mask]
         sampled = (rows["observation"][:, None] == real["observation"].reshape(-1, 3)).all(2).any(1)
         assert torch.equal(rows["state"], (rows["observation"] + 1) * sampled[:, None])
 
 
-async def test_sequences_that_were_sliced_in_time_are_refused():
-    async with buffer(20) as replay:
-        await replay.extend(steps(0, 10))
-        batch = await replay.sample(3, sequence_length=6)
-        await replay.update(batch[1:, :4]["index"], batch[1:, :4].select("action"))
-        for part in (batch[:, 2:], batch[:, ::2]):
-            with pytest.raises(hr.OptionError, match="burn-in"):
-                await replay.update(part["index"], part.select("action"))
+@pytest.mark.parametrize(
+    "cut",
+    [lambda b: b[1:, :4], lambda b: b[:, 2:].clone(), lambda b: b[:, ::2], lambda b: b.reshape(-1)],
+    ids=["first steps", "after a burn-in", "every other step", "flattened"],
+)
+@pytest.mark.parametrize("masked", [False, True])
+async def test_each_value_of_sliced_sequences_goes_to_its_own_row(cut, masked):
+    async with buffer(40, shards=2) as replay:
+        await replay.extend(rollout(2, 0, 16, length=8).set("state", torch.zeros(2, 16, 3).long()))
+        part = cut(await replay.sample(5, sequence_length=6, boundary="pad"))
+        assert torch.equal(part["index"] >= 0, part[MASK])
+        mask = part["action"] == 1 if masked else None
+        await replay.update(part["index"], {"state": part["observation"] + 1}, mask=mask)
+        rows = await all_rows(replay)
+    written = torch.isin(rows["index"], part["index"]) & ((rows["action"] == 1) | (not masked))
+    assert written.any()
+    assert torch.equal(rows["state"], (rows["observation"] + 1) * written[:, None])
 
 
 async def test_one_value_for_each_sequence_goes_to_its_first_row():
@@ -200,7 +209,6 @@ async def test_one_value_for_each_sequence_goes_to_its_first_row():
         ({"next": {"done": torch.zeros(4, 2, 1).bool()}}, {}, "defines the episodes"),
         ({"observation": torch.zeros(4, 2, 4, 20, 20).byte()}, {}, "share its frames"),
         ({"priority": torch.zeros(4, 2)}, {}, "update_priority"),
-        ({"action": torch.zeros(4, 2).long()}, {"boundary": "pad"}, "needs mask"),
         ({"action": torch.zeros(4, 2).long()}, {"mask": torch.ones(3)}, r"mask is \[3\]"),
         ({"next": {"reward": torch.zeros(4, 2)}}, {}, r"must be \[rows, 1\]"),
         ({}, {}, "no key"),

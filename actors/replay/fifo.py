@@ -1,0 +1,171 @@
+"""Sampling from a queue: claiming the oldest unread rows on every machine.
+
+Invariant: a claim is settled however its call ends, so only a learner that dies loses rows.
+"""
+
+import asyncio
+import contextlib
+import logging
+from concurrent.futures import Future
+from time import monotonic
+from typing import Any
+
+from headrace.actors.replay.connection import BufferConnection
+from headrace.actors.replay.remote import Node, to_answer
+from headrace.actors.runtime.deadline import Deadline
+from headrace.storage.errors import OptionError
+from headrace.storage.ring.queue import LEASE, Queue, new_token
+from headrace.storage.ring.ring import Ring
+from headrace.storage.sample.batch import Batch, join
+from headrace.storage.sample.request import Request
+from headrace.storage.schema import Array
+from headrace.storage.shm.mutex import BusyError
+from headrace.storage.table import Claim, Table
+from headrace.storage.threads import WouldBlockError, background, settled, shielded
+
+_TO_TURN = 3.0  # Seconds that a writer gets to turn from a full shard to one with room.
+
+_log = logging.getLogger("headrace")
+
+
+class QueueReader:
+    """One caller's claims. Each batch that it gives must be passed to `settle`."""
+
+    def __init__(self, connection: BufferConnection) -> None:
+        self._connection = connection
+        self._open: dict[int, float] = {}  # When each unsettled claim was made, by its token.
+        self._full_since: float | None = None
+
+    def check(self, request: Request, count: int) -> None:
+        """Refuse a batch that a queue can't give."""
+        window = request.window
+        if window.length and window.selective and not window.cross:
+            raise OptionError(
+                "hr.Fifo() hands out every row once, so its sequences need boundary='pad' or "
+                "'cross'. The others would leave rows unread."
+            )
+        self._connection.check_room(batch=count * request.rows)
+
+    def lacking(self, request: Request, count: int) -> str:
+        """What a learner waits for while it gets no batch."""
+        length, size = request.window.length, self._connection.size()
+        wanted = f"{count:,} whole sequences of {length}" if length else f"{count:,} rows"
+        return f"writers to insert {wanted}: the queue holds {size:,} unread rows."
+
+    async def take(self, request: Request, count: int, device: Any, last: bool) -> Batch | None:
+        """`count` items. There may be fewer if `last` says that no more rows will come."""
+        connection = self._connection
+        await connection.catch_up()
+        undoing = connection.busy_behind  # Of a claim, whose rows are then still to come.
+        size, flush = connection.size(), last or self._full()
+        if not flush and size < max(count, connection.config.min_size):
+            return None
+        # Where writers wait and yet there is no whole batch, only a shorter one can free them.
+        least = 1 if last or (flush and size < count * request.rows) else count
+        batch = await self._claim(request, Claim(new_token(), count, flush), least, device)
+        if last and undoing and not batch:
+            raise BusyError("the shards to take back the rows of a cancelled call.")
+        return batch
+
+    def _full(self) -> bool:
+        """Whether writers wait for learners, and can't turn to a shard with room."""
+        connection, statuses = self._connection, self._connection.statuses()
+        if not any(status.full for status in statuses):
+            self._full_since = None
+            return False
+        self._full_since = self._full_since or monotonic()
+        room = connection.config.spec.capacity - sum(s.head - s.tail for s in statuses)
+        return room < connection.limiter.sizes[0] or monotonic() - self._full_since > _TO_TURN
+
+    async def _claim(self, request: Request, claim: Claim, least: int, device: Any) -> Batch | None:
+        """At least `least` items, or else none."""
+        connection, batch, taking = self._connection, None, None
+        self._open[claim.token] = monotonic()
+        try:
+            try:
+                batch = connection.on_loop(Table.take, request, claim, device)
+            except WouldBlockError:
+                taking = background().submit(self._take_everywhere(request, claim, device))
+            if taking:
+                reason = to_answer(connection.remote)
+                batch = await Deadline("A learner").wait(shielded(taking), reason)
+        finally:
+            if batch is None or len(batch) < least:
+                batch = None
+                self._end(claim.token, False, taking)
+        if batch:
+            batch.token = claim.token
+        return batch
+
+    async def _take_everywhere(self, request: Request, claim: Claim, device: Any) -> Batch | None:
+        """Each machine gives its share, then the fullest give any. Whole sequences come first."""
+        filled = [status.head - status.tail for status in self._connection.statuses()]
+        nodes = [node for node in self._connection.nodes if not node.absent]
+        sizes = {node: sum(filled[shard] for shard in node.shards) for node in nodes}
+        parts: list[Batch] = []
+
+        async def take(node: Node, wanted: int, flush: bool) -> None:
+            share = Claim(claim.token, wanted, flush, own=node.local)
+            try:
+                part = await node.run(Table.take, request, share, device if node.local else None)
+            except BusyError:
+                if node.absent:
+                    return
+                raise
+            if part:
+                parts.append(part)
+
+        total = sum(sizes.values()) or 1
+        shares = [(node, int(claim.count * size // total)) for node, size in sizes.items()]
+        calls = [take(node, share, False) for node, share in shares if share]
+        for error in await asyncio.gather(*calls, return_exceptions=True):
+            if error:
+                raise error
+        for flush in sorted({False, claim.flush}):
+            for node in sorted(nodes, key=sizes.__getitem__, reverse=True):
+                if wanted := claim.count - sum(map(len, parts)):
+                    await take(node, wanted, flush)
+        return join(parts) if parts else None
+
+    def settle(self, batch: Batch, *, read: bool) -> None:
+        """The learner has the batch, or never got it."""
+        assert batch.claimed is not None
+        if read:
+            self._full_since = None
+        # A claim has further rows if a shard died before it could answer. Those are unread again.
+        by_id = read and self._connection.remote
+        self._end(batch.token, batch.claimed[batch.claimed >= 0] if by_id else read)
+
+    def _end(self, token: int, read: bool | Array, after: Future[Any] | None = None) -> None:
+        connection = self._connection
+
+        async def everywhere() -> None:
+            if after is not None:
+                await settled(after)
+            await connection.on_every_ring(_settle, (token, read))
+            self._ended(token, read=read is not False)
+
+        if after is None:
+            with contextlib.suppress(WouldBlockError):
+                connection.on_loop(Table.settle, token, read)
+                self._ended(token, read=read is not False)
+                return
+        connection.behind(everywhere())
+
+    def _ended(self, token: int, *, read: bool) -> None:
+        kept = monotonic() - self._open.pop(token)
+        if read:
+            self._connection.notifier.notify()
+        elif kept > LEASE:
+            _log.warning(
+                "Rows taken from the queue, and never delivered, may be lost: giving them "
+                "back took %.0f s, as the learner or a shard stood still, and after %d s they "
+                "count as read.",
+                kept,
+                LEASE,
+            )
+
+
+def _settle(ring: Ring, claim: tuple[int, bool | Array]) -> None:
+    if queue := Queue.of(ring):
+        queue.settle(*claim)

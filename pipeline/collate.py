@@ -1,0 +1,154 @@
+"""From the rows that a client has read to the TensorDict that a learner gets."""
+
+import contextlib
+import logging
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from headrace.actors.replay import state
+from headrace.control.buffer_service import BufferService
+from headrace.storage import checks
+from headrace.storage.columns import cuda
+from headrace.storage.errors import DeviceError, OptionError
+from headrace.storage.ring import kernels
+from headrace.storage.ring.layout import Spec
+from headrace.storage.sample.batch import Batch
+from headrace.storage.sample.future import Future
+from headrace.storage.sample.hindsight import Hindsight
+from headrace.storage.sample.request import Request
+from headrace.storage.sample.samplers import Prioritized
+from headrace.storage.schema import INDEX, PRIORITY_WEIGHT, Key
+from headrace.storage.tensors import to_tensor
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+HOST = torch.device("cpu")
+
+_log = logging.getLogger("headrace")
+
+
+def destination(spec: Spec, device: Any) -> torch.device:
+    """Where a batch goes: to `device`, and by default to where the rows are."""
+    if device is None:
+        device = HOST
+        if spec.devices:
+            with contextlib.suppress(DeviceError):  # A learner elsewhere may have no such GPU.
+                device = cuda.resolve(spec.devices[0])
+    return HOST if (resolved := cuda.resolve(device)).type == "cpu" else resolved
+
+
+class Collator:
+    """Makes the batches of all calls that pass the same options to one buffer.
+
+    Attributes:
+        request: What to ask the client for.
+        device: Where the batches go.
+        hindsight: What relabels their goals, if anything does.
+    """
+
+    def __init__(
+        self,
+        buffer: BufferService,
+        device: torch.device | None,
+        keys: tuple[Key, ...] | None,
+        sequence_length: int | None,
+        boundary: str,
+        n_step: int,
+        gamma: float | None,
+        future: Future | Hindsight | None,
+    ) -> None:
+        # See `import_tensordict`.
+        from headrace.storage.tensordicts import nest, with_agent_axes
+
+        self.client, self._transform = buffer.client, buffer.transform
+        self._nest, self._with_agent_axes = nest, with_agent_axes
+        spec, sampler = self.client.config.spec, self.client.sampler
+        self.request = Request.of(spec, keys, sequence_length, boundary, n_step, gamma, future)
+        self.device = destination(spec, device)
+        self.hindsight = future if isinstance(future, Hindsight) else None
+        self._beta = sampler.beta if isinstance(sampler, Prioritized) else None
+        self._largest = checks.MAX_BATCH_ROWS // self.request.rows
+        self._needs_links = n_step > 1 or future is not None
+        self._staging: cuda.Staging | None = None
+
+    def count(self, batch_size: Any) -> int:
+        """Check a call's `batch_size`."""
+        if type(batch_size) is int and 0 < batch_size <= self._largest:
+            return batch_size
+        count = checks.whole("batch_size", batch_size, limit=checks.MAX_BATCH_ROWS)
+        rows = count * self.request.rows
+        checks.whole("batch_size * sequence_length", rows, limit=checks.MAX_BATCH_ROWS)
+        return count
+
+    def beta(self, given: float | None) -> float | None:
+        """The exponent of the importance weights, or None for a buffer without priorities."""
+        if given is None:
+            return self._beta
+        if self._beta is None:
+            raise OptionError("beta needs a buffer with sampler=hr.Prioritized().")
+        return checks.number("beta", given)
+
+    def deliver(
+        self, batch: Batch, beta: float | None, collated: "TensorDict | None" = None
+    ) -> "TensorDict":
+        """What the learner gets for a sample. If that can't be made, the rows are given back."""
+        try:
+            data = self.transformed(self.collate(batch, beta) if collated is None else collated)
+        except BaseException:
+            self.client.give_back(self.request, batch)
+            raise
+        self.client.commit(self.request, batch)
+        return data
+
+    def transformed(self, data: "TensorDict") -> "TensorDict":
+        """What the buffer's `transform` makes of a batch."""
+        if self._transform is not None and (data := self._transform(data)) is None:
+            raise OptionError("transform returned None. It must return the batch.")
+        return data
+
+    def collate(self, batch: Batch, beta: float | None = None) -> "TensorDict":
+        """The rows with their index, importance weights and new goals. It uses `batch` up."""
+        leaves, length = batch.leaves, self.request.window.length
+        shape = (len(batch.ids), length) if length else batch.ids.shape
+        if self._needs_links:
+            self._warn_if_unlinked()
+        if self.hindsight:
+            self.hindsight.relabel(batch, self.client.random)
+        if beta is not None and batch.masses is not None:
+            weights = np.empty(len(batch.ids), np.float32)
+            kernels.weigh(batch.masses, self.client.least_mass(), beta, weights)
+            leaves[PRIORITY_WEIGHT] = weights.repeat(length).reshape(shape) if length else weights
+        if not length:
+            leaves[INDEX] = batch.ids
+        if self.device is not HOST:
+            data = self._nest(self._on_gpu(leaves), shape, self.device)
+            return self._with_agent_axes(data, tuple(leaves))
+        fields = self.request.fields
+        for key, leaf in leaves.items():
+            if type(leaf) is np.ndarray:
+                leaves[key] = (
+                    to_tensor(leaf, fields[key]) if key in fields else torch.from_numpy(leaf)
+                )
+        return self._with_agent_axes(self._nest(leaves, shape), tuple(leaves))
+
+    def _on_gpu(self, leaves: dict[Key, Any]) -> dict[Key, Any]:
+        if self._staging is None:
+            pinned = self.client.config.spec.pin_memory is not False
+            self._staging = cuda.Staging(self.device, pinned=pinned)
+        on_host = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, np.ndarray)}
+        for key, leaf in leaves.items():
+            if key not in on_host:
+                cuda.hand_over(leaf)
+        return leaves | self._staging.send(on_host, self.request.fields)
+
+    def _warn_if_unlinked(self) -> None:
+        if self.client.state.words[state.UNLINKED]:
+            self._needs_links = False
+            _log.warning(
+                "Some rows were written as [rows] with no ('collector', 'traj_ids'), so they are "
+                "independent, and no n-step return or future looks past one. To link them, write "
+                "them as [envs, time], as data.unsqueeze(0) does for one env, or give them ids."
+            )

@@ -1,0 +1,245 @@
+"""One machine's rings as a table: insert, sample, get, take, update and set priorities.
+
+Invariant: an item is returned only if its oldest row was still at or past `tail` after the last of
+its bytes was copied, and no row was rewritten meanwhile. A draw that a writer overtakes is made
+again from scratch, shard included, so the accepted ones follow the sampler's distribution.
+
+Every method is synchronous, and none waits for long. One that finds something in its way raises
+BusyError, and the client tries it again.
+"""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, TypeVar, TypeVarTuple
+
+import numpy as np
+
+from headrace.storage.ring import kernels
+from headrace.storage.ring.layout import Layout
+from headrace.storage.ring.priorities import Priorities
+from headrace.storage.ring.queue import Queue
+from headrace.storage.ring.ring import Ring, Write, write_all
+from headrace.storage.ring.rows import Rows
+from headrace.storage.sample.batch import Batch, join
+from headrace.storage.sample.rejection import RejectionSampler
+from headrace.storage.sample.request import Request
+from headrace.storage.sample.rings import Rings
+from headrace.storage.sample.samplers import Drawn, Sampler
+from headrace.storage.schema import Array
+from headrace.storage.threads import QUICK_BYTES, may_block
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+_QUICK_SECONDS = 0.02
+_ROW_OVERHEAD = 256  # What finding and linking a row costs, as bytes to copy.
+_TRIES = 3  # Copies that writers may overtake before a reader takes the locks.
+
+
+@dataclass(frozen=True)
+class Update:
+    """New values for some keys of stored rows. `ids` names each of `rows`, or is -1 to skip it."""
+
+    ids: Array
+    rows: Rows
+
+    def select(self, places: Array) -> "Update":
+        """A copy of some of the rows."""
+        leaves = {
+            key: leaf.some(places, (1, len(places))) for key, leaf in self.rows.leaves.items()
+        }
+        return Update(self.ids[places], Rows(leaves, (1, len(places))))
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A learner's request for `count` of a queue's items, under one token.
+
+    Attributes:
+        flush: Whether sequences needn't wait for their last rows.
+        own: Whether the learner is the process that takes the rows.
+    """
+
+    token: int
+    count: int
+    flush: bool = False
+    own: bool = True
+
+
+class Table:
+    """The given rings, by shard. A `device` is a `torch.device`, or None for NumPy arrays."""
+
+    def __init__(
+        self, layout: Layout, rings: Mapping[int, Ring], sampler: Sampler, seeds: random.Random
+    ) -> None:
+        self.layout, self.rings = layout, Rings(layout, rings)
+        self._sampler, self._seeds = sampler, seeds
+        self._rejection = RejectionSampler(self.rings, sampler, seeds)
+        self._queues = [queue for ring in self.rings.by_shard.values() if (queue := Queue.of(ring))]
+        self._gathers: dict[Any, Any] = {}
+        self._slow = True  # A user's sampler may take any time, so the last draw's is the guide.
+
+    def size(self) -> int:
+        return sum([ring.size for ring in self.rings.by_shard.values()])
+
+    def changes(self) -> object:
+        """A value that changes when rows are written, evicted or rewritten, or priorities set."""
+        rings = self.rings
+        ends = [(ring.tail, ring.head) for ring in rings.by_shard.values()]
+        return (
+            ends,
+            [tree.total for tree in rings.trees.values()],
+            kernels.versions(rings.addresses),
+        )
+
+    def insert(self, writes: Mapping[int, Write]) -> None:
+        """Store each shard's write, or raise and store none."""
+        rows = sum([len(write.select) for write in writes.values()])
+        if rows * (self.layout.row_bytes + _ROW_OVERHEAD) > QUICK_BYTES:
+            may_block()
+        write_all([(self.rings.by_shard[shard], write) for shard, write in writes.items()])
+
+    def update(self, update: Update) -> None:
+        """Rewrite those of the rows that are here."""
+        row_bytes = sum([leaf.field.nbytes for leaf in update.rows.leaves.values()])
+        if len(update.ids) * (row_bytes + _ROW_OVERHEAD) > QUICK_BYTES:
+            may_block()
+        for ring in self.rings.by_shard.values():
+            ring.rewrite(update.ids, update.rows)
+
+    def set_priorities(self, ids: Array, masses: Array) -> None:
+        """Give those of the rows that are here these masses, which are `priority ** alpha`."""
+        if len(ids) * 2 * _ROW_OVERHEAD > QUICK_BYTES:
+            may_block()
+        for ring in self.rings.by_shard.values():
+            if priorities := Priorities.of(ring):
+                priorities.set_masses(ids, masses)
+
+    def sample(self, request: Request, count: int, device: Any) -> Batch | None:
+        """Draw `count` items with replacement, or return None if no row can anchor one."""
+        if self._slow or count * request.item_work > QUICK_BYTES:
+            may_block()
+        began, parts = perf_counter(), []
+        for _ in range(_TRIES):
+            if not len((drawn := self._draw(request, count)).ids):
+                break
+            parts.append(part := self._read(request, drawn, device))
+            if not (count := count - len(part.ids)):
+                break
+        if count and (parts or self._rejection.may_have_missed(request.window)):
+            with self._locked():
+                while count and len((drawn := self._draw(request, count, locked=True)).ids):
+                    parts.append(self._read(request, drawn, device))
+                    count -= len(parts[-1])
+        self._slow = perf_counter() - began > _QUICK_SECONDS
+        if count:
+            return None
+        return parts[0] if len(parts) == 1 else join(parts)
+
+    def _draw(self, request: Request, count: int, locked: bool = False) -> Drawn:
+        if request.window.selective:
+            return self._rejection.draw(request.window, count, locked=locked)
+        return self._sampler.draw_from(self.rings, count, self._seeds.getrandbits(62))
+
+    def get(self, request: Request, ids: Array, device: Any) -> Batch:
+        """The items at these anchors, in their order, less those that can't be had."""
+        if len(ids) * request.item_work > QUICK_BYTES:
+            may_block()
+        if not len(ids := ids[self.can_anchor(request, ids)]):
+            return Batch.empty(request.empty())
+        return self._read(request, Drawn(ids), device)
+
+    def holds(self, ids: Array) -> Array:
+        """Which of these rows are here."""
+        return self.rings.valid(ids)[0]
+
+    def can_anchor(self, request: Request, ids: Array) -> Array:
+        """Which of these rows are here, and anchor an item."""
+        valid = self.holds(ids)
+        if request.window.selective and valid.any():
+            valid[valid] = request.window.can_start(self.rings, ids[valid])
+        return valid
+
+    def mass(self, request: Request) -> float:
+        """The mass of the rows that can anchor an item."""
+        may_block()
+        return self._rejection.mass(request.window)
+
+    def take(self, request: Request, claim: Claim, device: Any) -> Batch | None:
+        """Claim and copy up to `claim.count` of a queue's items. If it raises, it claims none."""
+        if claim.count * request.item_work > QUICK_BYTES:
+            may_block()
+        gather, claimed = self._gather(device), list[tuple[Queue, Array]]()
+        try:
+            self._claim(request, claim, claimed)
+            if not claimed:
+                return None
+            ids = np.concatenate([some for _, some in claimed])
+            rows = ids if request.window.length else ids[:, 0].copy()
+            leaves = self.unchanged(request.read_rows, self.rings, gather, rows, self._seeds)
+        except BaseException:
+            for queue, some in claimed:
+                queue.release(some, claim.token)
+            raise
+        batch = Batch(ids[:, 0].copy(), None, leaves, ids)
+        valid, cleared = self.rings.valid(batch.ids)
+        return batch.select(valid.nonzero()[0]) if cleared else batch
+
+    def _claim(self, request: Request, claim: Claim, claimed: list[tuple[Queue, Array]]) -> None:
+        """Each shard gives its share, then the fullest give any. Whole sequences come first."""
+        queues = sorted(self._queues, key=lambda queue: -queue.filled)
+        total, count = sum([queue.filled for queue in queues]) or 1, claim.count
+        turns = [(queue, count * queue.filled // total, False) for queue in queues]
+        turns += [(queue, count, False) for queue in queues if len(queues) > 1]
+        turns += [(queue, count, True) for queue in queues if claim.flush]
+        for queue, share, flush in turns:
+            if wanted := min(count, share):
+                options = {"cross": request.window.cross, "flush": flush, "own": claim.own}
+                if len(ids := queue.claim(claim.token, wanted, request.rows, **options)):
+                    claimed.append((queue, ids))
+                    count -= len(ids)
+
+    def settle(self, token: int, read: bool | Array) -> None:
+        """End a claim. All its rows are read, or none, or those with the given ids."""
+        for queue in self._queues:
+            queue.settle(token, read)
+
+    def _gather(self, device: Any) -> Any:
+        gather = self._gathers[device] = self.rings.gathers.to(device)
+        return gather
+
+    def _read(self, request: Request, drawn: Drawn, device: Any) -> Batch:
+        """The items at the drawn anchors, less those that a writer overtook."""
+        rings, oldest = self.rings, drawn.ids
+        gather = self._gathers.get(device) or self._gather(device)
+        if request.plain:
+            leaves = self.unchanged(gather, drawn.ids, request.keys)
+        else:
+            leaves, oldest = self.unchanged(request.read, rings, gather, drawn.ids, self._seeds)
+        batch, valid = Batch(drawn.ids, drawn.masses, leaves), np.empty(len(oldest), bool)
+        if kernels.mark_valid(rings.addresses, rings.shift, oldest, valid):
+            return batch.select(valid.nonzero()[0])
+        return batch
+
+    def unchanged(self, copy: Callable[[*Args], T], *args: *Args) -> T:
+        """The result of a copy during which no row was rewritten."""
+        addresses = self.rings.addresses
+        for _ in range(_TRIES):
+            if (before := kernels.versions(addresses)) >= 0:
+                result = copy(*args)
+                if kernels.versions(addresses) == before:
+                    return result
+        with self._locked():
+            return copy(*args)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Keep writers out."""
+        may_block()
+        with contextlib.ExitStack() as stack:
+            for ring in self.rings.by_shard.values():  # Always in shard order, so none deadlock.
+                stack.enter_context(ring.locked())
+            yield
