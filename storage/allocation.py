@@ -1,25 +1,34 @@
-"""Making a ring in the process that keeps it, and opening it in others on that machine."""
+"""Making a ring in the process that owns it, and opening it in others on that machine.
+
+This is where a buffer's options choose its columns and extensions. Whatever needs PyTorch is
+imported only for rings on a device, so shards on the host start without it.
+"""
 
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from headrace.storage.columns.fixed import HostColumn
+from headrace.storage.columns.frames import FrameColumn
 from headrace.storage.ring import kernels
-from headrace.storage.ring.columns import HostColumns, Seat
+from headrace.storage.ring.column import FixedColumn
 from headrace.storage.ring.layout import Layout, Spec
-from headrace.storage.ring.ring import Ring
+from headrace.storage.ring.pins import Pins
+from headrace.storage.ring.priorities import Priorities
+from headrace.storage.ring.queue import Queue
+from headrace.storage.ring.ring import Extension, Ring
 from headrace.storage.shm.memory import Handle, Segment, check_room
 from headrace.storage.threads import start_thread
 
 
 @dataclass(frozen=True)
 class RingHandle:
-    """`data` is a segment's handle, or an `ipc.Share`. A device ring has a `seat` in it."""
+    """`data` is a segment's handle, or an `ipc.Share`. A ring on a device has a part of it."""
 
     meta: Handle
     data: Any
-    seat: Seat | None = None
+    partition: tuple[int, int, int] | None = None
 
 
 def prepare_kernels(spec: Spec, *groups: str) -> None:
@@ -39,7 +48,7 @@ def device_type(spec: Spec) -> str | None:
 
 def check_room_for(layout: Layout, shards: list[int]) -> None:
     """Refuse shards that don't fit this machine together, before any of them is reserved."""
-    data = sum(layout.reserved_data_bytes for s in shards if not on_gpu(layout.spec, s))
+    data = sum(layout.reserved_bytes - layout.meta_bytes for s in shards if not on_gpu(layout.spec, s))
     meta = layout.meta_bytes * len(shards)
     if layout.spec.directory is not None:
         check_room(data, layout.spec.directory)
@@ -49,49 +58,68 @@ def check_room_for(layout: Layout, shards: list[int]) -> None:
 
 def create_rings(layout: Layout, first_serials: Mapping[int, int]) -> dict[int, Ring]:
     """Reserve the memory of these shards' rings. This is slow, so keep it off the event loop."""
-    if not (devices := layout.spec.devices):
-        return {shard: _host_ring(layout, shard, first) for shard, first in first_serials.items()}
-    rings = {}
-    for device in dict.fromkeys(devices[shard] for shard in first_serials):
-        shards = [shard for shard in first_serials if devices[shard] == device]
-        memory, name = _allocate(layout, len(shards), device), secrets.randbits(62)
+    rings, devices = {}, layout.spec.devices
+    for device in dict.fromkeys(devices[shard] if devices else None for shard in first_serials):
+        shards = [shard for shard in first_serials if not devices or devices[shard] == device]
+        memory, name = device and _allocate(layout, len(shards), device), secrets.randbits(62)
         for number, shard in enumerate(shards):
-            meta, seat = Segment.create(layout.meta_bytes), Seat(name, number, len(shards))
-            rings[shard] = _device_ring(layout, shard, meta, memory, seat, first_serials[shard])
+            meta, first = Segment.create(layout.meta_bytes), first_serials[shard]
+            if device:
+                rings[shard] = _ring(layout, shard, meta, memory, (name, number, len(shards)), first)
+            else:
+                rings[shard] = _ring(layout, shard, meta, _host_data(layout), None, first)
     return rings
 
 
-def _host_ring(layout: Layout, shard: int, first_serial: int) -> Ring:
-    meta = Segment.create(layout.meta_bytes)
+def _host_data(layout: Layout) -> Segment:
     data = Segment.create(layout.data_bytes, layout.spec.directory, sparse=True)
     try:
-        for offset, nbytes in _reserved(layout):
+        for offset, nbytes in layout.reserved:
             data.reserve(offset, nbytes)
     except BaseException:
         data.remove_file()
         raise
-    return Ring(layout, shard, meta, data, HostColumns(layout, data), first_serial)
+    return data
 
 
 def _allocate(layout: Layout, shards: int, device: str) -> Any:
-    """On the device `"cpu"`, which tests use, shared memory stands in for a GPU's."""
-    from headrace.storage.columns import ipc  # Only now: host shards never import PyTorch.
+    """On the device `"cpu"`, shared memory stands in for a GPU's."""
+    from headrace.storage.columns import ipc
     from headrace.storage.columns.device import allocation_bytes
 
     nbytes = allocation_bytes(layout, shards)
     return Segment.create(nbytes, sparse=True) if device == "cpu" else ipc.allocate(nbytes, device)
 
 
-def _device_ring(
-    layout: Layout, shard: int, meta: Segment, memory: Any, seat: Seat, first: int | None = None
+def _ring(
+    layout: Layout,
+    shard: int,
+    meta: Segment,
+    memory: Any,
+    partition: tuple[int, int, int] | None,
+    first_serial: int | None = None,
 ) -> Ring:
-    import torch
+    """Put a ring together. `memory` is a segment, or a tensor on a GPU."""
+    spec, data = layout.spec, memory if isinstance(memory, Segment) else None
+    capacity, frames = spec.shard_capacity(shard), layout.frames.values()
+    fixed: FixedColumn
+    if partition is None:
+        fixed = HostColumn(layout, memory)
+        columns = [FrameColumn(each, capacity, meta, data) for each in frames]
+    else:
+        import torch
 
-    from headrace.storage.columns.device import DeviceColumns
+        from headrace.storage.columns.device import DeviceColumn, DeviceFrameColumn, Partition
 
-    data = memory if isinstance(memory, Segment) else None
-    columns = DeviceColumns(layout, torch.from_numpy(data.bytes) if data else memory, seat)
-    return Ring(layout, shard, meta, data, columns, first)
+        tensor = torch.from_numpy(data.bytes) if data else memory
+        fixed = DeviceColumn(layout, tensor, Partition(*partition))
+        columns = [DeviceFrameColumn(each, capacity, meta, fixed) for each in frames]
+    extensions: list[type[Extension]] = [Pins]
+    if spec.queue:
+        extensions.append(Queue)
+    if spec.alpha is not None:
+        extensions.append(Priorities)
+    return Ring(layout, shard, meta, data, fixed, columns, extensions, first_serial)
 
 
 def share_ring(ring: Ring, for_pid: int) -> RingHandle:
@@ -99,22 +127,16 @@ def share_ring(ring: Ring, for_pid: int) -> RingHandle:
         return RingHandle(ring.meta.handle, ring.data.handle)
     from headrace.storage.columns import device, ipc
 
-    columns = ring.columns
-    assert isinstance(columns, device.DeviceColumns)
-    data = ring.data.handle if ring.data else ipc.Share.of(columns.memory, for_pid)
-    return RingHandle(ring.meta.handle, data, columns.seat)
+    fixed = ring.fixed
+    assert isinstance(fixed, device.DeviceColumn)
+    data = ring.data.handle if ring.data else ipc.Share.of(fixed.memory, for_pid)
+    return RingHandle(ring.meta.handle, data, fixed.partition)
 
 
 def open_ring(layout: Layout, shard: int, handle: RingHandle) -> Ring:
     meta = Segment.open(handle.meta)
     data = Segment.open(handle.data) if isinstance(handle.data, Handle) else handle.data.open()
-    if handle.seat:
-        return _device_ring(layout, shard, meta, data, handle.seat)
-    for offset, nbytes in _reserved(layout):
-        start_thread(data.warm, offset, nbytes)
-    return Ring(layout, shard, meta, data, HostColumns(layout, data))
-
-
-def _reserved(layout: Layout) -> list[tuple[int, int]]:
-    pools = [(pool.data, pool.initial * pool.frame.nbytes) for pool in layout.pools]
-    return [(0, layout.column_bytes), *pools]
+    if handle.partition is None:
+        for offset, nbytes in layout.reserved:
+            start_thread(data.warm, offset, nbytes)
+    return _ring(layout, shard, meta, data, handle.partition)

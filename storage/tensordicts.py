@@ -1,13 +1,11 @@
 """Between TensorDicts and the arrays that storage works on.
 
-This is the one module that uses private names of tensordict and PyTorch. A batch that copies a
-blank's attributes takes a tenth of the constructor's time. `_tensordict` reads a lazy stack's
-members without a method call for each leaf, and `TensorGuards` compares their shapes, strides and
-types in a fifth of the time that Python takes. `_empty_strided_cpu` makes a tensor in under half
-the time of `torch.empty`. `test_tensordicts.py` fails if any of them changes.
+This is the one module that uses private names of tensordict. A batch that copies a blank's
+attributes takes a tenth of the constructor's time. `_tensordict` reads a lazy stack's members
+without a method call for each leaf, and PyTorch's `TensorGuards` compares their shapes, strides and
+types in a fifth of the time that Python takes. `test_tensordicts.py` fails if any of them changes.
 """
 
-import math
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, reduce
@@ -24,21 +22,20 @@ from tensordict import (
     TensorDictBase,
     is_tensorclass,
 )
-from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ignore[attr-defined]
+from torch._C._dynamo.guards import TensorGuards
 
 from headrace.storage import checks
 from headrace.storage.columns.device_rows import DeviceLeaf, settle, stays
 from headrace.storage.errors import SchemaError, key_name, missing_key
-from headrace.storage.ring.columns import Allocate
 from headrace.storage.ring.rows import Leaf, Rows
 from headrace.storage.schema import Arrays, Field, Key, Schema, check_keys
-from headrace.storage.shm.mutex import BusyError
+from headrace.storage.threads import may_block
 from headrace.storage.tensors import field_of, to_array, to_tensor
 
 T = TypeVar("T", bound=TensorDictBase)
 
 _LEVEL = attrgetter("_tensordict")
-# The most that is done without `wait`: bytes of one key that are copied, and members of a lazy
+# The most that is done on an event loop: bytes of one key that are copied, and members of a lazy
 # stack or a list that are looked at.
 _QUICK_COPY, _QUICK_MEMBERS = 4 << 20, 4096
 
@@ -83,21 +80,6 @@ def _levels(keys: tuple[Key, ...]) -> list[tuple[list[str], Callable[[list[Any]]
     return levels
 
 
-def torch_outputs(fields: Sequence[Field], shape: tuple[int, ...]) -> Allocate:
-    """For a gather whose results go straight into a batch."""
-    forms = []
-    for field in fields:
-        size = shape + field.shape
-        strides = tuple(math.prod(size[axis + 1 :]) for axis in range(len(size)))
-        forms.append((size, strides, getattr(torch, field.dtype)))
-
-    def allocate() -> tuple[list[Any], list[int]]:
-        made = list(starmap(_empty_strided_cpu, forms))
-        return made, list(map(torch.Tensor.data_ptr, made))
-
-    return allocate
-
-
 def from_arrays(arrays: Arrays, schema: Schema, shape: Sequence[int]) -> TensorDict:
     """A TensorDict that shares the arrays' memory."""
     return nest({key: to_tensor(arrays[key], field) for key, field in schema.items()}, shape)
@@ -123,11 +105,11 @@ def _groups(keys: tuple[Key, ...]) -> list[str]:
     return [name for name in acting if {(name, "mask"), ("next", name, "reward")} & {*keys}]
 
 
-def flatten(data: Any, prefix: Key = (), wait: bool = True) -> dict[Key, torch.Tensor]:
+def flatten(data: Any, prefix: Key = ()) -> dict[Key, torch.Tensor]:
     """The leaves of a TensorDict or a nested mapping, as tensors. Refuses anything else."""
     _check_depth(prefix)
     leaves = {}
-    for name, value in _items(data, wait):
+    for name, value in _items(data):
         key = prefix + (name if isinstance(name, tuple) else (name,))
         if type(name) is not str:
             _check_depth(key[:-1])
@@ -136,9 +118,9 @@ def flatten(data: Any, prefix: Key = (), wait: bool = True) -> dict[Key, torch.T
         if isinstance(value, torch.Tensor):
             leaves[key] = value
         elif _is_branch(value):
-            leaves.update(flatten(value, key, wait))
+            leaves.update(flatten(value, key))
         else:
-            leaves[key] = _as_tensor(key, value, wait)
+            leaves[key] = _as_tensor(key, value)
     return leaves
 
 
@@ -158,21 +140,21 @@ def _is_branch(value: Any) -> bool:
     return isinstance(value, Mapping | TensorDictBase) or is_tensorclass(value)
 
 
-def _items(data: Any, wait: bool) -> Any:
+def _items(data: Any) -> Any:
     if type(data) is TensorDict:
         return data._tensordict.items()
     if isinstance(data, LazyStackedTensorDict):  # Its own items() hides what one member lacks.
-        columns = _columns(data.tensordicts, (), wait)
+        columns = _columns(data.tensordicts, ())
         for key, pieces in columns.items():
             _check_alike(key, pieces)
-            _allow_copy(pieces[0].nbytes * len(pieces), wait)
+            _allow_copy(pieces[0].nbytes * len(pieces))
         return [(key, torch.stack(list(pieces), data.stack_dim)) for key, pieces in columns.items()]
     return data.items()
 
 
-def _allow_copy(nbytes: int, wait: bool) -> None:
-    if nbytes > _QUICK_COPY and not wait:
-        raise BusyError
+def _allow_copy(nbytes: int) -> None:
+    if nbytes > _QUICK_COPY:
+        may_block()
 
 
 def _list_bytes(value: Any) -> int:
@@ -182,17 +164,17 @@ def _list_bytes(value: Any) -> int:
     return max(getattr(value, "nbytes", 0), _QUICK_COPY // _QUICK_MEMBERS)
 
 
-def _as_tensor(key: Key, value: Any, wait: bool) -> torch.Tensor:
+def _as_tensor(key: Key, value: Any) -> torch.Tensor:
     try:
         if type(value) is np.ndarray and value.flags.carray and value.dtype.isnative:
             return torch.from_numpy(value)
         if hasattr(value, "__array__") and hasattr(value, "dtype"):  # As HDF5's datasets have.
-            _allow_copy(getattr(value, "nbytes", _QUICK_COPY + 1), wait)
+            _allow_copy(getattr(value, "nbytes", _QUICK_COPY + 1))
             value = np.asarray(value)
             native = value.dtype.newbyteorder("=")
             return torch.from_numpy(np.require(value, native, ["C", "W", "E"]))
         if isinstance(value, list | tuple):
-            _allow_copy(_list_bytes(value), wait)
+            _allow_copy(_list_bytes(value))
             if value and isinstance(value[0], np.ndarray):
                 return torch.from_numpy(np.stack(value))
         if isinstance(value, bool | int | float | list | tuple):
@@ -217,12 +199,11 @@ def _check_rows(data: Any) -> None:
         raise SchemaError(f"Rows must be a TensorDict or a dict, not {type(data).__name__}.")
 
 
-def as_rows(data: Any, *, single: bool = False, wait: bool = True, kept: str | None = None) -> Rows:
+def as_rows(data: Any, *, single: bool = False, kept: str | None = None) -> Rows:
     """Describe a user's data, copying only what can't be read in place.
 
     Args:
         single: It is one row, with no batch axis.
-        wait: If false, raise BusyError in place of work that is too much for an event loop.
         kept: The type of device whose tensors stay there, as the rings are on one too.
     """
     _check_rows(data)
@@ -234,7 +215,7 @@ def as_rows(data: Any, *, single: bool = False, wait: bool = True, kept: str | N
         return Rows({}, (1, 0))
     if isinstance(data, LazyStackedTensorDict):
         return _lazy_rows(data, wait, kept)
-    leaves = flatten(data, (), wait)
+    leaves = flatten(data)
     if not leaves:
         raise SchemaError("The rows have no key to store.")
     if shape is None:
@@ -249,7 +230,7 @@ def as_rows(data: Any, *, single: bool = False, wait: bool = True, kept: str | N
             continue
         in_place = value.is_cpu and not (value.is_conj() or value.is_neg())
         if value.nbytes > _QUICK_COPY and not (in_place and _dense_rows(value, len(shape))):
-            _allow_copy(value.nbytes, wait)
+            _allow_copy(value.nbytes)
         array = to_array(value)[(None,) * (2 - len(shape))]
         rows.leaves[key] = Leaf.dense(array, field, value.data_ptr() if in_place else 0)
     if kept:
@@ -278,7 +259,7 @@ def _common_length(leaves: Mapping[Key, torch.Tensor]) -> tuple[int]:
     return (length[0],)
 
 
-def _lazy_rows(data: LazyStackedTensorDict, wait: bool, kept: str | None) -> Rows:
+def _lazy_rows(data: LazyStackedTensorDict, kept: str | None) -> Rows:
     """Point at each member's tensors. Members that are lazy stacks themselves are opened too."""
     grid = _grid(data.batch_size)
     axis, members = data.stack_dim + 2 - data.ndim, data.tensordicts
@@ -288,12 +269,12 @@ def _lazy_rows(data: LazyStackedTensorDict, wait: bool, kept: str | None) -> Row
         nested = [member.tensordicts for member in members]
         members = [row for line in (zip(*nested, strict=True) if axis else nested) for row in line]
         pieces_shape, inner_dims = list(grid), 0
-    columns = _columns(members, (), wait)
+    columns = _columns(members, ())
     if not columns:
         raise SchemaError("The rows have no key to store.")
     rows = Rows({}, grid, timed=data.ndim == 2)
     if not kept:
-        rows.leaves = _by_address(columns, grid, pieces_shape, axis, inner_dims, wait)
+        rows.leaves = _by_address(columns, grid, pieces_shape, axis, inner_dims)
         return rows
     stack_dim = data.stack_dim if inner_dims else 0
     leaves: dict[Key, Leaf] = {
@@ -302,7 +283,7 @@ def _lazy_rows(data: LazyStackedTensorDict, wait: bool, kept: str | None) -> Row
         if stays(pieces, kept)
     }
     if others := {key: pieces for key, pieces in columns.items() if key not in leaves}:
-        leaves |= _by_address(others, grid, pieces_shape, axis, inner_dims, wait)
+        leaves |= _by_address(others, grid, pieces_shape, axis, inner_dims)
     settle(leaves)
     rows.leaves = {key: leaves[key] for key in columns}
     return rows
@@ -314,10 +295,9 @@ def _by_address(
     pieces_shape: list[int],
     axis: int,
     inner_dims: int,
-    wait: bool,
 ) -> dict[Key, Leaf]:
     """Leaves on the host, as tables of their pieces' addresses."""
-    forms, members = _forms(columns, inner_dims, wait), pieces_shape[0] * pieces_shape[1]
+    forms, members = _forms(columns, inner_dims), pieces_shape[0] * pieces_shape[1]
     table, pieces = np.empty((len(columns), members), np.int64), list(columns.values())
     struct.pack_into(f"{table.size}q", table.data, 0, *map(torch.Tensor.data_ptr, chain(*pieces)))
     outer, inner = 8 * pieces_shape[1] * (pieces_shape[0] > 1), 8 * (pieces_shape[1] > 1)
@@ -332,7 +312,7 @@ def _by_address(
 
 
 def _forms(
-    columns: dict[Key, Sequence[torch.Tensor]], batch_dims: int, wait: bool
+    columns: dict[Key, Sequence[torch.Tensor]], batch_dims: int
 ) -> list[tuple[Field, int]]:
     """Each key's field, and the bytes between a piece's rows. Replaces pieces that need a copy."""
     memo = _memo(tuple(columns), batch_dims)
@@ -347,7 +327,7 @@ def _forms(
         if not alike:
             _check_alike(key, pieces)
         if not _readable(pieces[:1] if alike else pieces, batch_dims):
-            _allow_copy(pieces[0].nbytes * len(pieces), wait)
+            _allow_copy(pieces[0].nbytes * len(pieces))
             pieces = [p.detach().cpu().resolve_conj().resolve_neg().contiguous() for p in pieces]
             columns[key], in_place = pieces, False
         forms.append((field, pieces[0].stride(0) * field.numpy.itemsize if batch_dims else 0))
@@ -377,13 +357,13 @@ def _readable(pieces: Sequence[torch.Tensor], batch_dims: int) -> bool:
     return not batch_dims or len({piece.stride(0) for piece in pieces}) == 1
 
 
-def _columns(members: Sequence[Any], prefix: Key, wait: bool) -> dict[Key, Sequence[torch.Tensor]]:
+def _columns(members: Sequence[Any], prefix: Key) -> dict[Key, Sequence[torch.Tensor]]:
     """Each key's tensor in every member. Refuses members whose keys differ."""
-    if len(members) > _QUICK_MEMBERS and not wait:
-        raise BusyError
+    if len(members) > _QUICK_MEMBERS:
+        may_block()
     if (columns := _plain_columns(members, prefix)) is not None:
         return columns
-    flats = [flatten(member, prefix, wait) for member in members]
+    flats = [flatten(member, prefix) for member in members]
     for key in dict.fromkeys(chain(*flats)):
         for place, flat in enumerate(flats):
             if key not in flat:

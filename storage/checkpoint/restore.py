@@ -16,6 +16,7 @@ from headrace.storage.checkpoint import snapshot
 from headrace.storage.checkpoint.archive import Archive
 from headrace.storage.checkpoint.snapshot import Chunk
 from headrace.storage.errors import CapacityError, CheckpointError
+from headrace.storage.ids import RowIds
 from headrace.storage.ring import kernels
 from headrace.storage.ring.layout import Layout, Spec
 from headrace.storage.ring.ring import Write
@@ -66,8 +67,8 @@ class Restoration:
             if not (0 if name == "largest_mass" else -limit) <= self.saved[name] < limit:
                 raise ValueError(f"{name} is out of range")
         next_id, shards = int(self.saved["next_key"]), len(self.saved["shards"])
-        if next_id >> self._spec.shift >= _SERIALS:
-            if next_id >> (shards - 1).bit_length() >= _SERIALS:
+        if self._spec.ids.serial_from(next_id) >= _SERIALS:
+            if RowIds(max(shards, 1)).serial_from(next_id) >= _SERIALS:
                 raise ValueError("next_key is out of range")
             raise CheckpointError(
                 f"The checkpoint {self._archive.name} has used more row indices than "
@@ -84,7 +85,7 @@ class Restoration:
     def _most_rows(self) -> int:
         """The rows of one write. Even if they share no frame, the pools have room for them."""
         layout = Layout(self._spec, self.schema)
-        fitting = [pool.initial // (2 * pool.stack) for pool in layout.pools]
+        fitting = [frames.initial // (2 * frames.stack) for frames in layout.frames.values()]
         return max(1, min([_WRITE_BYTES // max(layout.row_bytes, 64), *fitting]))
 
     def _plan(self) -> None:

@@ -6,7 +6,6 @@ the first to be evicted.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,28 +13,22 @@ from headrace.storage.checkpoint.archive import Archive, ArchiveWriter, Entry
 from headrace.storage.errors import CheckpointError
 from headrace.storage.ring import kernels
 from headrace.storage.ring.layout import Layout
-from headrace.storage.ring.ring import NO_IDS, Ring, serials_of
+from headrace.storage.columns.gather import Gathers
+from headrace.storage.ids import as_array
+from headrace.storage.ring.column import Chunk as Chunk
+from headrace.storage.ring.pins import Pins
+from headrace.storage.ring.priorities import Priorities
+from headrace.storage.ring.ring import Ring
 from headrace.storage.sample.batch import on_host
-from headrace.storage.sample.rings import Rings
 from headrace.storage.schema import DTYPES, Array, Arrays, Field, Key, Schema, check_keys
 
 _CHUNK_BYTES = 8 << 20
 _ROUND_CHUNKS = 8  # With more shards than this, chunks get smaller, so that a round doesn't grow.
 
 
-@dataclass
-class Chunk:
-    """Consecutive rows of one shard. `frames` has each compact key's frames and references."""
-
-    links: Array = field(default_factory=NO_IDS.copy)
-    masses: Array | None = None
-    columns: Arrays = field(default_factory=dict)
-    frames: dict[Key, tuple[Array, Array]] = field(default_factory=dict)
-
-
 def plan_rounds(layout: Layout, held: Sequence[range | Array]) -> list[list[range | Array]]:
     """For each round, the serials of each shard's chunk."""
-    shard_bytes = max(map(len, held)) * layout.reserved_data_bytes / layout.rows
+    shard_bytes = max(map(len, held)) * (layout.reserved_bytes - layout.meta_bytes) / layout.rows
     rounds = int(shard_bytes * max(1, len(held) / _ROUND_CHUNKS) // _CHUNK_BYTES) + 1
     return [
         [rows[len(rows) * n // rounds : len(rows) * (n + 1) // rounds] for rows in held]
@@ -44,25 +37,34 @@ def plan_rounds(layout: Layout, held: Sequence[range | Array]) -> list[list[rang
 
 
 def export(ring: Ring, rows: range | Array) -> Chunk:
-    """Copy rows that the ring holds for a save, and free them for eviction."""
+    """Copy rows that are pinned for a save, and unpin them."""
     if not len(rows) or ring.origin > rows[-1] + 1:
         return Chunk()  # In the second case, they were lost with their machine.
-    serials, rings = serials_of(rows), Rings(ring.layout, {ring.shard: ring})
-    slots, ids, keys = serials % ring.capacity, ring.ids(serials), tuple(ring.layout.columns)
-    leaves = rings.unchanged(lambda: rings.gathers.to(None)(ids, keys), wait=True)
+    serials = as_array(rows)
+    slots = serials % ring.capacity
     chunk = Chunk(ring.links[slots] & (1 << kernels.RUN_SHIFT) - 1)
-    chunk.columns = {key: on_host(leaf) for key, leaf in leaves.items()}
-    chunk.masses = ring.tree.leaves[slots] if ring.tree else None
-    for store in ring.frames:
-        numbers, refs = np.unique(store.refs[slots], return_inverse=True)
-        frames = ring.columns.read_frames(store.pool, numbers)
-        chunk.frames[store.pool.key] = frames, refs.astype(np.int32)
+    chunk.columns = _fixed_keys(ring, ring.ids(serials))
+    if ring.layout.spec.alpha is not None:
+        chunk.masses = Priorities.of(ring).tree.leaves[slots]
+    for column in ring.columns:
+        column.save(slots, chunk)
     if ring.tail > rows[0]:
         raise CheckpointError(
             f"The save stalled for so long that shard {ring.shard} overwrote its rows."
         )
-    ring.hold(int(rows[-1]) + 1)
+    Pins.of(ring).release(int(rows[-1]) + 1)
     return chunk
+
+
+def _fixed_keys(ring: Ring, ids: Array) -> Arrays:
+    """If an update overtakes the copy, it is made again under the lock."""
+    gather, keys = Gathers(ring.layout, {ring.shard: ring}).to(None), tuple(ring.layout.columns)
+    before = kernels.versions(ring.addresses[None])
+    leaves = gather(ids, keys)
+    if before < 0 or kernels.versions(ring.addresses[None]) != before:
+        with ring.locked():
+            leaves = gather(ids, keys)
+    return {key: on_host(leaf) for key, leaf in leaves.items()}
 
 
 def close_gaps(chunk: Chunk, rows: Array, saved: Array) -> None:

@@ -1,4 +1,4 @@
-"""Calls into CUDA: naming cards, streams, and pinned memory. `ipc.py` has the rest."""
+"""Calls into CUDA: naming GPUs, streams, and pinned memory. `ipc.py` has the rest."""
 
 import contextlib
 import ctypes
@@ -70,9 +70,9 @@ def resolve(device: Any, option: str = "device") -> torch.device:
 
 
 def name_of(device: torch.device) -> str:
-    """A name for other processes, which may number the cards differently or see only some.
+    """A name for other processes, which may number the GPUs differently or see only some.
 
-    On this machine it means this very card. On another, it means the card with this number.
+    On this machine it means this very GPU. On another, it means the GPU with this number.
     """
     if device.type == "cpu":
         return "cpu"
@@ -91,14 +91,14 @@ def _find(name: re.Match[str], option: str) -> torch.device:
     if machine != socket.gethostname():
         return resolve(numbered, option)
     raise DeviceError(
-        f"This process can't see the card that another calls {name[0]}. Add it to "
+        f"This process can't see the GPU that another calls {name[0]}. Add it to "
         "CUDA_VISIBLE_DEVICES, for this program and for `ray start`. A Ray actor with num_gpus "
-        "sees only its own cards, unless RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES is 1."
+        "sees only its own GPUs, unless RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES is 1."
     )
 
 
 def use(device: str) -> None:
-    """Make a card this thread's current one, so that CUDA makes no context on card 0 as well."""
+    """Make a GPU this thread's current one, so that CUDA makes no context on GPU 0 as well."""
     torch.cuda.set_device(resolve(device))
 
 
@@ -113,7 +113,7 @@ def _driver() -> Any:
 
 @contextlib.contextmanager
 def working_on(device: torch.device) -> Iterator[None]:
-    """Work on a card from any thread: on no other card, and clear of other threads' captures.
+    """Work on a GPU from any thread: on no other GPU, and clear of other threads' captures.
 
     By default, CUDA fails a wait or an allocation while any thread captures a graph, and fails
     that capture too.
@@ -200,7 +200,7 @@ def _reads_host_pointers(device: torch.device) -> bool:
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for each card, as PyTorch caches memory by stream.
+    """One for each GPU, as PyTorch caches memory by stream.
 
     PyTorch deals streams from a small pool for each priority. One of the usual priority could be
     the very stream on which the learner computes, or captures a graph.

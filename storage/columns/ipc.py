@@ -37,7 +37,7 @@ class Share:
 
     pid: int
     identity: int
-    card: str
+    gpu: str
     rebuild: Any
 
     @classmethod
@@ -52,14 +52,14 @@ class Share:
     def open(self) -> torch.Tensor:
         if self.pid == os.getpid():  # CUDA can't open a handle in the process that made it.
             return _shared[self.identity]
-        place, (function, arguments) = cuda.resolve(self.card), self.rebuild
+        place, (function, arguments) = cuda.resolve(self.gpu), self.rebuild
         if torch.cuda.get_allocator_backend() != "native":
             raise DeviceError(
                 "PyTorch can't open another process's GPU memory with backend:cudaMallocAsync. "
                 "Take that out of PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF, or keep the "
                 "rows on the host."
             )
-        # PyTorch's handle has the number that the card has in its owner's process.
+        # PyTorch's handle has the number that the GPU has in its owner's process.
         named = inspect.signature(function).bind(*arguments).arguments
         try:
             with cuda.working_on(place):

@@ -7,7 +7,8 @@ another process moves are read with atomic loads: numba drops a plain second rea
 A *table* has one row of addresses for each shard, all zero for a shard on another machine. A row's
 *id* is `serial << shift | shard`, and -1 stands for no row. A row's *link* is one word: the bits
 ENDS and TERMINATES; then the distance to its env's next row, or 0; then how many links in a row,
-within one episode, have that same distance, so that a walk can jump over them.
+within one episode, have that same distance, so that a walk can jump over them. Its *backward*
+word is twice the distance to its env's previous row, or 0, plus 1 if that row ended an episode.
 
 The priority tree has eight children a node, one cache line. A node is always recomputed from its
 children, never adjusted, so sums can't drift. In the tree of minima, 0 stands for none.
@@ -25,15 +26,16 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 # Columns of a table. SUMS and MINIMA start the addresses of the tree's levels, leaves first.
-META, CAPACITY, LINKS, DATA, DEPTH, SUMS = range(6)
+META, CAPACITY, LINKS, BACKWARD, DATA, DEPTH, SUMS = range(7)
 MAX_DEPTH = 14
 MINIMA = SUMS + MAX_DEPTH
 COLUMNS = MINIMA + MAX_DEPTH
 # Byte offsets of the counters from META.
-TAIL, HEAD, VERSION = 0, 8, 56
-TOKEN_BITS = 31  # Of a claim on a queue's row. The others say when it lapses.
+TAIL, HEAD, VERSION = 0, 8, 40
+TOKEN_BITS = 31  # Of a claim on a queue's row. The others say when it expires.
 # Parts of a link. The flags are schema.py's, repeated here for numba's cache.
 ENDS, TERMINATES, GAP = 1, 2, 4
+EPISODE_START, EVICTED, UNLINKED = 1, 2, 3  # Why a walk backward stopped early.
 RUN_SHIFT = 42
 DISTANCE, _LONGEST_RUN = (1 << RUN_SHIFT - 2) - 1, (1 << 62 - RUN_SHIFT) - 1
 # Columns of a gather plan: one row for each run of bytes that a sampled row needs.
@@ -132,6 +134,14 @@ def _copy(typing, target, source, nbytes):
         builder.position_at_end(end)
 
     return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def _zero(typing, target, nbytes):
+    def generate(context, builder, signature, args):
+        cgutils.memset(builder, _pointer(builder, args[0]), args[1], 0)
+
+    return types.void(types.int64, types.int64), generate
 
 
 @intrinsic
@@ -355,23 +365,19 @@ def mark_gaps(tracks, steps, flags, expected):
 
 @_kernel("write", "(i8[], i8[], i8[], i8[], u1[], i8, i8)")
 def link(links, backward, chains, last, flags, head, tail):
-    """Give new rows their flags, and link each to the row before it in its chain.
-
-    `backward`, unless it is empty, gets each new row's distance from that row.
-    """
+    """Give new rows their flags, and link each to the row before it in its chain, both ways."""
     capacity = len(links)
     slot = head % capacity
     for k in range(len(flags)):
-        links[slot], distance = flags[k] & 3, 0
+        links[slot], backward[slot] = flags[k] & 3, 0
         if len(chains):
             before = last[chains[k]]
             if tail <= before < head + k and not flags[k] & GAP:
                 distance = head + k - before
                 earlier = slot - distance if slot >= distance else slot - distance + capacity
                 links[earlier] = distance << 2 | links[earlier] & 3
+                backward[slot] = distance << 1 | links[earlier] & ENDS
             last[chains[k]] = head + k
-        if len(backward):
-            backward[slot] = distance
         slot = 0 if slot + 1 == capacity else slot + 1
     for _ in range(len(flags) if len(chains) else 0):  # Newest first, to count the runs.
         slot = capacity - 1 if slot == 0 else slot - 1
@@ -424,6 +430,28 @@ def follow(table, shift, starts, cross, windows, flags):
             windows[k, step] = row_id
             if step + 1 < windows.shape[1]:
                 windows[k, step + 1] = following
+
+
+@_kernel("read", "(i8[,], i8, i8[], i8[,], u1[])", nogil=True)
+def follow_back(table, shift, starts, windows, stops):
+    """Fill each line of `windows` with a start and its episode's earlier rows, then with -1s.
+
+    `stops` gets 0 for a line that is full, and otherwise the reason why it isn't.
+    """
+    for k in range(len(starts)):
+        windows[k, 0], stops[k] = starts[k], 0
+    for step in range(1, windows.shape[1]):  # Step by step, so that cache misses overlap.
+        for k in range(len(starts)):
+            row_id, windows[k, step] = windows[k, step - 1], -1
+            if row_id >= 0:
+                shard, serial = row_id & ((1 << shift) - 1), row_id >> shift
+                word = _load_int(table[shard, BACKWARD] + serial % table[shard, CAPACITY] * 8)
+                if word == 0 or word & ENDS:
+                    stops[k] = EPISODE_START if word else UNLINKED
+                elif serial - (word >> 1) < _load_counter(table[shard, META] + TAIL):
+                    stops[k] = EVICTED
+                else:
+                    windows[k, step] = row_id - (word >> 1 << shift)
 
 
 @_kernel("read", "(i8[,], i8, i8[], b1, i8[], i8[], u1[])", nogil=True)
@@ -501,7 +529,7 @@ def find_rows(row, shift, shard, ids, found):
 
 @_kernel("read", "(i8[,], i8, i8[], i8[,], i8, i8[])", nogil=True)
 def gather(table, shift, ids, plan, record_bytes, outputs):
-    """Copy rows to the addresses `outputs`, as `plan` says. An id of -1 leaves its row alone."""
+    """Copy rows to the addresses `outputs`, as `plan` says. An id of -1 gives zeros."""
     places = np.empty((_BLOCK, 3), np.int64)
     pairs = np.empty((_BLOCK, 2), np.int64)
     for first in range(0, len(ids), _BLOCK):
@@ -524,6 +552,7 @@ def gather(table, shift, ids, plan, record_bytes, outputs):
             for k in range(count):
                 data, slot = places[k, 0], places[k, 1]
                 if not data:
+                    _zero(target + k * step, nbytes)
                     continue
                 if refs:
                     slot = _load_ref(places[k, 2] + refs + slot * refs_stride)
@@ -675,10 +704,8 @@ def admit_starts(links, backward, masses, admitted, tail, first, end, length, cr
                     break
                 admitted[slot], slots[count] = masses[slot], slot
                 count += 1
-            serial, rows = serial - backward[slot], rows + 1
-            if not backward[slot] or serial < tail:
-                break
-            if links[serial % capacity] & ENDS and not cross:
+            serial, rows = serial - (backward[slot] >> 1), rows + 1
+            if not backward[slot] or serial < tail or (backward[slot] & ENDS and not cross):
                 break
     return count
 
@@ -717,6 +744,19 @@ def match_frames(current, following, chains, last_frames, last_codes, nbytes, co
                 count += 1
         for p in range(stack):
             last_frames[chain, p], last_codes[chain, p] = frames[stack + p], codes[k, stack + p]
+    return count
+
+
+@_kernel("frames", "(i8[], i8, i8, i8[])")
+def find_free(last_use, hand, tail, blocks):
+    """Fill `blocks` with a pool's free ones, going round once from `hand`. Returns how many."""
+    count = 0
+    for step in range(len(last_use)):
+        if count == len(blocks):
+            break
+        block = hand + step if hand + step < len(last_use) else hand + step - len(last_use)
+        blocks[count] = block
+        count += last_use[block] <= tail
     return count
 
 

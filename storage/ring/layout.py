@@ -1,6 +1,6 @@
 """Where each part of a ring lies.
 
-A ring has two segments. *Meta* is always host memory: counters, locks, links, the priority trees
+A ring has two segments. *Meta* is always host memory: counters, the lock, links, the priority trees
 and the references to frames. *Data* is host memory, a file or GPU memory: first one record a row
 with the small fields side by side, so that a random row costs one cache and TLB miss rather than
 one a field; then a column for each large field; then the pools of frames.
@@ -13,7 +13,7 @@ from headrace.storage.errors import SchemaError, key_name, missing_key
 from headrace.storage.ids import RowIds
 from headrace.storage.schema import OBSERVATION, Field, Key, Schema, aligned, under
 
-HEADER_BYTES = 512
+_HEADER_BYTES = 256
 WRITERS = 1024  # Writers whose latest write a ring remembers, to drop a repeat.
 _SMALL = 256  # Bytes up to which a field joins the record.
 _PAGE = 4096
@@ -52,15 +52,15 @@ class Spec:
 
 
 @dataclass(frozen=True)
-class Column:
-    """A field's place in the data segment."""
+class FixedLayout:
+    """Where a fixed key's values lie in the data segment."""
 
     offset: int
     stride: int
 
 
 @dataclass(frozen=True)
-class Pool:
+class FrameLayout:
     """The frames of one observation key and of its twin under `"next"`.
 
     Attributes:
@@ -69,7 +69,7 @@ class Pool:
         initial: The frames reserved at the start.
         data: The offset of the frames in the data segment.
         refs: The offset in meta of each row's `2 * stack` frame numbers, as int32.
-        state: The offset in meta of the pool's counters, use counts and free list.
+        state: The offset in meta of the pool's counters and its blocks' last uses.
     """
 
     key: Key
@@ -83,7 +83,7 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class Levels:
+class TreeLayout:
     """The offsets in meta of a tree's state, and of its levels, leaves first."""
 
     state: int
@@ -92,8 +92,8 @@ class Levels:
 
 
 @dataclass(frozen=True)
-class Redo:
-    """The offsets in meta of a rewrite's record, which has room for `rows` and for `nbytes`."""
+class RedoLayout:
+    """The offsets in meta of an update's redo record, which has room for `rows` and for `nbytes`."""
 
     count: int
     keys: int
@@ -111,38 +111,35 @@ class Layout:
         self.schema = schema
         self.row_bytes = sum(field.nbytes for field in schema.values())  # As written or sampled.
         self.rows = spec.shard_capacity(0)
-        self.meta_bytes = HEADER_BYTES
+        self.meta_bytes = _HEADER_BYTES
         self.writers = self._meta(WRITERS * 4 * 8)
         self.links = self._meta(self.rows * 8)
-        self.priorities = self.starts = None
-        if spec.alpha is not None:
-            self.priorities, self.starts = self._lay_tree(), self._lay_tree()
-            self.backward = self._meta(self.rows * 8)
+        self.backward = self._meta(self.rows * 8)
+        self.pins = self._meta(16)
+        self.queue = self._meta(1024 + self.rows * 8) if spec.queue else 0
+        self.trees = [] if spec.alpha is None else [self._lay_tree(), self._lay_tree()]
         stacks = _stacks(spec, schema) if spec.compact else {}
         self._lay_columns({k: f for k, f in schema.items() if _twin(k) not in stacks})
         self.redo = self._lay_redo()
-        self.claims = self._meta(1024 + self.rows * 8) if spec.queue else 0
-        self.column_bytes = self.data_bytes
-        self.pools = [self._lay_pool(key, stack) for key, stack in stacks.items()]
-
-    @property
-    def reserved_data_bytes(self) -> int:
-        return self.column_bytes + sum(pool.initial * pool.frame.nbytes for pool in self.pools)
+        self.reserved = [(0, self.data_bytes)]  # The offsets and sizes of the data that is backed.
+        self.frames = {key: self._lay_frames(key, stack) for key, stack in stacks.items()}
+        self.reserved += [(f.data, f.initial * f.frame.nbytes) for f in self.frames.values()]
+        self.reserved_bytes = self.meta_bytes + sum(nbytes for _, nbytes in self.reserved)
 
     def _meta(self, nbytes: int) -> int:
         offset = self.meta_bytes
         self.meta_bytes = aligned(offset + nbytes)
         return offset
 
-    def _lay_redo(self) -> Redo:
+    def _lay_redo(self) -> RedoLayout:
         rows = min(self.rows, _REDO_ROWS)
         row_bytes = max(1, sum(self.schema[key].nbytes for key in self.columns))
         nbytes = max(row_bytes, min(rows * row_bytes, _REDO_BYTES))
         count, keys = self._meta(8), self._meta(len(self.schema))
-        return Redo(count, keys, self._meta(rows * 8), self._meta(nbytes), rows, nbytes)
+        return RedoLayout(count, keys, self._meta(rows * 8), self._meta(nbytes), rows, nbytes)
 
-    def _lay_tree(self) -> Levels:
-        levels, width = Levels(self._meta(64), [], []), self.rows
+    def _lay_tree(self) -> TreeLayout:
+        levels, width = TreeLayout(self._meta(64), [], []), self.rows
         while len(levels.sums) < 2 or width:
             levels.sums.append(self._meta(max(width, 1) * 8))
             levels.minima.append(self._meta(max(width, 1) * 8) if levels.minima else levels.sums[0])
@@ -155,18 +152,18 @@ class Layout:
         small.sort(key=lambda key: -schema[key].numpy.itemsize)
         widest = max((schema[key].numpy.itemsize for key in small), default=1)
         self.record_bytes = aligned(sum(schema[key].nbytes for key in small), widest)
-        self.columns: dict[Key, Column] = {}
+        self.columns: dict[Key, FixedLayout] = {}
         offset = 0
         for key in small:
-            self.columns[key] = Column(offset, self.record_bytes)
+            self.columns[key] = FixedLayout(offset, self.record_bytes)
             offset += schema[key].nbytes
         self.data_bytes = aligned(self.rows * self.record_bytes, _PAGE)
         for key, field in schema.items():
             if key not in self.columns:
-                self.columns[key] = Column(self.data_bytes, field.nbytes)
+                self.columns[key] = FixedLayout(self.data_bytes, field.nbytes)
                 self.data_bytes = aligned(self.data_bytes + self.rows * field.nbytes, _PAGE)
 
-    def _lay_pool(self, key: Key, stack: int) -> Pool:
+    def _lay_frames(self, key: Key, stack: int) -> FrameLayout:
         field = self.schema[key]
         frame = Field(field.shape[1:], field.dtype) if stack > 1 else field
         limit = self.rows * 2 * stack
@@ -179,9 +176,9 @@ class Layout:
         if limit >= 2**31:
             raise SchemaError("compact=True holds under 2**31 frames a shard. Use more shards.")
         refs, state = self._meta(self.rows * 2 * stack * 4), self._meta(64 + limit * 8)
-        pool = Pool(key, frame, stack, limit, initial, self.data_bytes, refs, state)
+        frames = FrameLayout(key, frame, stack, limit, initial, self.data_bytes, refs, state)
         self.data_bytes = aligned(self.data_bytes + limit * frame.nbytes, _PAGE)
-        return pool
+        return frames
 
 
 def _twin(key: Key) -> Key:

@@ -1,8 +1,8 @@
-"""A ring's priorities, as masses (`priority ** alpha`) in a float64 tree in shared memory.
+"""A ring's priorities, as masses (`priority ** alpha`) in float64 trees in shared memory.
 
-Invariant: when the dirty flag is clear, every node is the sum, and the minimum, of its children.
-Changes take the ring's priority lock; a holder that finds the flag set rebuilds the nodes. Draws
-take no lock: one that a change throws onto an empty leaf is drawn again.
+Invariant: while the ring isn't dirty, every node is the sum, and the minimum, of its children.
+Changes take the ring's lock. Draws take none: one that a change throws onto an empty leaf is drawn
+again.
 """
 
 from typing import Any
@@ -11,12 +11,12 @@ import numpy as np
 
 from headrace.storage.errors import SchemaError
 from headrace.storage.ring import kernels
-from headrace.storage.ring.layout import Levels
+from headrace.storage.ring.column import Write
+from headrace.storage.ring.layout import TreeLayout
+from headrace.storage.ring.ring import Extension, Ring, Status
 from headrace.storage.schema import Array
-from headrace.storage.shm.memory import Segment
-from headrace.storage.shm.mutex import BRIEFLY, BusyError, Mutex
 
-_DIRTY, _LARGEST = range(2)
+_LENGTH, _CROSS = range(2)
 
 
 def masses_of(priorities: Array, alpha: float) -> Array:
@@ -31,22 +31,21 @@ def masses_of(priorities: Array, alpha: float) -> Array:
 
 
 class Tree:
-    """One shard's tree. `addresses` is the ring's row of the kernels' table.
+    """A mass for each slot of a ring, with their sum and their minimum.
 
     Attributes:
-        addresses: That row, with this tree's levels filled in.
+        addresses: The ring's row of the kernels' table, with this tree's levels filled in.
     """
 
-    def __init__(self, levels: Levels, meta: Segment, addresses: Array, mutex: Mutex) -> None:
-        self.leaves = meta.array(levels.sums[0], (int(addresses[kernels.CAPACITY]),), np.float64)
-        self.addresses = addresses.copy()
+    def __init__(self, ring: Ring, levels: TreeLayout) -> None:
+        meta = ring.meta
+        self.leaves = meta.array(levels.sums[0], (ring.capacity,), np.float64)
+        self.addresses = ring.addresses.copy()
         self.addresses[kernels.DEPTH] = depth = len(levels.sums)
         self.addresses[kernels.SUMS :][:depth] = np.add(levels.sums, meta.address)
         self.addresses[kernels.MINIMA :][:depth] = np.add(levels.minima, meta.address)
         self._total = meta.array(levels.sums[-1], (1,), np.float64).data
         self._least = meta.array(levels.minima[-1], (1,), np.float64).data
-        self._state: Any = meta.array(levels.state, (2,), np.float64).data
-        self._mutex = mutex
 
     @property
     def total(self) -> float:
@@ -57,59 +56,120 @@ class Tree:
         """The smallest mass that isn't priority zero, or 0 if there is none."""
         return self._least[0]
 
+    def refresh(self, slots: Array) -> None:
+        """Recompute the nodes above these leaves. It overwrites `slots`."""
+        kernels.refresh_tree(self.addresses, slots, len(slots))
+
+
+class StartIndex:
+    """A second tree, of only those rows that can start a sequence.
+
+    A learner of sequences lowers the priorities of their first rows. The rows near an episode's
+    end start none, so they keep their high ones, until nearly every draw from the first tree is
+    rejected. A reader that sees this builds the index, and writers keep it up to date from then on.
+
+    While `length` is set, a leaf holds its row's mass if `length` linked rows begin there, and
+    else 0. Changes need the ring's lock.
+    """
+
+    def __init__(self, ring: Ring, priorities: Tree, levels: TreeLayout) -> None:
+        self.tree = Tree(ring, levels)
+        self._ring, self._priorities = ring, priorities
+        self._form = ring.meta.array(levels.state, (2,), np.int64).data
+
+    @property
+    def length(self) -> int:
+        """The length of the sequences that it is for, or 0 while there is no index."""
+        return self._form[_LENGTH]
+
+    def covers(self, length: int, cross: bool) -> bool:
+        """Whether it holds every row that can start such a sequence, and perhaps others."""
+        return 0 < self.length <= length and self._form[_CROSS] >= cross
+
+    def is_for(self, length: int, cross: bool) -> bool:
+        return (self.length, self._form[_CROSS]) == (length, cross)
+
+    def drop(self) -> None:
+        self._form[_LENGTH] = 0
+
+    def build(self, length: int, cross: bool) -> None:
+        """Index the ring's rows anew."""
+        self.drop()
+        self._form[_CROSS] = cross
+        self._admit(np.arange(self._ring.capacity), length, self._ring.tail, self._ring.head)
+        self._form[_LENGTH] = length
+
+    def extend(self, slots: Array) -> None:
+        """Follow a write that has put rows into `slots`."""
+        self._admit(slots, self.length, self._ring.head, self._ring.head + len(slots))
+
+    def _admit(self, emptied: Array, length: int, first: int, end: int) -> None:
+        ring, leaves, found = self._ring, self.tree.leaves, np.empty(end - first, np.int64)
+        leaves[emptied] = 0.0
+        count = kernels.admit_starts(
+            ring.links, ring.backward, self._priorities.leaves, leaves,
+            ring.tail, first, end, length, bool(self._form[_CROSS]), found,
+        )  # fmt: skip
+        self.tree.refresh(np.concatenate([emptied, found[:count]]))
+
+    def mirror(self, slots: Array) -> None:
+        """Copy these slots' new masses from the first tree."""
+        slots = slots[self.tree.leaves[slots] > 0]
+        self.tree.leaves[slots] = self._priorities.leaves[slots]
+        self.tree.refresh(slots)
+
+
+class Priorities(Extension):
+    """Gives each of a ring's rows a mass."""
+
+    def __init__(self, ring: Ring) -> None:
+        super().__init__(ring)
+        rows, starts = ring.layout.trees
+        self.tree = Tree(ring, rows)
+        self.starts = StartIndex(self.ring, self.tree, starts)
+        self._largest: Any = ring.meta.array(rows.state, (1,), np.float64).data
+        self._shift = ring.layout.spec.ids.shift
+
     @property
     def largest(self) -> float:
         """The largest mass since the ring was made or cleared."""
-        return float(self._state[_LARGEST])
+        return float(self._largest[0])
 
-    @property
-    def dirty(self) -> bool:
-        return bool(self._state[_DIRTY])
+    def raise_largest(self, mass: float) -> None:
+        """Count `mass` among the masses so far."""
+        if mass > self._largest[0] and mass > kernels.TINY:
+            self._largest[0] = mass
 
-    def lock(self, *, wait: bool, limit: float | None = BRIEFLY) -> None:
-        """Take the lock, which a thread may hold several times, on a tree that adds up."""
-        self._mutex.acquire(wait=wait, limit=limit)
-        if self._state[_DIRTY]:
-            if not wait:
-                self._mutex.release()
-                raise BusyError
-            self.end(np.arange(len(self.leaves)), len(self.leaves))
-
-    def unlock(self) -> None:
-        self._mutex.release()
-
-    def begin(self) -> None:
-        """Call this, with the lock, before changing leaves."""
-        self._state[_DIRTY] = 1.0
-
-    def end(self, slots: Array, count: int, largest: float = 0.0) -> None:
-        """Recompute what lies above the first `count` of `slots`, which it overwrites."""
-        kernels.refresh_tree(self.addresses, slots, count)
-        if largest > self._state[_LARGEST] and largest > kernels.TINY:
-            self._state[_LARGEST] = largest
-        self._state[_DIRTY] = 0.0
-
-    def assign(self, slots: Array, masses: Array | float, *, forget: bool = False) -> None:
-        """Set the masses of slots, for a writer. `forget` resets the largest mass so far."""
-        self.lock(wait=True, limit=None)
+    def set_masses(self, ids: Array, masses: Array) -> None:
+        """Set the masses of those ids that are this shard's and not evicted."""
+        ring, addresses, slots = self.ring, self.tree.addresses, np.empty(len(ids), np.int64)
+        ring.lock()
         try:
-            self.begin()
-            self.leaves[slots] = masses
-            if forget:
-                self._state[_LARGEST] = 0.0
-            largest = masses if isinstance(masses, float) else masses.max(initial=0.0)
-            self.end(slots.copy(), len(slots), largest)
+            ring.set_dirty(True)
+            count, top = kernels.set_leaves(addresses, self._shift, ring.shard, ids, masses, slots)
+            if self.starts.length:
+                self.starts.mirror(slots[:count])
+            kernels.refresh_tree(addresses, slots, count)
+            self.raise_largest(top)
+            ring.set_dirty(False)
         finally:
-            self.unlock()
+            ring.unlock()
 
-    def repair(self, *, wait: bool) -> None:
-        """Rebuild the nodes if the last holder died. A live holder is left to finish."""
-        try:
-            self._mutex.acquire(wait=False)
-        except BusyError:
-            return
-        try:
-            self.lock(wait=wait)
-            self.unlock()
-        finally:
-            self._mutex.release()
+    def on_insert(self, write: Write, slots: Array) -> None:
+        masses = (self.largest or 1.0) if write.masses is None else write.masses
+        self.tree.leaves[slots] = masses
+        self.tree.refresh(slots.copy())
+        self.raise_largest(masses if isinstance(masses, float) else masses.max(initial=0.0))
+        if self.starts.length:
+            self.starts.extend(slots)
+
+    def repair(self) -> None:
+        ring = self.ring
+        self.starts.drop()
+        self.tree.leaves[ring.slots(ring.head, ring.tail + ring.capacity)] = 0.0
+        self.tree.refresh(np.arange(ring.capacity))
+        if ring.head == ring.tail:
+            self._largest[0] = 0.0
+
+    def status(self, status: Status) -> Status:
+        return status._replace(mass=self.tree.total, least=self.tree.least, largest=self.largest)

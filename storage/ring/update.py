@@ -1,10 +1,10 @@
-"""Rewriting some keys of rows that are already stored.
+"""Updating some keys of rows that are already stored.
 
 Invariant: a reader sees each row all old or all new. The ring's version is odd while rows change,
 and a reader that finds it odd, or changed, copies again. New values first go into a redo record,
-so whoever takes the write lock after a death finds the version odd, and finishes the change.
+so whoever takes the lock after a death finds the version odd, and finishes the change.
 
-Everything here runs under the ring's write lock.
+Everything here runs under the ring's lock.
 """
 
 from functools import lru_cache, partial
@@ -12,15 +12,17 @@ from functools import lru_cache, partial
 import numpy as np
 
 from headrace.storage.ring import kernels
-from headrace.storage.ring.columns import Columns, Record
+from headrace.storage.ring.column import FixedColumn, RedoRecord
 from headrace.storage.ring.layout import Layout
 from headrace.storage.ring.rows import Rows
 from headrace.storage.schema import Array, Key
 from headrace.storage.shm.memory import Segment
 
 
-class Rewriter:
-    def __init__(self, layout: Layout, meta: Segment, columns: Columns) -> None:
+class Updater:
+    """Changes one ring's rows through its redo record."""
+
+    def __init__(self, layout: Layout, meta: Segment, column: FixedColumn) -> None:
         self._schema = layout.schema
         self._version = meta.address + kernels.VERSION
         redo, keys = layout.redo, len(layout.schema)
@@ -29,9 +31,9 @@ class Rewriter:
         self._slots = meta.array(redo.slots, (redo.rows,), np.int64)
         values = meta.array(redo.values, (redo.nbytes,), np.uint8)
         # A cached method would be a cycle, and keep the rows until the next garbage collection.
-        self._record = lru_cache(16)(partial(_lay_record, layout, columns, values))
+        self._record = lru_cache(16)(partial(_lay_record, layout, column, values))
 
-    def rewrite(self, rows: Rows, select: Array, slots: Array) -> None:
+    def update(self, rows: Rows, select: Array, slots: Array) -> None:
         """Give the selected rows' values to the rows in `slots`. Of repeats, the last wins."""
         record, step, flags = self._record(tuple(rows.leaves))
         self._keys[:] = flags
@@ -42,21 +44,21 @@ class Rewriter:
             self._apply(record)
 
     def finish(self) -> None:
-        """Apply the record of a rewrite whose process died."""
+        """Apply the record of an update whose process died."""
         keys = tuple(key for key, held in zip(self._schema, self._keys, strict=True) if held)
         self._apply(self._record(keys)[0])
 
-    def _apply(self, record: Record) -> None:
+    def _apply(self, record: RedoRecord) -> None:
         record.apply(self._slots[: self._count[0]])
         kernels.add(self._version, 1)
 
 
 def _lay_record(
-    layout: Layout, columns: Columns, values: Array, keys: tuple[Key, ...]
-) -> tuple[Record, int, Array]:
+    layout: Layout, column: FixedColumn, values: Array, keys: tuple[Key, ...]
+) -> tuple[RedoRecord, int, Array]:
     """The record for these keys, how many rows it has room for, and the keys' flags."""
     fields = {key: field for key, field in layout.schema.items() if key in keys}
     row_bytes = max(1, sum(field.nbytes for field in fields.values()))
     rows = min(layout.redo.rows, len(values) // row_bytes)
     flags = np.array([key in fields for key in layout.schema])
-    return columns.record(fields, rows, values), rows, flags
+    return column.redo_record(fields, rows, values), rows, flags

@@ -1,6 +1,6 @@
 """Each writer's latest write to a ring, so that one which is sent again is stored once.
 
-Everything here runs under the ring's write lock.
+Everything here runs under the ring's lock.
 """
 
 from typing import NamedTuple

@@ -5,39 +5,29 @@ await while holding it. What it guards needs its own dirty flag.
 """
 
 import ctypes
-import logging
 import os
 import time
 
 from headrace.storage.shm.memory import Segment
+from headrace.storage.threads import may_block
 
 NBYTES = 64
 _BUSY, _TIMED_OUT, _OWNER_DIED = 16, 110, 130
-_PROCESS_SHARED = _ROBUST = _RECURSIVE = 1
-_LOG_EVERY = 30.0
-BRIEFLY = 0.25  # Seconds that a thread waits for a lock before it tells its caller why.
+_PROCESS_SHARED = _ROBUST = 1
+_PATIENCE_NS = 250_000_000  # How long a thread waits for a lock before it tells its caller why.
 
-_log = logging.getLogger("headrace")
 _quick = ctypes.PyDLL(None)  # Keeps the GIL, which the holder would have to win back.
 _blocking = ctypes.CDLL(None)
 
 
 class BusyError(Exception):
-    """The work would have to wait, and changed nothing. The message is the end of "waited for"."""
+    """Something else is in the way, and nothing has changed. The message ends "waited for"."""
 
 
 class Mutex:
     """The lock at `offset` in `segment`. The segment's maker passes `create`."""
 
-    def __init__(
-        self,
-        segment: Segment,
-        offset: int,
-        what: str,
-        *,
-        create: bool = False,
-        recursive: bool = False,
-    ) -> None:
+    def __init__(self, segment: Segment, offset: int, what: str, *, create: bool = False) -> None:
         self._segment = segment
         self._reason = f"{what}, which a stopped or slow process holds."
         self._pointer = ctypes.c_void_p(segment.address + offset)
@@ -46,19 +36,17 @@ class Mutex:
             _quick.pthread_mutexattr_init(attributes)
             _quick.pthread_mutexattr_setpshared(attributes, _PROCESS_SHARED)
             _quick.pthread_mutexattr_setrobust(attributes, _ROBUST)
-            _quick.pthread_mutexattr_settype(attributes, _RECURSIVE * recursive)
             _quick.pthread_mutex_init(self._pointer, attributes)
 
-    def acquire(self, *, wait: bool, limit: float | None = None) -> None:
-        """Take the lock, or raise BusyError: at once without `wait`, else after `limit` seconds."""
+    def acquire(self, *, patient: bool = True) -> None:
+        """Take the lock, or raise BusyError: after a brief wait, or at once if not `patient`."""
         result = _quick.pthread_mutex_trylock(self._pointer)
-        while result in (_BUSY, _TIMED_OUT):
-            if not wait or (limit and result == _TIMED_OUT):
-                raise BusyError(self._reason)
-            if result == _TIMED_OUT:
-                _log.warning("Waiting for %s", self._reason)
-            until = divmod(time.time_ns() + int((limit or _LOG_EVERY) * 1e9), 10**9)
+        if result == _BUSY and patient:
+            may_block()
+            until = divmod(time.time_ns() + _PATIENCE_NS, 10**9)
             result = _blocking.pthread_mutex_timedlock(self._pointer, (ctypes.c_long * 2)(*until))
+        if result in (_BUSY, _TIMED_OUT):
+            raise BusyError(self._reason)
         if result == _OWNER_DIED:
             result = _quick.pthread_mutex_consistent(self._pointer)
         if result:
