@@ -48,7 +48,9 @@ def device_type(spec: Spec) -> str | None:
 
 def check_room_for(layout: Layout, shards: list[int]) -> None:
     """Refuse shards that don't fit this machine together, before any of them is reserved."""
-    data = sum(layout.reserved_bytes - layout.meta_bytes for s in shards if not on_gpu(layout.spec, s))
+    data = sum(
+        layout.reserved_bytes - layout.meta_bytes for s in shards if not on_gpu(layout.spec, s)
+    )
     meta = layout.meta_bytes * len(shards)
     if layout.spec.directory is not None:
         check_room(data, layout.spec.directory)
@@ -65,7 +67,9 @@ def create_rings(layout: Layout, first_serials: Mapping[int, int]) -> dict[int, 
         for number, shard in enumerate(shards):
             meta, first = Segment.create(layout.meta_bytes), first_serials[shard]
             if device:
-                rings[shard] = _ring(layout, shard, meta, memory, (name, number, len(shards)), first)
+                rings[shard] = _ring(
+                    layout, shard, meta, memory, (name, number, len(shards)), first
+                )
             else:
                 rings[shard] = _ring(layout, shard, meta, _host_data(layout), None, first)
     return rings

@@ -19,7 +19,6 @@ import numpy as np
 
 from headrace.storage.ring import kernels
 from headrace.storage.ring.layout import Layout
-from headrace.storage.ring.priorities import Priorities
 from headrace.storage.ring.queue import Queue
 from headrace.storage.ring.ring import Ring, Write, write_all
 from headrace.storage.ring.rows import Rows
@@ -78,7 +77,7 @@ class Table:
         self.layout, self.rings = layout, Rings(layout, rings)
         self._sampler, self._seeds = sampler, seeds
         self._rejection = RejectionSampler(self.rings, sampler, seeds)
-        self._queues = [queue for ring in self.rings.by_shard.values() if (queue := Queue.of(ring))]
+        self._queues = [Queue.of(ring) for ring in rings.values() if layout.spec.queue]
         self._gathers: dict[Any, Any] = {}
         self._slow = True  # A user's sampler may take any time, so the last draw's is the guide.
 
@@ -114,9 +113,8 @@ class Table:
         """Give those of the rows that are here these masses, which are `priority ** alpha`."""
         if len(ids) * 2 * _ROW_OVERHEAD > QUICK_BYTES:
             may_block()
-        for ring in self.rings.by_shard.values():
-            if priorities := Priorities.of(ring):
-                priorities.set_masses(ids, masses)
+        for priorities in self.rings.priorities.values():
+            priorities.set_masses(ids, masses)
 
     def sample(self, request: Request, count: int, device: Any) -> Batch | None:
         """Draw `count` items with replacement, or return None if no row can anchor one."""

@@ -29,8 +29,8 @@ from headrace.storage.columns.device_rows import DeviceLeaf, settle, stays
 from headrace.storage.errors import SchemaError, key_name, missing_key
 from headrace.storage.ring.rows import Leaf, Rows
 from headrace.storage.schema import Arrays, Field, Key, Schema, check_keys
-from headrace.storage.threads import may_block
 from headrace.storage.tensors import field_of, to_array, to_tensor
+from headrace.storage.threads import may_block
 
 T = TypeVar("T", bound=TensorDictBase)
 
@@ -311,9 +311,7 @@ def _by_address(
     return leaves
 
 
-def _forms(
-    columns: dict[Key, Sequence[torch.Tensor]], batch_dims: int
-) -> list[tuple[Field, int]]:
+def _forms(columns: dict[Key, Sequence[torch.Tensor]], batch_dims: int) -> list[tuple[Field, int]]:
     """Each key's field, and the bytes between a piece's rows. Replaces pieces that need a copy."""
     memo = _memo(tuple(columns), batch_dims)
     if (known := memo[0]) and _all_match(known[0], columns):

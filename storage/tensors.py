@@ -50,7 +50,9 @@ def to_tensor(array: Array, field: Field) -> torch.Tensor:
     return tensor.view(getattr(torch, field.dtype)) if field.dtype in CARRIERS else tensor
 
 
-def torch_outputs(fields: Sequence[Field], shape: tuple[int, ...]) -> Callable[[], tuple[list[Any], list[int]]]:
+def torch_outputs(
+    fields: Sequence[Field], shape: tuple[int, ...]
+) -> Callable[[], tuple[list[Any], list[int]]]:
     """For a gather whose results go straight into a batch.
 
     PyTorch's private `_empty_strided_cpu` makes a tensor in under half the time of `torch.empty`.

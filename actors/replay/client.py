@@ -446,8 +446,7 @@ def _rewrite(ring: Ring, update: Update) -> None:
 
 
 def _set_masses(ring: Ring, update: tuple[Array, Array]) -> None:
-    if priorities := Priorities.of(ring):
-        priorities.set_masses(update[0].copy(), update[1].copy())
+    Priorities.of(ring).set_masses(update[0].copy(), update[1].copy())
 
 
 def _held_rows(ring: Ring, _: None) -> range | Array:

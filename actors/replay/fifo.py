@@ -167,5 +167,4 @@ class QueueReader:
 
 
 def _settle(ring: Ring, claim: tuple[int, bool | Array]) -> None:
-    if queue := Queue.of(ring):
-        queue.settle(*claim)
+    Queue.of(ring).settle(*claim)

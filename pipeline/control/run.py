@@ -21,7 +21,7 @@ from headrace.actors.replay import state
 from headrace.actors.replay.client import Client
 from headrace.actors.runtime.failure import Failure
 from headrace.control import weights
-from headrace.control.buffer_service import BufferService
+from headrace.control.buffer_service import BufferService, stats_of
 from headrace.control.config import PipelineConfig
 from headrace.control.crew import Crew
 from headrace.control.evaluations import Evaluations, Order, Outcome
@@ -35,7 +35,6 @@ from headrace.control.scaling import Scaling
 from headrace.control.shards import KeeperWorker
 from headrace.control.supervisor import Supervisor
 from headrace.replay import checkpoint
-from headrace.control.buffer_service import stats_of
 from headrace.stats import ActorInfo, PendingActor, PipelineStats
 from headrace.storage.checkpoint.archive import Archive
 from headrace.storage.checkpoint.extra import Packed

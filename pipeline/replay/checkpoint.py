@@ -24,9 +24,10 @@ from headrace.storage.checkpoint.archive import Archive, ArchiveWriter, Entry
 from headrace.storage.checkpoint.extra import Packed
 from headrace.storage.checkpoint.restore import Restoration
 from headrace.storage.errors import OptionError, SchemaError
+from headrace.storage.ids import as_array
 from headrace.storage.ring.pins import Pins
 from headrace.storage.ring.priorities import Priorities
-from headrace.storage.ring.ring import Ring, serials_of
+from headrace.storage.ring.ring import Ring
 from headrace.storage.schema import Array, Field, check_fits
 from headrace.storage.tensors import field_of, to_array, to_tensor
 from headrace.storage.threads import (
@@ -96,7 +97,7 @@ async def save_buffer(client: Client, archive: ArchiveWriter) -> dict[str, Any]:
             for shard, rows in enumerate(chunks):
                 chunk = await pins.export(shard, rows)
                 if len(chunk.links) and isinstance(all_rows := held[shard], np.ndarray):
-                    snapshot.close_gaps(chunk, serials_of(rows), all_rows)
+                    snapshot.close_gaps(chunk, as_array(rows), all_rows)
                 entry = await _on_file(partial(snapshot.add_chunk, archive, layout.schema, chunk))
                 shards[shard].append(entry)
     finally:
@@ -109,7 +110,7 @@ async def _counters(client: Client) -> dict[str, Any]:
     return {
         "alpha": spec.alpha,
         "largest_mass": max(status.largest for status in statuses),
-        "next_key": max(int(status.head) for status in statuses) << spec.shift,
+        "next_key": spec.ids.first_with(max(int(status.head) for status in statuses)),
         "inserted": client.inserted(),
         "sampled": client.limiter.sampled,
         "balance": client.limiter.balance,
@@ -145,7 +146,7 @@ async def restore(client: Client, plan: Restoration) -> None:
     saved, writer = plan.saved, Writer(client)
     if client.table:
         await client.on_every_ring(
-            Ring.clear, -(-int(saved["next_key"]) >> client.config.spec.shift)
+            Ring.clear, client.config.spec.ids.serial_from(int(saved["next_key"]))
         )
         await client.add(state.CLEARS, 1)
         writes = plan.writes()
@@ -212,16 +213,13 @@ class _SavePins:
 
 
 def _pin(ring: Ring, _: None) -> range | Array:
-    pins = Pins.of(ring)
-    assert pins is not None
-    return pins.pin()
+    return Pins.of(ring).pin()
 
 
 def _unpin(ring: Ring, _: None) -> None:
-    if pins := Pins.of(ring):
-        pins.release(None)
+    Pins.of(ring).release()
 
 
 def _raise_largest(ring: Ring, mass: float) -> None:
-    if priorities := Priorities.of(ring):
-        priorities.raise_largest(mass)
+    if ring.layout.spec.alpha is not None:
+        Priorities.of(ring).raise_largest(mass)

@@ -10,17 +10,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter, Entry
-from headrace.storage.errors import CheckpointError
-from headrace.storage.ring import kernels
-from headrace.storage.ring.layout import Layout
 from headrace.storage.columns.gather import Gathers
+from headrace.storage.errors import CheckpointError
 from headrace.storage.ids import as_array
+from headrace.storage.ring import kernels
 from headrace.storage.ring.column import Chunk as Chunk
+from headrace.storage.ring.layout import Layout
 from headrace.storage.ring.pins import Pins
 from headrace.storage.ring.priorities import Priorities
 from headrace.storage.ring.ring import Ring
 from headrace.storage.sample.batch import on_host
-from headrace.storage.schema import DTYPES, Array, Arrays, Field, Key, Schema, check_keys
+from headrace.storage.schema import DTYPES, Array, Arrays, Field, Schema, check_keys
 
 _CHUNK_BYTES = 8 << 20
 _ROUND_CHUNKS = 8  # With more shards than this, chunks get smaller, so that a round doesn't grow.

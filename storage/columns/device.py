@@ -307,7 +307,9 @@ class DeviceGather:
                 is_next = int(key[0] == "next")
                 numbers = words.sent(self._frames(key[is_next:], is_next, shards, slots), place)
                 frames = columns.pools[key[is_next:]].index_select(0, numbers)
-                rows = frames.view(len(slots), self._layout.frames[key[is_next:]].stack * frames.shape[1])
+                rows = frames.view(
+                    len(slots), self._layout.frames[key[is_next:]].stack * frames.shape[1]
+                )
             out[key] = rows if place == self._device else rows.to(self._device)
 
     def _frames(self, key: Key, is_next: int, shards: Array, slots: Array) -> Array:

@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from headrace.storage import checks
+from headrace.storage.columns.gather import Gather
 from headrace.storage.errors import OptionError
 from headrace.storage.ring import kernels
-from headrace.storage.ring.columns import Gather
 from headrace.storage.sample.rings import Rings
 from headrace.storage.schema import Array, Field, Key, Schema, as_keys, as_wanted, narrow
 

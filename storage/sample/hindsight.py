@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from headrace.storage import checks
+from headrace.storage.columns.gather import Gather
 from headrace.storage.errors import OptionError, SchemaError, key_name, missing_key
-from headrace.storage.ring.columns import Gather
 from headrace.storage.sample.batch import Batch, on_host
 from headrace.storage.sample.future import FUTURE, LaterRow
 from headrace.storage.sample.rings import Rings

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from headrace.storage.columns.gather import Gather
 from headrace.storage.errors import SchemaError, missing_key
-from headrace.storage.ring.columns import Gather
 from headrace.storage.sample.batch import on_host
 from headrace.storage.sample.rings import Rings
 from headrace.storage.schema import (

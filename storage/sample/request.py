@@ -7,8 +7,8 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from headrace.storage import checks
+from headrace.storage.columns.gather import Gather
 from headrace.storage.errors import OptionError, SchemaError, key_name
-from headrace.storage.ring.columns import Gather
 from headrace.storage.ring.layout import Layout, Spec
 from headrace.storage.sample.future import Future
 from headrace.storage.sample.hindsight import Hindsight

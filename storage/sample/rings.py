@@ -28,15 +28,17 @@ class Rings:
 
     Attributes:
         by_shard: The rings, in shard order.
-        trees: Their priority trees, by shard, if they have any.
+        priorities: Their priorities, by shard, if they have any.
+        trees: The trees that draws by priority go through, by shard.
         addresses: The table of addresses that the kernels take.
     """
 
     def __init__(self, layout: Layout, rings: Mapping[int, Ring]) -> None:
         self.layout, self.shift = layout, layout.spec.ids.shift
         self.by_shard = dict(sorted(rings.items()))
-        self._priorities = {s: p for s, ring in self.by_shard.items() if (p := Priorities.of(ring))}
-        self.trees = {shard: priorities.tree for shard, priorities in self._priorities.items()}
+        prioritized = self.by_shard if layout.spec.alpha is not None else {}
+        self.priorities = {shard: Priorities.of(ring) for shard, ring in prioritized.items()}
+        self.trees = {shard: priorities.tree for shard, priorities in self.priorities.items()}
         self.addresses = address_table(layout, self.by_shard)
         for shard, tree in self.trees.items():
             self.addresses[shard] = tree.addresses
@@ -47,7 +49,7 @@ class Rings:
         """The same, with each ring's index of starts as its tree if that covers such sequences."""
         indexed = {
             shard: priorities.starts.tree
-            for shard, priorities in self._priorities.items()
+            for shard, priorities in self.priorities.items()
             if priorities.starts.covers(length, cross)
         }
         if not indexed:

@@ -211,9 +211,8 @@ class Prioritized(Sampler):
         checks.number("beta", self.beta)
 
     def mass(self, shard: ShardView) -> float:
-        tree = shard.rings.trees[shard.index]
-        tree.repair()
-        return tree.total
+        shard.rings.by_shard[shard.index].recover()
+        return shard.rings.trees[shard.index].total
 
     def draw(self, shard: ShardView, count: int, random: np.random.Generator) -> Array:
         rows = as_array(shard.rows)
@@ -231,9 +230,8 @@ class Prioritized(Sampler):
         return status.mass
 
     def draw_from(self, rings: Rings, count: int, seed: int) -> Drawn:
-        for tree in rings.trees.values():
-            if tree.dirty:
-                tree.repair()
+        for ring in rings.by_shard.values():
+            ring.recover()
         drawn = Drawn(np.empty(count, np.int64), np.empty(count))
         found = kernels.draw_prioritized(rings.addresses, rings.shift, seed, *drawn)
         return drawn if found == count else drawn.select(slice(found))

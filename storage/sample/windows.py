@@ -95,19 +95,17 @@ class Consecutive(Window):
         return whole
 
     def narrow(self, rings: Rings, *, build: bool = False) -> Rings:
-        for ring in rings.by_shard.values() if build else ():
-            if ring.starts and not ring.starts.is_for(self.length, self.cross):
-                with ring.locked():
-                    ring.starts.build(self.length, self.cross, ring.tail, ring.head)
+        for shard, priorities in rings.priorities.items() if build else ():
+            if not priorities.starts.is_for(self.length, self.cross):
+                with rings.by_shard[shard].locked():
+                    priorities.starts.build(self.length, self.cross)
         return rings.narrowed(self.length, self.cross) if rings.trees else rings
 
     def displaced(self, rings: Rings) -> int:
         return sum(
-            ring.size
-            for ring in rings.by_shard.values()
-            if ring.starts
-            and ring.starts.length
-            and not ring.starts.is_for(self.length, self.cross)
+            rings.by_shard[shard].size
+            for shard, priorities in rings.priorities.items()
+            if priorities.starts.length and not priorities.starts.is_for(self.length, self.cross)
         )
 
     def lacking(self, size: int) -> str:

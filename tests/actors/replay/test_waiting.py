@@ -10,8 +10,8 @@ import pytest
 import headrace as hr
 from headrace.actors.replay import client, writer
 from headrace.actors.runtime import deadline
-from headrace.storage.ring.ring import Ring
 from headrace.storage import table
+from headrace.storage.ring.ring import Ring
 from tests.buffers import buffer, each_sampler, numbered, numbers_in, steps
 from tests.buffers import each_ring as each_ring
 from tests.envs import Counter

@@ -9,9 +9,9 @@ import torch
 import headrace as hr
 from headrace.actors.replay import fifo
 from headrace.storage.ring import queue as claims
-from headrace.storage.table import Claim
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.windows import Window
+from headrace.storage.table import Claim
 from tests import envs
 from tests.buffers import (
     all_rows,
