@@ -112,7 +112,6 @@ async def train(args):
             nn.utils.clip_grad_norm_(q.parameters(), 10.0)
             optimizer.step()
             if args.refresh:
-                real = batch["collector", "mask"]
                 await pipe.update(batch["index"], {"state": states})
 
             with torch.no_grad():

@@ -117,7 +117,7 @@ def _ring(
 
         tensor = torch.from_numpy(data.bytes) if data else memory
         fixed = DeviceColumn(layout, tensor, Partition(*partition))
-        columns = [DeviceFrameColumn(each, capacity, meta, fixed) for each in frames]
+        columns = [DeviceFrameColumn(each, capacity, meta, data, fixed) for each in frames]
     extensions: list[type[Extension]] = [Pins]
     if spec.queue:
         extensions.append(Queue)

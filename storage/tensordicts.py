@@ -214,7 +214,7 @@ def as_rows(data: Any, *, single: bool = False, kept: str | None = None) -> Rows
     if shape is not None and 0 in shape:
         return Rows({}, (1, 0))
     if isinstance(data, LazyStackedTensorDict):
-        return _lazy_rows(data, wait, kept)
+        return _lazy_rows(data, kept)
     leaves = flatten(data)
     if not leaves:
         raise SchemaError("The rows have no key to store.")

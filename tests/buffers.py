@@ -148,3 +148,12 @@ def assert_distributed(drawn, weights):
     expected = [len(drawn) * weight / total for weight in weights.values()]
     assert min(expected) >= 5
     assert stats.chisquare([counts[value] for value in weights], expected).pvalue > 1e-4
+
+
+def fill_memory(monkeypatch):
+    """From now on, this process can reserve no more shared memory."""
+
+    def refuse(*_):
+        raise hr.CapacityError("Not enough memory.")
+
+    monkeypatch.setattr("headrace.storage.shm.memory.check_room", refuse)

@@ -69,7 +69,7 @@ class WeightStore:
         self, weights: Mapping[str, Array], version: int | None = None, *, wait: bool
     ) -> int:
         """Make the next version, or the given one. Without `wait`, may raise BusyError."""
-        self._mutex.acquire(wait=wait)
+        self._mutex.acquire(None if wait else 0)
         try:
             self.words[_BEGUN] += 1
             bank = self.words[_BANK] & 1
@@ -112,7 +112,7 @@ class WeightStore:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        self._mutex.acquire(wait=True)
+        self._mutex.acquire(None)
         try:
             yield
         finally:

@@ -110,9 +110,14 @@ class DeviceFrameColumn(FrameColumn):
     """A compact observation whose frames are in the allocation of `fixed`."""
 
     def __init__(
-        self, layout: FrameLayout, capacity: int, meta: Segment, fixed: DeviceColumn
+        self,
+        layout: FrameLayout,
+        capacity: int,
+        meta: Segment,
+        data: Segment | None,
+        fixed: DeviceColumn,
     ) -> None:
-        super().__init__(layout, capacity, meta, None)
+        super().__init__(layout, capacity, meta, data)
         self._frames, self._stream = fixed.pools[layout.key], fixed.stream
         self._first_block = fixed.partition.number * layout.limit
 

@@ -33,7 +33,7 @@ class HostColumn(FixedColumn):
 
 
 class HostRecord:
-    """A redo record on the host. `targets` has each key's offset, stride and size in the segment."""
+    """A redo record on the host. `targets` has each key's offset, stride and size in `data`."""
 
     def __init__(
         self, targets: Mapping[Key, tuple[int, int, int]], rows: int, values: Array, data: Segment

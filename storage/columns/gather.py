@@ -115,7 +115,7 @@ class HostGather:
 
 
 def _plan(layout: Layout, keys: tuple[Key, ...]) -> Array:
-    """The plan for `kernels.gather`: one run of bytes for each fixed key, and one for each frame."""
+    """The plan for `kernels.gather`: a run of bytes for each fixed key, and for each frame."""
     runs = []
     for output, key in enumerate(keys):
         size, is_next = layout.schema[key].nbytes, key[0] == "next"

@@ -39,10 +39,6 @@ class Spec:
         return RowIds(self.shards)
 
     @property
-    def shift(self) -> int:
-        return self.ids.shift
-
-    @property
     def may_refuse(self) -> bool:
         """Whether a ring may turn down rows that fit the schema, for now or for good."""
         return self.compact or self.queue
@@ -93,7 +89,7 @@ class TreeLayout:
 
 @dataclass(frozen=True)
 class RedoLayout:
-    """The offsets in meta of an update's redo record, which has room for `rows` and for `nbytes`."""
+    """The offsets in meta of an update's redo record, which holds up to `rows` and `nbytes`."""
 
     count: int
     keys: int
@@ -121,7 +117,7 @@ class Layout:
         stacks = _stacks(spec, schema) if spec.compact else {}
         self._lay_columns({k: f for k, f in schema.items() if _twin(k) not in stacks})
         self.redo = self._lay_redo()
-        self.reserved = [(0, self.data_bytes)]  # The offsets and sizes of the data that is backed.
+        self.reserved = [(0, self.data_bytes)]  # The spans that are backed at the start.
         self.frames = {key: self._lay_frames(key, stack) for key, stack in stacks.items()}
         self.reserved += [(f.data, f.initial * f.frame.nbytes) for f in self.frames.values()]
         self.reserved_bytes = self.meta_bytes + sum(nbytes for _, nbytes in self.reserved)

@@ -28,7 +28,7 @@ from headrace.storage.ring.update import Updater
 from headrace.storage.ring.writers import Writers
 from headrace.storage.schema import Array
 from headrace.storage.shm.memory import Segment
-from headrace.storage.shm.mutex import BusyError, Mutex
+from headrace.storage.shm.mutex import BRIEFLY, BusyError, Mutex
 from headrace.storage.threads import may_block
 
 _TAIL, _HEAD, _SIZE, _ORIGIN, _DIRTY, _VERSION = range(6)  # Words of the header.
@@ -160,9 +160,9 @@ class Ring:
     def ids(self, serials: Array) -> Array:
         return self.layout.spec.ids.of(serials, self.shard)
 
-    def lock(self, *, patient: bool = True) -> None:
+    def lock(self, limit: float = BRIEFLY) -> None:
         """Take the lock, and repair what a dead holder left. Raises BusyError if it is held."""
-        self._mutex.acquire(patient=patient)
+        self._mutex.acquire(limit)
         if self._words[_DIRTY] or self._words[_VERSION] & 1:
             try:
                 may_block()
@@ -189,7 +189,7 @@ class Ring:
         """Repair the ring if a process died while changing it. A live one is left to finish."""
         if self._words[_DIRTY]:
             with contextlib.suppress(BusyError):
-                self.lock(patient=False)
+                self.lock(limit=0)
                 self.unlock()
 
     def set_dirty(self, dirty: bool) -> None:

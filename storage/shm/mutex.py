@@ -5,6 +5,7 @@ await while holding it. What it guards needs its own dirty flag.
 """
 
 import ctypes
+import logging
 import os
 import time
 
@@ -14,8 +15,10 @@ from headrace.storage.threads import may_block
 NBYTES = 64
 _BUSY, _TIMED_OUT, _OWNER_DIED = 16, 110, 130
 _PROCESS_SHARED = _ROBUST = 1
-_PATIENCE_NS = 250_000_000  # How long a thread waits for a lock before it tells its caller why.
+_LOG_EVERY = 30.0
+BRIEFLY = 0.25  # Seconds that a thread waits for a lock before it tells its caller why.
 
+_log = logging.getLogger("headrace")
 _quick = ctypes.PyDLL(None)  # Keeps the GIL, which the holder would have to win back.
 _blocking = ctypes.CDLL(None)
 
@@ -38,15 +41,17 @@ class Mutex:
             _quick.pthread_mutexattr_setrobust(attributes, _ROBUST)
             _quick.pthread_mutex_init(self._pointer, attributes)
 
-    def acquire(self, *, patient: bool = True) -> None:
-        """Take the lock, or raise BusyError: after a brief wait, or at once if not `patient`."""
+    def acquire(self, limit: float | None = BRIEFLY) -> None:
+        """Take the lock, or raise BusyError after `limit` seconds. With None, wait and log why."""
         result = _quick.pthread_mutex_trylock(self._pointer)
-        if result == _BUSY and patient:
+        while result in (_BUSY, _TIMED_OUT):
+            if limit == 0 or (limit and result == _TIMED_OUT):
+                raise BusyError(self._reason)
             may_block()
-            until = divmod(time.time_ns() + _PATIENCE_NS, 10**9)
+            if result == _TIMED_OUT:
+                _log.warning("Waiting for %s", self._reason)
+            until = divmod(time.time_ns() + int((limit or _LOG_EVERY) * 1e9), 10**9)
             result = _blocking.pthread_mutex_timedlock(self._pointer, (ctypes.c_long * 2)(*until))
-        if result in (_BUSY, _TIMED_OUT):
-            raise BusyError(self._reason)
         if result == _OWNER_DIED:
             result = _quick.pthread_mutex_consistent(self._pointer)
         if result:

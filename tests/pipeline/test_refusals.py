@@ -10,8 +10,16 @@ import torch
 
 import headrace as hr
 from headrace.actors.runtime import runtime
-from headrace.storage.ring.frames import Frames
-from tests.buffers import assert_same, buffer, each_sampler, frames, held, numbered, rollout
+from tests.buffers import (
+    assert_same,
+    buffer,
+    each_sampler,
+    fill_memory,
+    frames,
+    held,
+    numbered,
+    rollout,
+)
 from tests.envs import Counter, assert_consecutive
 
 
@@ -60,13 +68,13 @@ async def test_a_sample_that_fails_takes_no_row_from_its_pass():
 async def test_a_write_that_a_compact_buffer_has_no_room_for_is_not_half_written(
     shards, monkeypatch
 ):
-    monkeypatch.setattr(Frames, "grow", lambda *_: False)
     episodes = torch.stack([frames(1000, length=1000, env=env) for env in range(shards)])
     unshared = episodes[:, 10:].clone()
     for key in ("observation", ("next", "observation")):  # Only the last shard's share refuses.
         unshared[key][-1].random_()
     async with buffer(1000 * shards, shards=shards, frame_stack=4) as replay:
         await replay.extend(episodes[:, :10])
+        fill_memory(monkeypatch)
         before, rows = await replay.stats(), await held(replay)
         with pytest.raises(hr.CapacityError, match="compact"):
             await replay.extend(unshared)

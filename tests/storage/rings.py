@@ -18,15 +18,15 @@ import numpy as np
 from headrace.storage import allocation
 from headrace.storage.checkpoint.archive import ArchiveWriter
 from headrace.storage.ring.layout import Layout, Spec
+from headrace.storage.ring.priorities import Priorities
 from headrace.storage.ring.ring import Write
 from headrace.storage.ring.rows import Rows
 from headrace.storage.ring.writers import WriteId
-from headrace.storage.sample import fifo
-from headrace.storage.sample.reader import Reader
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.samplers import Prioritized, Uniform
 from headrace.storage.sample.windows import Padded, Window
 from headrace.storage.schema import Field
+from headrace.storage.table import Claim, Table
 
 SEEN, NEXT, WIDE = ("observation",), ("next", "observation"), ("wide",)
 SCHEMA = {SEEN: Field((), "int64"), NEXT: Field((), "int64"), WIDE: Field((100,), "int64")}
@@ -47,16 +47,18 @@ def counting(first, end, after=-1, position=None):
     return Write(rows, count - first, zeros.astype(np.uint8), zeros, last, None, id)
 
 
-def reader_of(ring):
-    return Reader(
-        ring.layout, {0: ring}, Prioritized() if ring.tree else Uniform(), random.Random(0)
-    )
+def table_of(ring):
+    sampler = Uniform() if ring.layout.spec.alpha is None else Prioritized()
+    return Table(ring.layout, {0: ring}, sampler, random.Random(0))
 
 
-def draw(ring, count, window=Window(), device=None, wait=True):  # noqa: B008
-    reader = reader_of(ring)
-    reader._slow = False
-    return reader.draw(Request.of(ring.layout, window), count, device, wait)
+def request_for(ring, window):
+    (request := Request(window)).fit(ring.layout)
+    return request
+
+
+def draw(ring, count, window=Window(), device=None):  # noqa: B008
+    return table_of(ring).sample(request_for(ring, window), count, device)
 
 
 def steps_in(ring):
@@ -75,25 +77,25 @@ def steps_in(ring):
 def read_and_write(layout, handle, pipe):
     allocation.prepare_kernels(layout.spec, "write", "read")
     ring = allocation.open_ring(layout, 0, handle)
-    pipe.send((str(ring.columns.memory.device), steps_in(ring)))
-    ring.write(counting(8, 11, after=7), wait=True)
+    pipe.send((str(ring.fixed.memory.device), steps_in(ring)))
+    ring.write(counting(8, 11, after=7))
 
 
 def write_on(layout, handle):
     ring = allocation.open_ring(layout, 0, handle)
-    return lambda: ring.write(counting(8, 11, after=7, position=2), wait=True)
+    return lambda: ring.write(counting(8, 11, after=7, position=2))
 
 
 def update_on(layout, handle):
     ring = allocation.open_ring(layout, 0, handle)
-    return lambda: ring.set_masses(np.arange(0, 80, 9), np.full(9, 3.0))
+    return lambda: Priorities.of(ring).set_masses(np.arange(0, 80, 9), np.full(9, 3.0))
 
 
 def restate(ring, serials, by):
     """Rewrite every key of the rows that `counting` wrote, as if it had begun `by` steps on."""
     steps = np.array(serials) + by
     arrays = {SEEN: steps, NEXT: steps + 1, WIDE: steps[:, None].repeat(100, 1)}
-    ring.rewrite(np.array(serials), Rows.of(arrays, SCHEMA), wait=True)
+    ring.rewrite(np.array(serials), Rows.of(arrays, SCHEMA))
 
 
 def rewrite_on(layout, handle):
@@ -103,16 +105,16 @@ def rewrite_on(layout, handle):
 
 def lock_on(layout, handle):
     ring = allocation.open_ring(layout, 0, handle)
-    return lambda: ring.lock(wait=True)
+    return ring.lock
 
 
 def take(ring, count, token, window=Window(), own=True):  # noqa: B008
     """The steps that a queue hands out under this token. The claim stays open."""
-    request, claim = Request.of(ring.layout, window), fifo.Claim(token, count, flush=True, own=own)
-    items = fifo.take(reader_of(ring), request, claim, None, True)
+    claim = Claim(token, count, flush=True, own=own)
+    items = table_of(ring).take(request_for(ring, window), claim, None)
     if items is None:
         return []
-    seen, real = items.leaves[SEEN].ravel(), items.leaves[fifo.CLAIMED].ravel() >= 0
+    seen, real = items.leaves[SEEN].ravel(), items.claimed.ravel() >= 0
     return seen[real].tolist()
 
 
@@ -121,7 +123,7 @@ def take_on(layout, handle, read, own):
 
     def work():
         take(ring, 1, 7, Padded(3), own)
-        fifo.settle(ring, (7, read))
+        table_of(ring).settle(7, read)
 
     return work
 

@@ -9,25 +9,23 @@ import torch
 
 import headrace as hr
 from headrace.actors.runtime import deadline
-from headrace.storage.ring.columns import HostRecord
-from headrace.storage.ring.priorities import Priorities
+from headrace.storage.columns.fixed import HostRecord
 from tests.buffers import buffer, held, rollout
 from tests.faults import until
 
 
 @contextlib.contextmanager
-def _stopped_in(ring, lock):
+def _stopped_in(ring):
     """A lock belongs to a thread, so one that stands still with it is as a stopped process."""
     taken, go = threading.Event(), threading.Event()
 
     def hold():
-        holder = Priorities.of(ring).tree if lock == "priority lock" else ring
-        holder.lock()
-        if lock == "priority lock":
-            Priorities.of(ring).tree.begin()
+        ring.lock()
+        ring.set_dirty(True)
         taken.set()
         go.wait(60)
-        holder.unlock()
+        ring.set_dirty(False)
+        ring.unlock()
 
     (thread := threading.Thread(target=hold, daemon=True)).start()
     taken.wait()
@@ -46,30 +44,24 @@ async def replay():
         yield replay
 
 
-each_lock = pytest.mark.parametrize("lock", ["priority lock", "write lock"])
-
-
-@each_lock
-async def test_a_write_keeps_its_timeout_and_reaches_no_shard(lock, replay):
-    with _stopped_in(replay._link.rings[1], lock):
+async def test_a_write_keeps_its_timeout_and_reaches_no_shard(replay):
+    with _stopped_in(replay._link.rings[1]):
         for timeout in (0, 0.1):
-            with pytest.raises(hr.StallError, match=f"shard 1's {lock}.*stopped"):
+            with pytest.raises(hr.StallError, match=r"shard 1's lock.*stopped"):
                 await replay.extend(rollout(2, 40, 50, length=20), timeout=timeout)
         assert (await replay.stats()).shard_sizes == (40, 40)
     await replay.extend(rollout(2, 40, 50, length=20), timeout=0)
     assert len(await held(replay, sequence_length=10)) == 2 * (11 + 11 + 1)
 
 
-@each_lock
-async def test_samples_go_on(lock, replay):
-    with _stopped_in(replay._link.rings[1], lock):
+async def test_samples_go_on(replay):
+    with _stopped_in(replay._link.rings[1]):
         for form in ({}, {"n_step": 3, "gamma": 0.5}, {"sequence_length": 4}):
             assert len(await replay.sample(64, timeout=0, **form)) == 64
 
 
-@each_lock
-async def test_sequences_that_few_rows_start_come_or_keep_their_timeout(lock, replay):
-    with _stopped_in(replay._link.rings[1], lock), contextlib.suppress(hr.StallError):
+async def test_sequences_that_few_rows_start_come_or_keep_their_timeout(replay):
+    with _stopped_in(replay._link.rings[1]), contextlib.suppress(hr.StallError):
         assert len(await replay.sample(64, sequence_length=20, timeout=0.1)) == 64
     assert len(await replay.sample(64, sequence_length=20, timeout=0)) == 64
 
@@ -81,11 +73,11 @@ async def test_a_call_with_no_timeout_logs_why_it_waits_and_then_ends(
     await replay.save(tmp_path / "saved")
     arguments = {"update_priority": ((await held(replay))["index"], torch.ones(80)), "clear": ()}
     monkeypatch.setattr(deadline, "FIRST_REPORT", 0.01)
-    with _stopped_in(replay._link.rings[1], "priority lock"):
+    with _stopped_in(replay._link.rings[1]):
         task = asyncio.ensure_future(
             getattr(replay, call)(*arguments.get(call, [tmp_path / "saved"]))
         )
-        await until(lambda: "shard 1's priority lock" in caplog.text)
+        await until(lambda: "shard 1's lock" in caplog.text)
         assert not task.done()
     await task
     assert (await replay.stats()).size == (0 if call == "clear" else 80)
@@ -94,7 +86,7 @@ async def test_a_call_with_no_timeout_logs_why_it_waits_and_then_ends(
 @pytest.mark.parametrize("call", ["extend", "save"])
 async def test_a_call_that_is_cancelled_meanwhile_leaves_nothing(call, replay, tmp_path):
     argument = rollout(2, 40, 50) if call == "extend" else tmp_path / "saved"
-    with _stopped_in(replay._link.rings[1], "priority lock"), pytest.raises(TimeoutError):
+    with _stopped_in(replay._link.rings[1]), pytest.raises(TimeoutError):
         await asyncio.wait_for(getattr(replay, call)(argument), 0.05)
     await replay.extend(rollout(2, 40, 240, length=20), timeout=5)
     assert (await replay.stats()).inserted == 480
@@ -102,7 +94,7 @@ async def test_a_call_that_is_cancelled_meanwhile_leaves_nothing(call, replay, t
 
 
 async def test_closing_ends_the_calls_that_wait(replay):
-    with _stopped_in(replay._link.rings[1], "priority lock"):
+    with _stopped_in(replay._link.rings[1]):
         calls = (
             replay.extend(rollout(2, 40, 50)),
             replay.update_priority([1], [1.0]),
@@ -129,7 +121,7 @@ async def test_an_update_that_stops_halfway_is_never_seen_and_others_finish_it(r
     updating = asyncio.ensure_future(asyncio.to_thread(asyncio.run, replay.update([1, 3], data)))
     await until(stopped.is_set)
     for read in (replay.get([1], timeout=0), replay.sample(64, timeout=0)):
-        with pytest.raises(hr.StallError, match="shard 1's write lock"):
+        with pytest.raises(hr.StallError, match="shard 1's lock"):
             await read
     monkeypatch.undo()
     die.set()

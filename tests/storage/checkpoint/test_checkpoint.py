@@ -227,7 +227,7 @@ async def test_a_cancelled_save_leaves_no_file_and_holds_up_no_writer(path, monk
             ended.set()
 
     monkeypatch.setattr(snapshot, "export", slow_export)
-    monkeypatch.setattr("headrace.storage.ring.ring._LEASE_NS", 3600 * 10**9)
+    monkeypatch.setattr("headrace.storage.ring.pins._LEASE_NS", 3600 * 10**9)
     async with buffer(100) as replay:
         await replay.extend(numbered(0, 100))
         saving = asyncio.ensure_future(replay.save(path))

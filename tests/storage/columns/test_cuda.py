@@ -226,7 +226,7 @@ async def test_actors_make_no_context_on_a_card_that_they_do_not_use(inference, 
 @pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, marks=needs_gpu)])
 def test_another_process_reads_and_writes_the_same_device_memory(device):
     ring, context = new_ring(8, devices=(device,)), multiprocessing.get_context("spawn")
-    ring.write(counting(0, 8), wait=True)
+    ring.write(counting(0, 8))
     ours, theirs = context.Pipe()
     arguments = ring.layout, allocation.share_ring(ring, for_pid=0), theirs
     process = context.Process(target=read_and_write, args=arguments)

@@ -5,61 +5,62 @@ import pytest
 import torch
 
 from headrace.storage.columns import cuda
+from headrace.storage.columns.device import DeviceGather
 from headrace.storage.errors import DeviceError
 from headrace.storage.ring.ring import Ring
 from headrace.storage.schema import Field
 from tests.buffers import LateStream
-from tests.storage.rings import NEXT, SEEN, WIDE, counting, draw, new_ring, reader_of, steps_in
+from tests.storage.rings import NEXT, SEEN, WIDE, counting, draw, new_ring, steps_in, table_of
 
 
 @pytest.fixture(params=[False, True], ids=["plain", "compact"])
 def ring(request, monkeypatch):
     monkeypatch.setattr(cuda, "Stream", LateStream)
     ring = new_ring(8, devices=("cpu",), compact=request.param)
-    ring.write(counting(0, 8), wait=True)
+    ring.write(counting(0, 8))
     return ring
 
 
 def test_tail_moves_before_a_copy_is_queued_and_head_after_it_has_landed(ring, monkeypatch):
-    queued_at_move, move = [], Ring._move
+    queued_at_move, move = [], Ring._advance
 
     def note(self, counter, serial):
-        queued_at_move.append(len(ring.columns.stream.queued))
+        queued_at_move.append(len(ring.fixed.stream.queued))
         move(self, counter, serial)
 
     def landing():
         counters.append((ring.tail, ring.head))
 
-    counters, stream = [], ring.columns.stream
-    monkeypatch.setattr(Ring, "_move", note)
+    counters, stream = [], ring.fixed.stream
+    monkeypatch.setattr(Ring, "_advance", note)
     stream.run = lambda work: stream.queued.extend([work, landing])
-    ring.write(counting(8, 11), wait=True)
+    ring.write(counting(8, 11))
     assert queued_at_move == [0, 0]
-    reads = len(ring.frames)  # Of the frames to compare with, before anything changes.
+    reads = len(ring.layout.frames)  # Of the frames to compare with, before anything changes.
     assert set(counters[reads:]) == {(3, 8)}
 
 
 def test_the_source_may_be_reused_once_a_write_returns(ring):
     write = counting(8, 14)
-    ring.write(write, wait=True)
+    ring.write(write)
     for leaf in write.rows.leaves.values():
         leaf.owner[...] = -1
     assert steps_in(ring) == list(range(6, 14))
 
 
 def test_these_checks_notice_a_write_that_does_not_wait(ring, monkeypatch):
-    monkeypatch.setattr(ring.columns, "finish", lambda: None)
+    monkeypatch.setattr(ring.fixed, "finish", lambda: None)
     with pytest.raises(AssertionError):
         test_the_source_may_be_reused_once_a_write_returns(ring)
 
 
 def test_a_reader_checks_tail_only_after_its_copies_have_landed(ring):
-    stream = ring.columns.stream
+    stream = ring.fixed.stream
 
     def overtaken():
         del stream.wait
         copies, stream.queued = stream.queued, type(stream.queued)()
-        ring.write(counting(8, 12), wait=True)
+        ring.write(counting(8, 12))
         stream.queued = copies
         stream.wait()
 
@@ -95,8 +96,8 @@ class Gpu:
 def test_a_gather_over_mapped_host_memory_reads_the_packed_records(monkeypatch):
     monkeypatch.setattr(cuda, "pin_and_map", lambda segment, _: torch.from_numpy(segment.bytes))
     ring = new_ring(8)
-    gather = reader_of(ring).rings.gathers.on_device(torch.device("cpu"))
-    ring.write(counting(0, 11), wait=True)
+    gather = DeviceGather.over(ring.layout, {0: ring}, torch.device("cpu"))
+    ring.write(counting(0, 11))
     leaves = gather(np.array([[7, 8], [10, -1]]))
     assert leaves[SEEN].tolist() == leaves[WIDE][..., -1].tolist() == [[7, 8], [10, 0]]
     assert leaves[NEXT].tolist() == [[8, 9], [11, 0]]
@@ -108,7 +109,7 @@ def test_where_pinning_fails_the_host_gathers_unless_pinning_was_demanded(monkey
 
     monkeypatch.setattr(cuda, "pin_and_map", refuse)
     ring = new_ring(8)
-    ring.write(counting(5, 6), wait=True)
+    ring.write(counting(5, 6))
     assert draw(ring, 2, device=Gpu()).leaves[SEEN].tolist() == [5, 5]
     assert "staging buffer" in caplog.text
     with pytest.raises(DeviceError):
@@ -116,5 +117,5 @@ def test_where_pinning_fails_the_host_gathers_unless_pinning_was_demanded(monkey
 
 
 def test_a_gather_of_nothing_but_padding_gives_zeros(ring):
-    leaves = reader_of(ring).rings.gathers.to(None)(np.full((2, 1), -1))
+    leaves = table_of(ring).rings.gathers.to(None)(np.full((2, 1), -1))
     assert leaves[SEEN].tolist() == leaves[WIDE][..., -1].tolist() == [[0], [0]]

@@ -7,17 +7,13 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from headrace.replay.batch import Batcher
-from headrace.storage.columns import ipc
-from headrace.storage.columns.device import DeviceColumns, allocation_bytes
-from headrace.storage.columns.device_gather import DeviceGather
+from headrace.storage.columns import cuda, ipc
+from headrace.storage.columns.device import DeviceColumn, DeviceGather, Partition, allocation_bytes
 from headrace.storage.columns.device_rows import DeviceLeaf
-from headrace.storage.ring.columns import Seat
+from headrace.storage.ring.column import Write
 from headrace.storage.ring.layout import Layout, Spec
-from headrace.storage.ring.rows import Leaf
+from headrace.storage.ring.rows import Leaf, Rows
 from headrace.storage.sample.batch import Batch, join
-from headrace.storage.sample.request import Request
-from headrace.storage.sample.windows import Window
 from headrace.storage.schema import REWARD, Field
 from tests.cards import stand_in_for_cuda
 
@@ -45,7 +41,7 @@ def shards_on(devices, **options):
         own = [shard for shard, name in enumerate(devices) if name == device]
         memory = ipc.allocate(allocation_bytes(layout, len(own)), device)
         for number, shard in enumerate(own):
-            shards[shard] = DeviceColumns(layout, memory, Seat(id(memory), number, len(own)))
+            shards[shard] = DeviceColumn(layout, memory, Partition(id(memory), number, len(own)))
     return layout, shards
 
 
@@ -67,8 +63,9 @@ def test_rows_from_any_device_are_written_and_rewritten_on_any_card(card, source
     columns = shards_on((card, card))[1][1]
     for members, select in itertools.product((1, 2), ([0, 1, 2, 3], [3, 1])):
         leaves = {key: leaf_on(source, field, members) for key, field in SCHEMA.items()}
-        columns.write(leaves, np.array(select), np.arange(len(select)))
-        (record := columns.record(SCHEMA, 4, None)).fill(leaves, np.array(select))
+        write = Write(Rows(leaves, (2, 2)), np.array(select), None, None, None)
+        columns.write(write, None, 0, np.arange(len(select)))
+        (record := columns.redo_record(SCHEMA, 4, None)).fill(leaves, np.array(select))
         record.apply(np.array(select))
     assert {str(column.device) for column in columns.columns.values()} == {card}
 
@@ -92,8 +89,7 @@ def test_rows_on_any_cards_are_gathered_onto_any_device(devices, wanted):
 def test_a_batch_is_put_together_on_its_card_from_tensors_and_arrays(card):
     layout, shards = shards_on((card, card), pin_memory=False)
     leaves = DeviceGather(layout, shards, {}, torch.device(card))(ids := np.arange(4))
-    items = Batch(ids, None, leaves | {("steps",): np.ones(4)})
+    items = Batch(ids, None, leaves)
     items = join([items.select(ids[:1]), items.select(ids[1:])])
-    batcher = Batcher(layout.spec)
-    batch = batcher.build(Request.of(layout, Window()), items, batcher.device(None), {})
-    assert {str(leaf.device) for leaf in batch.values(True, True)} == {card}
+    sent = cuda.Staging(torch.device(card), pinned=False).send({("steps",): np.ones(4)}, {})
+    assert {str(leaf.device) for leaf in (items.leaves | sent).values()} == {card}

@@ -8,11 +8,10 @@ import pytest
 
 from headrace.storage import allocation
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter
-from headrace.storage.sample import fifo
+from headrace.storage.ring.priorities import Priorities
+from headrace.storage.ring.queue import Queue
 from tests.storage import rings
 from tests.storage.rings import counting, new_ring, steps_in
-
-ROW_2 = np.array([0]), np.array([2])
 
 
 @pytest.fixture(scope="module")
@@ -26,41 +25,41 @@ def shared(ring):
 
 
 def assert_tree_adds_up(ring):
-    assert ring.tree.total == ring.tree.leaves.sum()
-    assert ring.tree.least == ring.tree.leaves[ring.tree.leaves > 0].min()
-    assert np.count_nonzero(ring.tree.leaves) == ring.size
+    tree = Priorities.of(ring).tree
+    assert tree.total == tree.leaves.sum()
+    assert tree.least == tree.leaves[tree.leaves > 0].min()
+    assert np.count_nonzero(tree.leaves) == ring.size
 
 
 @pytest.mark.parametrize("next_comes", ["a reader", "a writer"])
 def test_a_killed_write_is_whole_or_absent_and_its_repeat_is_stored_once(killed, next_comes):
-    outcomes, files = set(), {"ring.py", "tree.py", "frames.py", "columns.py", "writers.py"}
+    outcomes, files = set(), {"ring.py", "priorities.py", "frames.py", "pool.py", "writers.py"}
     for line in itertools.count(1):
         ring = new_ring(8, alpha=1.0, compact=True)
-        ring.write(counting(0, 8, position=1), wait=True)
+        ring.write(counting(0, 8, position=1))
         if not killed(line, files, rings.write_on, *shared(ring)):
             break
         outcomes.add((ring.tail, ring.head))
         if next_comes == "a reader":
             assert steps_in(ring) == list(range(ring.tail, ring.head)), line
-        ring.write(counting(8, 11, after=7, position=2), wait=True)
+        ring.write(counting(8, 11, after=7, position=2))
         assert steps_in(ring) == list(range(3, 11)), line
         assert_tree_adds_up(ring)
-        ring.write(counting(11, 17, after=10), wait=True)
+        ring.write(counting(11, 17, after=10))
         assert steps_in(ring) == list(range(9, 17)), line
-        assert ring.frames[0].available == ring.frames[0].reserved - len(
-            set(ring.frames[0].refs.flat)
-        )
+        frames = ring.columns[1]
+        assert set(np.flatnonzero(frames.pool.last_use > ring.tail)) == set(frames.refs.flat)
     assert outcomes == {(0, 8), (3, 8), (3, 11)}
 
 
 def test_no_row_links_to_the_place_of_a_killed_write(killed):
     for line in itertools.count(1):
         ring = new_ring(16)
-        ring.write(counting(0, 8), wait=True)
+        ring.write(counting(0, 8))
         if not killed(line, {"ring.py"}, rings.write_on, *shared(ring)):
             break
         before = steps_in(ring)
-        ring.write(counting(100, 104), wait=True)
+        ring.write(counting(100, 104))
         assert steps_in(ring) == [*before, 100, 101, 102, 103], line
     assert line > 20
 
@@ -69,14 +68,14 @@ def test_a_killed_priority_update_blocks_nobody_and_leaves_sums_that_add_up(kill
     torn = 0
     for line in itertools.count(1):
         ring = new_ring(80, alpha=1.0)
-        ring.write(counting(0, 80), wait=True)
-        if not killed(line, {"tree.py", "ring.py"}, rings.update_on, *shared(ring)):
+        ring.write(counting(0, 80))
+        if not killed(line, {"priorities.py", "ring.py"}, rings.update_on, *shared(ring)):
             break
-        torn += ring.tree.total != ring.tree.leaves.sum()
+        torn += Priorities.of(ring).tree.total != Priorities.of(ring).tree.leaves.sum()
         assert steps_in(ring) == list(range(80))
         assert_tree_adds_up(ring)
-        ring.set_masses(np.array([1]), np.array([0.5]), wait=False)
-        assert ring.tree.least == 0.5
+        Priorities.of(ring).set_masses(np.array([1]), np.array([0.5]))
+        assert Priorities.of(ring).tree.least == 0.5
     assert torn
 
 
@@ -91,19 +90,19 @@ def held_steps(ring):
 
 @pytest.mark.parametrize("next_comes", ["a reader", "a writer", "an update", "another death"])
 def test_a_killed_update_is_whole_or_absent(killed, next_comes):
-    outcomes, files = set(), {"ring.py", "rewriter.py", "columns.py"}
+    outcomes, files = set(), {"ring.py", "update.py", "fixed.py"}
     old, new = list(range(8)), [0, 101, 102, 3, 4, 105, 6, 7]
     for line in itertools.count(1):
         ring = new_ring(8)
-        ring.write(counting(0, 8), wait=True)
+        ring.write(counting(0, 8))
         if not killed(line, files, rings.rewrite_on, *shared(ring)):
             break
         expected = [old, new]
-        if ring._words[7] & 1:  # The version. A kill inside the copy would leave any bytes.
-            ring.columns.write(counting(9, 10).rows.leaves, *ROW_2)
+        if ring._words[5] & 1:  # The version. A kill inside the copy would leave any bytes.
+            ring.fixed.write(counting(9, 10), None, 2, np.array([2]))
             expected = [new]
         if next_comes == "a writer":
-            ring.write(counting(8, 10), wait=True)
+            ring.write(counting(8, 10))
             expected = [[*steps[2:], 8, 9] for steps in expected]
         elif next_comes == "an update":
             rings.restate(ring, [0, 1], 200)
@@ -120,16 +119,16 @@ def test_a_killed_update_is_whole_or_absent(killed, next_comes):
 
 @pytest.mark.parametrize("read", [True, False])
 def test_a_learner_killed_in_a_queue_loses_at_most_its_rows_and_blocks_nobody(killed, read):
-    outcomes, files = set(), {"ring.py", "claims.py", "fifo.py", "frames.py"}
+    outcomes, files = set(), {"ring.py", "queue.py", "frames.py"}
     for line in itertools.count(1):
         ring = new_ring(8, queue=True, compact=True)
-        ring.write(counting(0, 8), wait=True)
+        ring.write(counting(0, 8))
         if not killed(line, files, rings.take_on, *shared(ring), read, True):
             break
         outcomes.add(tuple(rings.take(ring, 8, token=8)))
-        fifo.settle(ring, (8, True))
+        Queue.of(ring).settle(8, True)
         assert ring.size == 0, line
-        ring.write(counting(8, 16), wait=True)
+        ring.write(counting(8, 16))
         assert rings.take(ring, 8, token=9) == list(range(8, 16)), line
     assert outcomes == {tuple(range(8)), tuple(range(3, 8))}
 
@@ -139,12 +138,12 @@ def test_a_shard_killed_while_it_serves_a_queue_loses_no_row(killed):
     outcomes = set()
     for line in itertools.count(1):
         ring = new_ring(8, queue=True)
-        ring.write(counting(0, 8), wait=True)
+        ring.write(counting(0, 8))
         job = rings.take_on, *shared(ring), False, False
-        if not killed(line, {"ring.py", "claims.py", "fifo.py"}, *job):
+        if not killed(line, {"ring.py", "queue.py"}, *job):
             break
         outcomes.add(tuple(first := rings.take(ring, 2, token=7, own=False)))
-        fifo.settle(ring, (7, np.array(first)))
+        Queue.of(ring).settle(7, np.array(first))
         assert ring.size == 6, line
         assert sorted(first + rings.take(ring, 8, token=8)) == list(range(8)), line
     assert outcomes == {(0, 1), (3, 4)}

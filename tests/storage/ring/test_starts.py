@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import headrace as hr
-from headrace.storage.ring.starts import StartIndex
+from headrace.storage.ring.priorities import Priorities, StartIndex
 from tests.buffers import assert_distributed, buffer, held, rollout
 from tests.envs import assert_consecutive
 
@@ -22,14 +22,14 @@ def work(monkeypatch):
         method = getattr(kind, name)
 
         def counted(self, *arguments):
-            counts["rows"] += rows(*arguments)
+            counts["rows"] += rows(self, *arguments)
             return method(self, *arguments)
 
         monkeypatch.setattr(kind, name, counted)
 
-    count(hr.Prioritized, "draw_from", lambda rings, count, seed: count)
-    count(hr.Prioritized, "masses", lambda shard, rows: len(rows))
-    count(StartIndex, "build", lambda length, cross, tail, head: head - tail)
+    count(hr.Prioritized, "draw_from", lambda _, rings, count, seed: count)
+    count(hr.Prioritized, "masses", lambda _, shard, rows: len(rows))
+    count(StartIndex, "build", lambda index, length, cross: index._ring.size)
     return counts
 
 
@@ -104,7 +104,7 @@ async def test_rows_that_start_no_sequence_keep_their_priority_for_other_samples
     async with buffer(EPISODE, sampler=hr.Prioritized(1.0)) as replay:
         await replay.extend(rollout(1, 0, EPISODE, length=EPISODE))
         await _train(replay, 16, 4)
-        assert replay._link.rings[0].starts.length == 16
+        assert Priorities.of(replay._link.rings[0]).starts.length == 16
         for form, last in [({}, 19), ({"sequence_length": 8}, 12), ({"sequence_length": 14}, 6)]:
             drawn = _steps(await replay.sample(1000, **form))
             assert_distributed(drawn, {(0, number): 1 for number in range(5, last + 1)})

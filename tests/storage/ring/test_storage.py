@@ -7,8 +7,16 @@ import pytest
 import torch
 
 import headrace as hr
-from headrace.storage.ring import frames as pools
-from tests.buffers import assert_same, buffer, frames, held, numbered, numbers_in, steps
+from tests.buffers import (
+    assert_same,
+    buffer,
+    fill_memory,
+    frames,
+    held,
+    numbered,
+    numbers_in,
+    steps,
+)
 from tests.buffers import each_ring as each_ring
 
 FORMS = [{}, {"n_step": 3, "gamma": 0.9}, {"sequence_length": 4, "boundary": "pad"}]
@@ -61,18 +69,26 @@ async def test_a_dict_observation_is_compact_key_by_key():
     await assert_like_plain(rows.split(6), 25, frame_stack=4)
 
 
-async def test_a_pool_that_cannot_grow_holds_fewer_rows_and_alters_none(monkeypatch, caplog):
-    monkeypatch.setattr(pools.Frames, "grow", lambda self, shortfall: False)
-    rows = steps(0, 900, length=1)
-    async with buffer(600, compact=True, sampler=hr.Prioritized()) as replay:
-        for some in rows.split(100):
+async def test_a_pool_that_cannot_grow_refuses_the_write_and_loses_no_row(monkeypatch):
+    rows = steps(0, 900, length=1)  # They share no frame, so each needs two.
+    async with buffer(600, compact=True) as replay:
+        await replay.extend(rows[:300])
+        fill_memory(monkeypatch)
+        with pytest.raises(hr.CapacityError, match=r"share too few frames.*Not enough memory"):
+            await replay.extend(rows[300:400])
+        assert_same(await held(replay), rows[:300], but=["index", "policy_version"])
+        monkeypatch.undo()
+        await replay.extend(rows[300:])
+        assert_same(await held(replay), rows[300:], but=["index", "policy_version"])
+
+
+async def test_a_full_pool_reuses_the_frames_of_evicted_rows():
+    async with buffer(2000, frame_stack=4) as replay:
+        sizes = []
+        for some in frames(10_000, length=500).split(250):
             await replay.extend(some)
-        with pytest.raises(hr.CapacityError, match="share too few frames"):
-            await replay.extend(rows)
-        size, kept = (await replay.stats()).size, await held(replay)
-    assert 300 < size < 600
-    assert_same(kept, rows[-size:], but=["index", "priority_weight", "policy_version"])
-    assert "fewer rows than its capacity" in caplog.text
+            sizes.append((await replay.stats()).nbytes)
+    assert len(set(sizes)) == 1
 
 
 @pytest.mark.parametrize(
