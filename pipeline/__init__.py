@@ -133,13 +133,17 @@ _MODULES = {
         "PipelineStats",
         "Times",
     ),
-    "storage.sample.fifo": ("Fifo",),
     "storage.sample.future": ("Future",),
     "storage.sample.hindsight": ("Hindsight",),
-    "storage.sample.recent": ("Recent",),
-    "storage.sample.rings": ("ShardView",),
-    "storage.sample.sampler": ("Sampler",),
-    "storage.sample.samplers": ("Prioritized", "Uniform", "WithoutReplacement"),
+    "storage.sample.samplers": (
+        "Fifo",
+        "Prioritized",
+        "Recent",
+        "Sampler",
+        "ShardView",
+        "Uniform",
+        "WithoutReplacement",
+    ),
 }
 
 _DOCKER = "in the Docker image that its Dockerfile builds"
