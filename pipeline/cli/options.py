@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from headrace import OptionError
 
@@ -46,7 +46,7 @@ class BufferOptions:
 
 
 @dataclass(frozen=True)
-class PipelineOptions(BufferOptions):
+class PipelineOptions:
     """What `run` and `serve` share."""
 
     config: Text | None = None
@@ -93,7 +93,7 @@ class PipelineOptions(BufferOptions):
 
 
 @dataclass(frozen=True)
-class RunOptions(PipelineOptions):
+class RunOptions(BufferOptions, PipelineOptions):
     """Train an agent. The learner's settings, such as --learning-rate, are flags too."""
 
     learner: Text | None = None
@@ -123,7 +123,7 @@ class RunOptions(PipelineOptions):
 
 
 @dataclass(frozen=True)
-class ServeOptions(PipelineOptions):
+class ServeOptions(BufferOptions, PipelineOptions):
     """Collect into a named buffer, for learners in other programs."""
 
     policy: Text | None = None
@@ -155,7 +155,7 @@ class ServeOptions(PipelineOptions):
 class EvalOptions:
     """Score a run's best policy."""
 
-    run_dir: Positional[str]
+    run_dir: Positional[Annotated[str, arg(metavar="RUN_DIR")]]
     """The folder of a `headrace run`."""
     episodes: Episodes = 20
     """Episodes to play."""
@@ -173,7 +173,7 @@ class EvalOptions:
 
 @dataclass(frozen=True)
 class _AttachOptions:
-    name: Positional[str]
+    name: Positional[Annotated[str, arg(metavar="NAME")]]
     """The --name of a running pipeline."""
     address: Text | None = None
     """Its Ray cluster, if that is not the local one."""
@@ -193,7 +193,7 @@ class StatusOptions(_AttachOptions):
 class ScaleOptions(_AttachOptions):
     """Add collectors to a running pipeline, or retire some."""
 
-    num_collectors: Positional[Count]
+    num_collectors: Positional[Annotated[Count, arg(metavar="N")]]
     """How many collectors it should have."""
 
 
