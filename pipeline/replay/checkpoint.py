@@ -22,9 +22,10 @@ from headrace.storage import checks
 from headrace.storage.checkpoint import snapshot
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter, Entry
 from headrace.storage.checkpoint.extra import Packed
-from headrace.storage.checkpoint.restore import Restoration
-from headrace.storage.errors import OptionError, SchemaError
+from headrace.storage.checkpoint.restore import Restoration, check_growth
+from headrace.storage.errors import CapacityError, DiskError, OptionError, SchemaError
 from headrace.storage.ids import as_array
+from headrace.storage.ring.column import Chunk
 from headrace.storage.ring.pins import Pins
 from headrace.storage.ring.priorities import Priorities
 from headrace.storage.ring.ring import Ring
@@ -136,6 +137,10 @@ async def plan_restore(client: Client, archive: Archive) -> Restoration:
             raise SchemaError(
                 f"The checkpoint {archive.name} has another schema than the buffer: {error}"
             ) from None
+    if plan.pooled_bytes and client.size():
+        each = plan.pooled_bytes // client.config.spec.shards
+        shares = {shard: each * len(node.shards) for node in client.nodes for shard in node.shards}
+        await client.on_rings(check_growth, shares)
     writers = min(int(plan.saved["streams"]), checks.MAX_WRITERS)
     await client.add(state.WRITERS, max(0, writers - await client.add(state.WRITERS, 0)))
     return plan
@@ -150,9 +155,13 @@ async def restore(client: Client, plan: Restoration) -> None:
         )
         await client.add(state.CLEARS, 1)
         writes = plan.writes()
-        while (some := await in_thread(next, writes, None)) is not None:
-            deadline = Deadline("restore()")
-            await client.retry(partial(writer.store, some, deadline), deadline, client.check_open)
+        try:
+            while (some := await in_thread(next, writes, None)) is not None:
+                store = partial(writer.store, some, deadline := Deadline("restore()"))
+                await client.retry(store, deadline, client.check_open)
+        except (CapacityError, DiskError):
+            await client.on_every_ring(Ring.clear, 0)
+            raise
         await client.on_every_ring(_raise_largest, plan.largest_mass)
     await client.sync()
     client.limiter.restart(plan.rows, sampled=int(saved["sampled"]), balance=saved["balance"])
@@ -181,7 +190,7 @@ class _SavePins:
         await self._step(shard, pin())
         return self._pinned[shard]
 
-    async def export(self, shard: int, rows: range | Array) -> snapshot.Chunk:
+    async def export(self, shard: int, rows: range | Array) -> Chunk:
         """Copy pinned rows, which frees them and renews the pin on the rest."""
         copying = self._client.on_rings(snapshot.export, {shard: rows}, lambda: self._over)
         chunk = (await self._step(shard, copying))[shard]

@@ -1,9 +1,11 @@
 """A saved buffer as writes into another, of any capacity, number of shards and kind of storage.
 
-Invariant: making a `Restoration` finds all that is wrong with the checkpoint, and no ring can
-refuse one of its writes. So a restore that raises has changed nothing.
+Invariant: a restore that raises leaves the rows as they were. Making a `Restoration` finds all that
+is wrong with the checkpoint. Then only a lack of memory for frames can refuse one of its writes. So
+a buffer that has rows first calls `check_growth`, and an empty one is emptied again.
 """
 
+import itertools
 import logging
 import math
 from collections.abc import Collection, Iterator
@@ -14,15 +16,16 @@ import numpy as np
 from headrace.storage import bookkeeping
 from headrace.storage.checkpoint import snapshot
 from headrace.storage.checkpoint.archive import Archive
-from headrace.storage.checkpoint.snapshot import Chunk
-from headrace.storage.errors import CapacityError, CheckpointError
+from headrace.storage.errors import CapacityError, CheckpointError, DiskError
 from headrace.storage.ids import RowIds
 from headrace.storage.ring import kernels
+from headrace.storage.ring.column import Chunk, Write
 from headrace.storage.ring.layout import Layout, Spec
-from headrace.storage.ring.ring import Write
+from headrace.storage.ring.ring import Ring
 from headrace.storage.ring.rows import Rows
 from headrace.storage.router import split, spread
 from headrace.storage.schema import PRIORITY, Array, Arrays, Key
+from headrace.storage.shm.memory import size as spell_size
 
 _WRITE_BYTES = 8 << 20
 _COUNTERS = dict.fromkeys(("inserted", "sampled", "streams", "balance", "next_key"), 2**62) | {
@@ -47,6 +50,7 @@ class Restoration:
         saved: The buffer's part of the manifest.
         schema: What the new buffer stores of the saved keys. Empty if nothing was ever written.
         rows: How many rows it gets.
+        pooled_bytes: The most memory that their frames can take.
     """
 
     def __init__(self, archive: Archive, spec: Spec, store_keys: Collection[Key] | None) -> None:
@@ -59,7 +63,9 @@ class Restoration:
             self.schema = self._saved_schema and bookkeeping.storable(
                 self._saved_schema, spec.alpha, store_keys
             )
-            self._rows_a_write = self._most_rows() if self.schema else 1
+            layout = Layout(spec, self.schema) if self.schema else None
+            self._rows_a_write = max(1, _WRITE_BYTES // max(layout.row_bytes, 64)) if layout else 1
+            self.pooled_bytes = self._pooled_bytes(layout) if layout else 0
             self._plan()
 
     def _check(self) -> None:
@@ -82,11 +88,17 @@ class Restoration:
                 if self._spec.alpha is not None and PRIORITY in self._saved_schema:
                     self._stored_priorities(entry)
 
-    def _most_rows(self) -> int:
-        """The rows of one write. Even if they share no frame, the pools have room for them."""
-        layout = Layout(self._spec, self.schema)
-        fitting = [frames.initial // (2 * frames.stack) for frames in layout.frames.values()]
-        return max(1, min([_WRITE_BYTES // max(layout.row_bytes, 64), *fitting]))
+    def _pooled_bytes(self, layout: Layout) -> int:
+        """Frames that were saved shared will be shared again. Any others may all be distinct."""
+        total, keys = 0, list(self._saved_schema)
+        for entry in itertools.chain(*self.saved["shards"]):
+            for key, frames in layout.frames.items():
+                saved = entry["frames"].get(str(keys.index(key)))
+                if saved and saved[0]["shape"][1] == frames.frame.nbytes:
+                    total += math.prod(saved[0]["shape"])
+                else:
+                    total += entry["links"]["shape"][0] * 2 * self.schema[key].nbytes
+        return total
 
     def _plan(self) -> None:
         """Give each saved row a chain, and a shard or -1."""
@@ -195,6 +207,18 @@ class Restoration:
                 _expand(chunk, rows, arrays, targets)
             data = bookkeeping.Prepared(Rows.of(arrays, self.schema), flags, masses=masses)
             yield split(data, shards[some], chains[some], self._last)
+
+
+def check_growth(ring: Ring, nbytes: int) -> None:
+    """Refuse a restore for which the pools on this ring's machine might not grow to `nbytes`."""
+    try:
+        for column in ring.columns:
+            column.check_room(nbytes)
+    except (CapacityError, DiskError) as error:
+        raise type(error)(
+            f"The checkpoint's rows may need up to {spell_size(nbytes)} here, so they could fail "
+            f"to fit after the present rows are dropped. To try anyway, call clear() first. {error}"
+        ) from None
 
 
 def _expand(chunk: Chunk, rows: Array, arrays: Arrays, targets: Array) -> None:

@@ -14,7 +14,7 @@ from headrace.storage.columns.gather import Gathers
 from headrace.storage.errors import CheckpointError
 from headrace.storage.ids import as_array
 from headrace.storage.ring import kernels
-from headrace.storage.ring.column import Chunk as Chunk
+from headrace.storage.ring.column import Chunk
 from headrace.storage.ring.layout import Layout
 from headrace.storage.ring.pins import Pins
 from headrace.storage.ring.priorities import Priorities

@@ -82,6 +82,12 @@ class FrameColumn(Column):
         )
         return FramePlan(new, codes, fresh[:count], self.pool.find(count, tail, codes[codes >= 0]))
 
+    def check_room(self, nbytes: int) -> None:
+        if (more := nbytes - self.pool.reserved * self.layout.frame.nbytes) > 0:
+            if self._data is None:
+                raise CapacityError("Memory on a GPU can't grow.")
+            self._data.check_room(more)
+
     def write(self, write: Write, plan: FramePlan, first: int, slots: Array) -> None:
         codes, is_new = plan.codes, plan.codes < 0
         self.write_frames(plan.new, plan.fresh, plan.blocks)

@@ -56,7 +56,7 @@ class Chunk:
 
 
 class Column(ABC):
-    """Stores some of one ring's keys. Every method but `save` runs under the ring's lock.
+    """Stores some of one ring's keys. Whatever changes it runs under the ring's lock.
 
     A write calls `check` on every column, evicts, and then calls `write` on every column. Readers
     bypass columns: a `Gather` copies from all of a machine's rings at once.
@@ -75,6 +75,9 @@ class Column(ABC):
             tail: The oldest serial that it will hold afterwards.
         """
         return None
+
+    def check_room(self, nbytes: int) -> None:  # noqa: B027
+        """If it is a column that grows, raise unless it could grow to `nbytes`."""
 
     @abstractmethod
     def write(self, write: Write, plan: Any, first: int, slots: Array) -> None:

@@ -122,12 +122,19 @@ class Segment:
     def array(self, offset: int, shape: tuple[int, ...], dtype: Any) -> Array:
         return np.ndarray(shape, dtype, self.bytes, offset)
 
+    @property
+    def _folder(self) -> str | None:
+        if not self.handle.on_disk:
+            return None
+        return os.path.dirname(os.readlink(f"/proc/self/fd/{self._descriptor}"))
+
+    def check_room(self, nbytes: int) -> None:
+        """Raise unless so many more bytes could be reserved."""
+        check_room(nbytes, self._folder)
+
     def reserve(self, offset: int, nbytes: int) -> None:
         """Back a range with real pages or blocks, so that touching it can't raise SIGBUS."""
-        folder = None
-        if self.handle.on_disk:
-            folder = os.path.dirname(os.readlink(f"/proc/self/fd/{self._descriptor}"))
-        check_room(nbytes, folder)
+        check_room(nbytes, folder := self._folder)
         try:
             if nbytes:
                 if folder is None:

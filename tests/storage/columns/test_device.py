@@ -112,8 +112,9 @@ def test_where_pinning_fails_the_host_gathers_unless_pinning_was_demanded(monkey
     ring.write(counting(5, 6))
     assert draw(ring, 2, device=Gpu()).leaves[SEEN].tolist() == [5, 5]
     assert "staging buffer" in caplog.text
+    (ring := new_ring(8, pin_memory=True)).write(counting(5, 6))
     with pytest.raises(DeviceError):
-        draw(new_ring(8, pin_memory=True), 2, device=Gpu())
+        draw(ring, 2, device=Gpu())
 
 
 def test_a_gather_of_nothing_but_padding_gives_zeros(ring):

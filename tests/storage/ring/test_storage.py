@@ -75,11 +75,31 @@ async def test_a_pool_that_cannot_grow_refuses_the_write_and_loses_no_row(monkey
         await replay.extend(rows[:300])
         fill_memory(monkeypatch)
         with pytest.raises(hr.CapacityError, match=r"share too few frames.*Not enough memory"):
-            await replay.extend(rows[300:400])
+            await replay.extend(rows[300:450])
         assert_same(await held(replay), rows[:300], but=["index", "policy_version"])
         monkeypatch.undo()
         await replay.extend(rows[300:])
         assert_same(await held(replay), rows[300:], but=["index", "policy_version"])
+
+
+@pytest.mark.parametrize("held_before", [0, 5])
+async def test_a_restore_that_has_no_room_for_its_frames_leaves_the_rows(
+    held_before, tmp_path, monkeypatch
+):
+    rows = steps(0, 600, length=1)
+    async with buffer(600) as plain, buffer(600, compact=True) as replay:
+        await plain.extend(rows)
+        await plain.save(tmp_path / "saved")
+        await replay.extend(rows[:5])
+        if not held_before:
+            await replay.clear()
+        fill_memory(monkeypatch)
+        with pytest.raises(hr.CapacityError, match="Not enough memory"):
+            await replay.restore(tmp_path / "saved")
+        assert (await replay.stats()).size == held_before
+        monkeypatch.undo()
+        await replay.restore(tmp_path / "saved")
+        assert (await replay.stats()).size == 600
 
 
 async def test_a_full_pool_reuses_the_frames_of_evicted_rows():
