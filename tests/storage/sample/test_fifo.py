@@ -126,8 +126,7 @@ async def test_a_learner_that_stands_still_loses_nothing_or_is_told(monkeypatch,
     def transform(batch):
         if later := stalls and stalls.pop():
             monkeypatch.setattr(claims, "_now", lambda: later)
-            with (ring := replay._link.rings[0]).locked():
-                ring.settle()  # As a writer does.
+            replay._link.table.settle(-1, False)  # Any claim that has expired ends with it.
             raise ZeroDivisionError
         return batch
 
@@ -155,7 +154,8 @@ async def test_an_abandoned_episode_holds_up_no_writer_while_other_sequences_kee
         await replay.sample(1, **window)
         with pytest.raises(hr.StallError):
             await replay.extend(steps(20, 24), timeout=0)
-        replay._link.rings[0].claims._words[claims._WANTED_UNTIL] += 10**4  # It goes on waiting.
+        words = claims.Queue.of(replay._link.rings[0])._words
+        words[claims._WANTED_UNTIL] += 10**4  # The writer goes on waiting.
         assert (await replay.sample(1, **window))[MASK].tolist() == [[True, True, False, False]]
         await replay.extend(steps(20, 24), timeout=0)
 

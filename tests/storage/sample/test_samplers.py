@@ -105,7 +105,7 @@ async def test_an_update_takes_columns_and_the_last_of_a_repeated_index():
         index = (await held(replay))["index"][[1, 1]]
         await replay.update_priority(index[:, None], torch.tensor([[9.0], [2.0]]).requires_grad_())
         assert await weights_in(replay) == {0: 1.0, 1: 0.5}
-        with pytest.raises(hr.SchemaError, match=r"\[2\] and \[3\]"):
+        with pytest.raises(hr.SchemaError, match=r"\[3\] and index is \[2\]"):
             await replay.update_priority(index, torch.ones(3))
 
 
