@@ -1,6 +1,6 @@
 """Soft actor-critic that takes half of each batch from a dataset, after RLPD (Ball et al., 2023).
 
-    pip install 'headrace[datasets]' torchrl
+    pip install '.[datasets]' torchrl
     python examples/rlpd.py
     python examples/rlpd.py --dataset PATH    # a dataset of Pendulum that you have
 

@@ -320,8 +320,10 @@ class ReplayCalls(ABC):
         self,
         path: str | os.PathLike[str],
         *,
-        keys: Mapping[str, str | tuple[str, ...]] | None = None,
+        keys: Mapping[str, str | tuple[str, ...] | None] | None = None,
         max_episode_steps: int | None = None,
+        evict: bool = False,
+        allow_nan: bool = False,
     ) -> int:
         """Add a dataset's episodes, as rows like collected ones. Returns how many rows it had.
 
@@ -330,7 +332,11 @@ class ReplayCalls(ABC):
         Args:
             path: A Minari dataset, HDF5 or npz with D4RL's names, or the imitation library's npz.
             keys: The key for each array that has another name, or isn't loaded by default.
-            max_episode_steps: The env's time limit, for a file that doesn't mark its timeouts.
+                None leaves an array out.
+            max_episode_steps: The env's time limit. It tells timeouts from terminations where the
+                file doesn't, and a longer episode is refused.
+            evict: Lets the oldest rows go if there is no room. Otherwise that is refused.
+            allow_nan: Stores NaN and infinite values, which are otherwise refused.
 
         Raises:
             DatasetError: The file is missing, damaged or ambiguous. Nothing was written.
@@ -338,7 +344,7 @@ class ReplayCalls(ABC):
         """
         file = checks.path("path", path)
         client = await self._replay("load")[0].ready()
-        return await load(client, file, keys, max_episode_steps)
+        return await load(client, file, keys, max_episode_steps, evict, allow_nan)
 
     async def export(self, path: str | os.PathLike[str], *, env: Any = None) -> int:
         """Write the episodes as a Minari dataset, while writers go on. Returns how many rows.

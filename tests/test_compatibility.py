@@ -24,6 +24,12 @@ RELEASE = Path(__file__).with_name("release")
 # words of that step in the changelog.
 UPGRADES = [
     (
+        "docs/how-to/datasets.md",
+        '"mine.npz", keys=keys',
+        '"mine.npz", keys=keys, max_episode_steps=50',
+        "Pass `max_episode_steps=`",
+    ),
+    (
         "docs/how-to/train-from-the-shell.md",
         "import make_learner",
         "import DQN",

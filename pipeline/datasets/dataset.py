@@ -1,73 +1,196 @@
-"""What every format gives: its steps in order, a chunk at a time."""
+"""The description of a dataset: which array is which key, and where its episodes end.
 
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+A DatasetError that is raised while reading holds the end of a sentence, which `load` completes.
+"""
 
-import numpy as np
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 
-from headrace.datasets.columns import Column
-from headrace.datasets.files import Saved
-from headrace.storage.errors import DatasetError
-from headrace.storage.schema import OBSERVATION, Array, Arrays, Key, Schema, under
+from headrace.datasets.files import SavedArray
+from headrace.storage.errors import DatasetError, key_name
+from headrace.storage.schema import (
+    ACTION,
+    DONE,
+    IS_INIT,
+    OBSERVATION,
+    REWARD,
+    TERMINATED,
+    TRAJ_IDS,
+    TRUNCATED,
+    Field,
+    Key,
+    Schema,
+    check_keys,
+    under,
+)
 
-_CHUNK_BYTES, _CHUNK_ROWS = 8 << 20, 1 << 16
+NEXT_OBSERVATION: Key = ("next", *OBSERVATION)
+USUAL_NAMES = {
+    "observations": OBSERVATION,
+    "next_observations": NEXT_OBSERVATION,
+    "actions": ACTION,
+    "rewards": REWARD,
+    "terminals": TERMINATED,
+    "terminations": TERMINATED,
+    "timeouts": TRUNCATED,
+    "truncations": TRUNCATED,
+}
+EPISODE_KEYS = (TERMINATED, TRUNCATED, DONE, IS_INIT, TRAJ_IDS)
+LIMIT_ADVICE = (
+    "max_episode_steps=: the env's limit, or if it had none, any number above the longest episode."
+)
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How to read a dataset.
+class LoadOptions:
+    """What the caller of `load` said, and what the buffer stores.
 
     Attributes:
-        renamed: The keys of arrays that have other names than the usual ones.
+        keys: The key for an array or a group, by its name. None leaves it unread.
         stored: The buffer's schema, which is empty before its first write.
     """
 
-    renamed: Mapping[str, Key]
+    keys: Mapping[str, Key | None]
     max_episode_steps: int | None
     stored: Schema
+    allow_nan: bool = False
 
 
-class Dataset(ABC):
-    """An open dataset. Every call blocks, and raises DatasetError with the end of a sentence.
+@dataclass(frozen=True)
+class Span:
+    """Arrays of consecutive steps: one episode, or all of a file that has its episodes end to end.
 
     Attributes:
-        steps: How many it has.
-        columns: What it reads for each key.
-        advice: A warning, if what was read may not be what its user expects.
+        prefix: Goes before an array's name in messages, as in `"episode_3/"`.
+        has_start: Its first step is the first of an episode.
+        has_end: Its last step is the last of one.
     """
 
+    arrays: Mapping[str, SavedArray]
+    prefix: str = ""
+    has_start: bool = True
+    has_end: bool = True
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """An open dataset.
+
+    Attributes:
+        arrays: All of the first span's, read or not.
+        names: The array that each key is read from.
+        spans: Opens them in order, each time that it is called.
+        episodic: Each span is one episode. Otherwise arrays of `EPISODE_KEYS` mark the ends.
+        one_more: The arrays that have a row for the reset, and then one after each step.
+        declared: The shapes and types that its metadata states, by the arrays' names.
+    """
+
+    format: str
     steps: int
-    columns: dict[Key, Column]
-    advice: str | None = None
+    arrays: Mapping[str, SavedArray]
+    names: Mapping[Key, str]
+    spans: Callable[[], Iterable[Span]]
+    episodic: bool = True
+    one_more: Collection[str] = ()
+    declared: Mapping[str, Field] = field(default_factory=dict)
 
-    @abstractmethod
-    def chunks(self, rows: int) -> Iterator[Arrays]:
-        """All steps, about `rows` at a time. Each episode's last is terminated or truncated."""
+    @property
+    def marks_all_ends(self) -> bool:
+        """Whether it says where each episode ends, at a time limit too."""
+        keys = self.names.keys()
+        return (
+            self.episodic
+            or bool(keys & {TRUNCATED, IS_INIT, TRAJ_IDS})
+            or keys >= {DONE, TERMINATED}
+        )
+
+    @property
+    def saves_next(self) -> bool:
+        """Whether it has arrays of next observations."""
+        return any(under(key, NEXT_OBSERVATION) for key in self.names)
+
+    @property
+    def lacks_finals(self) -> bool:
+        """Whether it has no observation after an episode's last step."""
+        observed = (name for key, name in self.names.items() if under(key, OBSERVATION))
+        return not self.saves_next and not any(name in self.one_more for name in observed)
+
+    def unread(self) -> list[str]:
+        return sorted(self.arrays.keys() - set(self.names.values()))
+
+    def summary(self, max_episode_steps: int | None) -> str:
+        """The description in one line."""
+        read = [f"{name!r} as {key_name(key)}" for key, name in self.names.items()]
+        ends = [repr(self.names[key]) for key in EPISODE_KEYS if key in self.names]
+        if self.episodic:
+            ends = ["the ends of the saved episodes"]
+        elif not self.marks_all_ends:
+            ends += ["breaks in the observations"] if self.saves_next else []
+            ends += [f"{max_episode_steps:,} steps"] if max_episode_steps else []
+        parts = [self.format, ", ".join(read), f"episodes end at {' and '.join(ends)}"]
+        if self.lacks_finals:
+            parts.append("next observations are the following rows'")
+        if unread := self.unread():
+            parts.append(f"unread: {listing(unread)}")
+        return "; ".join(parts)
 
 
-def chunk_rows(row_bytes: int) -> int:
-    """Few enough for bounded memory, and enough that a chunk's fixed costs don't count."""
-    return max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // max(row_bytes, 1)))
+def choose_arrays(
+    arrays: Collection[str], usual: Mapping[str, Key], keys: Mapping[str, Key | None]
+) -> dict[Key, str]:
+    """The name of each key's array, by a format's `usual` names and the caller's `keys`.
+
+    A group's name stands for all that is in it, and the longest name that fits wins.
+    """
+    for name in keys:
+        if not any(is_within(other, name) for other in arrays):
+            raise DatasetError(
+                f"keys names {name!r}, which isn't among its arrays: {listing(arrays)}. keys maps "
+                "names in the file to keys of a row, as in keys={'obs': 'observation'}."
+            )
+    wanted = {name: key for name, key in usual.items() if key not in keys.values()} | dict(keys)
+    chosen: dict[Key, str] = {}
+    for name in arrays:
+        group = max((group for group in wanted if is_within(name, group)), key=len, default="")
+        if (root := wanted.get(group)) is None:
+            continue
+        key = root + nested_key(name.removeprefix(group))
+        if key in chosen:
+            raise DatasetError(
+                f"both {chosen[key]!r} and {name!r} would be {key_name(key)}. Choose with keys=."
+            )
+        chosen[key] = name
+    check_keys(chosen)
+    for root in (OBSERVATION, ACTION):
+        if not any(under(key, root) for key in chosen):
+            expected = next((name for name, key in usual.items() if under(key, root)), root[0])
+            raise DatasetError(
+                f"it has no {expected!r}. Its arrays are {listing(arrays)}. If one of them is "
+                f"that, say so with keys={{'its name': {key_name(root)}}}."
+            )
+    return chosen
 
 
-def is_observation(key: Key) -> bool:
-    return under(key, OBSERVATION)
+def check_outcomes_are_known(names: Mapping[Key, str], options: LoadOptions) -> None:
+    """Refuse rewards whose episodes may have ended in either way, as a learner needs to know."""
+    marks = [names[key] for key in (DONE, IS_INIT, TRAJ_IDS) if key in names]
+    known = options.max_episode_steps or names.keys() & {TERMINATED, TRUNCATED}
+    if marks and REWARD in names and not known:
+        raise DatasetError(
+            f"{marks[0]!r} shows where episodes end, but not whether they terminated or met a "
+            f"time limit. Give an array the key {key_name(TERMINATED)}, or pass {LIMIT_ADVICE}"
+        )
 
 
-def check_length(name: str, saved: Saved, length: int, why: str) -> None:
-    if saved.shape[0] != length:
-        raise DatasetError(f"{name!r} has {saved.shape[0]:,} rows, but needs {length:,}: {why}.")
+def is_within(name: str, group: str) -> bool:
+    return name == group or name.startswith(group + "/")
 
 
-def jumps(following: Array, seen: Array) -> Array:
-    """The rows where a next observation isn't the observation of the step after it."""
-    if not seen.size:
-        return np.empty(0, np.int64)
-    # As the widest integers that fit a row: it is quicker, and NaN equals itself.
-    word = f"u{math.gcd(seen[0].nbytes, 8)}"
-    one, other = (np.ascontiguousarray(a).reshape(len(a), -1).view(word) for a in (following, seen))
-    if one.shape[1] > 64:
-        return np.flatnonzero((one != other).any(1))
-    return np.flatnonzero(one != other) // one.shape[1]
+def nested_key(path: str) -> Key:
+    """The levels of a path within a group. Minari calls a Tuple's members `_index_0` and so on."""
+    return tuple(level.removeprefix("_index_") for level in path.split("/") if level)
+
+
+def listing(names: Collection[str]) -> str:
+    shown = ", ".join(map(repr, sorted(names)[:30])) or "none"
+    return shown + ", ..." if len(names) > 30 else shown

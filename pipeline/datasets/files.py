@@ -1,19 +1,23 @@
 """The arrays in an npz or HDF5 file, by name, each of which can be read a few rows at a time."""
 
-import contextlib
 import math
 import zipfile
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
 from typing import IO, Any, Protocol
 
 import numpy as np
 
-from headrace.datasets.extra import require
+from headrace.storage.errors import DatasetError
+from headrace.storage.extras import require
 from headrace.storage.schema import Array
 
+_METADATA_CACHE = 1 << 20
 
-class Saved(Protocol):
-    """An array on disk. Reading is quick if each slice starts in or after the last one's end."""
+
+class SavedArray(Protocol):
+    """An array on disk. Reading is quick if each slice starts where the last one ended."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -24,7 +28,16 @@ class Saved(Protocol):
     def __getitem__(self, rows: slice, /) -> Array: ...
 
 
-class Npy:
+def npz_arrays(path: Path, stack: ExitStack) -> dict[str, SavedArray]:
+    archive = stack.enter_context(zipfile.ZipFile(path))
+    return {
+        name.removesuffix(".npy"): _NpyArray(stack.enter_context(archive.open(name)))
+        for name in archive.namelist()
+        if name.endswith(".npy")
+    }
+
+
+class _NpyArray:
     """A member of an npz file. Only its bytes are read, so nothing is ever unpickled."""
 
     def __init__(self, stream: IO[bytes]) -> None:
@@ -33,21 +46,15 @@ class Npy:
         header = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(stream)
         self.shape, self._by_column, self.dtype = header
         self._stream, self._offset = stream, stream.tell()
-        self._kept, self._kept_from = np.empty((0, *self.shape[1:]), self.dtype), 0
+        self._whole: Array | None = None
 
     def __getitem__(self, rows: slice) -> Array:
         start, stop, _ = rows.indices(self.shape[0])
-        if self._by_column:  # Its rows don't lie side by side, so it is read whole.
-            if not len(self._kept):
-                self._kept = self._read(0, self.shape[0]).reshape(self.shape, order="F")
-            return self._kept[start:stop]
-        # The last row is kept, as a step back in a compressed stream starts it over.
-        again = len(self._kept) if start == self._kept_from and stop > start else 0
-        array = self._read(start + again, stop).reshape(stop - start - again, *self.shape[1:])
-        if again:
-            array = np.concatenate([self._kept, array])
-        self._kept, self._kept_from = array[-1:].copy(), stop - 1
-        return array
+        if not self._by_column:
+            return self._read(start, stop).reshape(stop - start, *self.shape[1:])
+        if self._whole is None:  # Its rows don't lie side by side.
+            self._whole = self._read(0, self.shape[0]).reshape(self.shape, order="F")
+        return self._whole[start:stop]
 
     def _read(self, start: int, stop: int) -> Array:
         width = math.prod(self.shape[1:])
@@ -56,51 +63,86 @@ class Npy:
         return np.frombuffer(self._stream.read(count * self.dtype.itemsize), self.dtype, count)
 
 
-def npz_arrays(path: str, stack: contextlib.ExitStack) -> dict[str, Saved]:
-    archive = stack.enter_context(zipfile.ZipFile(path))
-    return {
-        name.removesuffix(".npy"): Npy(stack.enter_context(archive.open(name)))
-        for name in archive.namelist()
-        if name.endswith(".npy")
-    }
+def import_h5py() -> Any:
+    return require("h5py", "datasets", "An HDF5 dataset")
 
 
-def open_hdf5(path: str, stack: contextlib.ExitStack) -> Any:
-    return stack.enter_context(require("h5py").File(path, "r"))
+def open_hdf5(path: Path, stack: ExitStack, mode: str = "r") -> Any:
+    file = stack.enter_context(import_h5py().File(path, mode, rdcc_nbytes=0))
+    # With a group for each episode, the default cache of metadata grows to hundreds of MB.
+    cache = file.id.get_mdc_config()
+    cache.set_initial_size = True
+    cache.initial_size = cache.min_size = cache.max_size = _METADATA_CACHE
+    file.id.set_mdc_config(cache)
+    return file
 
 
-def hdf5_arrays(group: Mapping[str, Any]) -> dict[str, Saved]:
-    """Those in groups have names like `"infos/qpos"`."""
+class Hdf5Arrays(Mapping[str, SavedArray]):
+    """The arrays in a group of an open file. Nested ones have names like `"infos/qpos"`.
 
-    def walk(group: Mapping[str, Any], prefix: str, above: list[Any]) -> Iterator[tuple[str, Any]]:
-        for name, member in group.items():
-            if hasattr(member, "shape"):
-                yield prefix + name, member
-            elif isinstance(member, Mapping) and member not in above:  # A link may lead back.
-                yield from walk(member, f"{prefix}{name}/", [*above, member])
+    They are opened through h5py's low-level calls, as its usual ones cost more than a short read.
+    """
 
-    return dict(walk(group, "", [group]))
+    def __init__(self, file: Any, group: str = "/") -> None:
+        self._h5py = import_h5py()
+        self._group = self._h5py.h5g.open(file.id, group.encode())
+
+    def __getitem__(self, name: str) -> SavedArray:
+        return _Hdf5Array(self._h5py, self._group, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return self._names("", [self._h5py.Group(self._group)])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def _names(self, prefix: str, groups: list[Any]) -> Iterator[str]:
+        for name, member in groups[-1].items():
+            if isinstance(member, self._h5py.Dataset):
+                yield prefix + name
+            elif isinstance(member, Mapping) and member not in groups:  # A link may lead back.
+                yield from self._names(f"{prefix}{name}/", [*groups, member])
 
 
-class QuickGroup:
-    """Opens arrays through h5py's low-level calls, as its usual ones cost more than short reads."""
-
-    def __init__(self, file: Any, name: str) -> None:
-        self._h5py = require("h5py")
-        self._group = self._h5py.h5g.open(file.id, name.encode())
-
-    def array(self, name: str) -> Saved:
-        return _QuickArray(self._h5py, self._h5py.h5d.open(self._group, name.encode()))
-
-
-class _QuickArray:
-    def __init__(self, h5py: Any, handle: Any) -> None:
-        self._h5py, self._handle = h5py, handle
-        self.shape, self.dtype = handle.shape, handle.dtype
+class _Hdf5Array:
+    def __init__(self, h5py: Any, group: Any, name: str) -> None:
+        self._h5py, self._group, self._name = h5py, group, name
+        self._handle = h5py.h5d.open(group, name.encode())
+        self.shape, self.dtype = self._handle.shape or (), self._handle.dtype
+        self._dataset: Any = None
 
     def __getitem__(self, rows: slice) -> Array:
-        if rows.indices(self.shape[0])[:2] != (0, self.shape[0]) or self.dtype.hasobject:
-            return np.asarray(self._h5py.Dataset(self._handle)[rows])
-        array = np.empty(self.shape, self.dtype)
-        self._handle.read(self._h5py.h5s.ALL, self._h5py.h5s.ALL, array)
-        return array
+        try:
+            if rows.indices(self.shape[0])[:2] == (0, self.shape[0]) and not self.dtype.hasobject:
+                array = np.empty(self.shape, self.dtype)
+                self._handle.read(self._h5py.h5s.ALL, self._h5py.h5s.ALL, array)
+                return array
+            if self._dataset is None:
+                self._dataset = self._with_cache()
+            return np.asarray(self._dataset[rows])
+        except OSError:
+            self._check_filters()
+            raise
+
+    def _with_cache(self) -> Any:
+        """Reopen it with room for the chunks that one row touches, so each is unpacked once."""
+        dataset = self._h5py.Dataset(self._handle)
+        if not (dataset.chunks and self._handle.get_create_plist().get_nfilters()):
+            return dataset
+        chunks = dataset.chunks
+        count = math.prod(-(-n // size) for n, size in zip(self.shape[1:], chunks[1:], strict=True))
+        access = self._h5py.h5p.create(self._h5py.h5p.DATASET_ACCESS)
+        access.set_chunk_cache(16 * count + 1, count * math.prod(chunks) * self.dtype.itemsize, 1)
+        self._handle.close()  # An array that is still open keeps its cache.
+        self._handle = self._h5py.h5d.open(self._group, self._name.encode(), access)
+        return self._h5py.Dataset(self._handle)
+
+    def _check_filters(self) -> None:
+        properties = self._handle.get_create_plist()
+        for number in range(properties.get_nfilters()):
+            code, *_ = properties.get_filter(number)
+            if not self._h5py.h5z.filter_avail(code):
+                raise DatasetError(
+                    f"{self._name!r} is compressed with HDF5 filter {code}, which h5py lacks. "
+                    "Install hdf5plugin, and import it before the load."
+                )

@@ -1,73 +1,67 @@
-"""The npz of the `imitation` library: episodes end to end, each with one more observation."""
+"""The `imitation` library's npz: episodes end to end, each with one more observation than steps.
 
+Its `terminal` is set at time limits too, so it is read as `done`.
+"""
+
+import itertools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from headrace.datasets import columns
-from headrace.datasets.columns import FLAG, Column
-from headrace.datasets.dataset import Dataset, Reading, check_length, is_observation
-from headrace.datasets.files import Saved
-from headrace.storage.errors import DatasetError
-from headrace.storage.schema import (
-    ACTION,
-    OBSERVATION,
-    REWARD,
-    TERMINATED,
-    TRUNCATED,
-    Array,
-    Arrays,
-    Field,
-    under,
+from headrace.datasets.dataset import (
+    Dataset,
+    LoadOptions,
+    Span,
+    check_outcomes_are_known,
+    choose_arrays,
+    is_within,
 )
+from headrace.datasets.files import SavedArray
+from headrace.storage.errors import DatasetError
+from headrace.storage.schema import ACTION, DONE, OBSERVATION, REWARD, Array
 
 MARKS = {"obs", "acts", "indices", "terminal"}
-_NAMES = {"obs": OBSERVATION, "acts": ACTION, "rews": REWARD}
+_NAMES = {"obs": OBSERVATION, "acts": ACTION, "rews": REWARD, "terminal": DONE}
 
 
-class Imitation(Dataset):
-    def __init__(self, arrays: Mapping[str, Saved], reading: Reading) -> None:
-        names = columns.choose(arrays, _NAMES, reading.renamed)
-        columns.require_keys(names, arrays, OBSERVATION, ACTION)
-        self.columns = {k: Column.of(k, n, arrays[n], reading.stored) for k, n in names.items()}
-        self.steps = next(arrays[name].shape[0] for k, name in names.items() if under(k, ACTION))
-        self._arrays = arrays
-        self._ends = np.append(self._whole("indices", Field((), "int64")), self.steps)
-        lengths = np.diff(self._ends, prepend=0)
-        if self.steps and (lengths < 1).any():
-            raise DatasetError(f"'indices' must rise from above 0 to below {self.steps:,} steps.")
-        for key, name in names.items():
-            if is_observation(key):
-                why = "one for each action, and one more for each episode"
-                check_length(name, arrays[name], self.steps + len(lengths), why)
-            else:
-                check_length(name, arrays[name], self.steps, "one for each action")
-        terminal = self._whole("terminal", FLAG)
-        check_length("terminal", terminal, len(lengths), "one for each episode")
-        # It is set at time limits too, so only an episode that is shorter surely terminated.
-        self._terminated = terminal & (lengths < (reading.max_episode_steps or 0))
+def describe(arrays: Mapping[str, SavedArray], options: LoadOptions) -> Dataset:
+    steps, terminal = arrays["acts"].shape[0], arrays["terminal"][:]
+    bounds = [0, *arrays["indices"][:].astype(np.int64).tolist(), steps]
+    if min(np.diff(bounds)) < 1 or len(terminal) != len(bounds) - 1:
+        raise DatasetError(
+            f"'indices' must rise from above 0 to below {steps:,} steps, with an entry for each "
+            "of 'terminal' but the first."
+        )
+    of_steps = {name: saved for name, saved in arrays.items() if name != "indices"}
+    names = choose_arrays(of_steps, _NAMES, options.keys)
+    if terminal.any():
+        check_outcomes_are_known(names, options)
+    one_more = [name for name in names.values() if is_within(name, "obs")]
+    sliced = [name for name in names.values() if name != "terminal"]
+    for name in sliced:
+        needed = steps + len(terminal) if name in one_more else steps
+        if arrays[name].shape[:1] != (needed,):
+            raise DatasetError(
+                f"{name!r} has the shape {list(arrays[name].shape)}, but needs {needed:,} rows for "
+                f"{steps:,} actions in {len(terminal):,} episodes."
+            )
 
-    def _whole(self, name: str, field: Field) -> Array:
-        saved = self._arrays[name]
-        return Column.of((name,), name, saved, {(name,): field}).convert(saved[:]).ravel()
+    def spans() -> Iterator[Span]:
+        for number, (start, stop) in enumerate(itertools.pairwise(bounds)):
+            episode: dict[str, SavedArray] = {"terminal": np.full(stop - start, terminal[number])}
+            for name in sliced:
+                rows = (start + number, stop + number + 1) if name in one_more else (start, stop)
+                episode[name] = _Slice(arrays[name], *rows)
+            yield Span(episode, f"episode {number}: ")
 
-    def chunks(self, rows: int) -> Iterator[Arrays]:
-        for start in range(0, self.steps, rows):
-            steps = np.arange(start, min(start + rows, self.steps))
-            episodes = self._ends.searchsorted(steps, "right")
-            last, terminated = steps + 1 == self._ends[episodes], self._terminated[episodes]
-            chunk = {
-                TERMINATED: (last & terminated)[:, None],
-                TRUNCATED: (last & ~terminated)[:, None],
-            }
-            places = steps + episodes  # Of the observations.
-            first = int(places[0])
-            for key, column in self.columns.items():
-                saved = self._arrays[column.name]
-                if is_observation(key):
-                    seen = column.convert(saved[first : places[-1] + 2], first)
-                    chunk[key] = seen.take(places - first, 0)
-                    chunk["next", *key] = seen.take(places - first + 1, 0)
-                else:
-                    chunk[key] = column.convert(saved[start : start + rows], start)
-            yield chunk
+    return Dataset("imitation's npz", steps, of_steps, names, spans, one_more=one_more)
+
+
+class _Slice:
+    def __init__(self, saved: SavedArray, start: int, stop: int) -> None:
+        self.shape, self.dtype = (stop - start, *saved.shape[1:]), saved.dtype
+        self._saved, self._start = saved, start
+
+    def __getitem__(self, rows: slice) -> Array:
+        start, stop, _ = rows.indices(self.shape[0])
+        return self._saved[self._start + start : self._start + stop]

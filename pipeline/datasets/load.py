@@ -5,10 +5,11 @@ kept from that reading, and a large one is read again.
 """
 
 import contextlib
-import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+import sys
+import zipfile
+import zlib
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,10 @@ from headrace.actors.replay import state
 from headrace.actors.replay.client import Client
 from headrace.actors.replay.writer import Writer
 from headrace.actors.runtime.deadline import Deadline
-from headrace.datasets import columns
-from headrace.datasets.dataset import Dataset, Reading, chunk_rows, is_observation
-from headrace.datasets.formats import open_dataset
-from headrace.datasets.progress import progress
-from headrace.datasets.worker import Worker
+from headrace.datasets import d4rl, files, imitation, minari
+from headrace.datasets.dataset import USUAL_NAMES, Dataset, LoadOptions
+from headrace.datasets.steps import read_steps
+from headrace.datasets.thread import FileThread, progress
 from headrace.storage import bookkeeping, checks
 from headrace.storage.errors import (
     DatasetError,
@@ -36,106 +36,174 @@ from headrace.storage.ring.rows import Rows
 from headrace.storage.schema import (
     DONE,
     ENDS,
-    IS_INIT,
-    POLICY_VERSION,
     TERMINATED,
     TERMINATES,
     TRAJ_IDS,
-    TRUNCATED,
     Array,
     Arrays,
-    Schema,
+    Key,
+    as_key,
     check_fits,
     schema_of,
 )
 
 _KEPT_BYTES = 64 << 20
 _EPISODE_BITS = 36
-
-_log = logging.getLogger("headrace")
+_FORMATS = (
+    "load() reads a Minari dataset's folder, an HDF5 or npz file with D4RL's names, and the "
+    "imitation library's npz."
+)
 
 
 async def load(
-    client: Client, path: str, keys: Mapping[str, Any] | None, max_episode_steps: int | None
+    client: Client,
+    path: str,
+    keys: Mapping[str, Any] | None,
+    max_episode_steps: int | None,
+    evict: bool,
+    allow_nan: bool,
 ) -> int:
     """Returns the number of rows written."""
-    renamed = {} if keys is None else columns.renames(keys)
+    renamed = {} if keys is None else _checked_keys(keys)
     if max_episode_steps is not None:
         max_episode_steps = checks.whole("max_episode_steps", max_episode_steps)
+    checks.instance("evict", evict, bool, "True or False")
+    checks.instance("allow_nan", allow_nan, bool, "True or False")
+    spec = client.config.spec
+    if evict and spec.queue:
+        raise OptionError("hr.Fifo() evicts no unread row, so load() can't have evict=True.")
     if not os.path.lexists(path):
         raise DatasetNotFoundError(f"There is no dataset at {path!r}.")
     await client.refresh()
     client.check()
-    reading = Reading(renamed, max_episode_steps, client.directory.schema or {})
-    async with Worker() as worker:
+    options = LoadOptions(renamed, max_episode_steps, client.directory.schema or {}, allow_nan)
+    most_rows = max(1, spec.shard_capacity(0) // 16) if spec.queue else spec.capacity
+    name = repr(Path(path).name)
+    async with FileThread() as thread:
         with _blamed_on(path):
-            dataset = await worker.run(open_dataset, Path(path), reading, worker.stack)
-        read = partial(_chunks, dataset, _chunk_size(dataset, client), path, client)
-        found, name = _Found(), repr(Path(path).name)
-        with progress(f"Checking {name}", dataset.steps) as advance:
-            async for chunk in worker.each(read(check=True)):
-                client.check()
-                found.add(chunk)
-                advance(len(chunk[DONE]))
-        if not found.rows:
-            raise DatasetError(f"Can't load {path!r}: it has no step with a next observation.")
-        if queue := client.config.spec.queue:
-            await _check_queue(client, found)
-        if dataset.advice:
-            _log.warning("%s", dataset.advice)
-        with progress(f"Loading {name}", found.rows) as advance:
-            chunks = iter(found.kept) if found.kept else read(check=False)
-            await _write(client, worker, chunks, advance)
+            dataset = await thread.run(describe, Path(path), options, thread.stack)
+            summary = await thread.run(dataset.summary, max_episode_steps)
+            if not (evict or dataset.lacks_finals):  # Every step is a row, so this is known now.
+                await _check_room(client, dataset.steps, 0)
+            survey = _Survey(client)
+            with progress(f"Checking {name}", dataset.steps) as advance:
+                chunks = read_steps(dataset, options, most_rows)
+                async for count in thread.each(map(survey.add, chunks)):
+                    client.check()
+                    advance(count)
+            if not survey.rows:
+                raise DatasetError("it has no step with a next observation.")
+        if not evict:
+            await _check_room(client, survey.rows, survey.longest_episode)
+        counts = f"{survey.rows:,} rows in {survey.episodes:,} episodes"
+        print(f"Loading {counts} from {name}: {summary}.", file=sys.stderr)
+        with progress(f"Loading {name}", survey.rows) as advance:
+            chunks = iter(survey.kept) if survey.kept else read_steps(dataset, options, most_rows)
+            await _write(client, thread.each(chunks), advance)
     await client.sync()
-    if (held := client.size()) < found.rows and not queue:
-        _log.warning(
-            "%s",
-            f"The buffer holds only {held:,} of the dataset's {found.rows:,} rows. To keep all, "
-            "make its capacity that, plus the longest episode for each shard but one.",
+    return survey.rows
+
+
+def describe(path: Path, options: LoadOptions, stack: contextlib.ExitStack) -> Dataset:
+    """Open a dataset by what it holds, whatever it is called. Closing `stack` closes its files."""
+    if path.is_dir():
+        for folder in (path / "data", path):
+            if (folder / minari.METADATA).is_file() or (folder / minari.MAIN_FILE).is_file():
+                return minari.describe(folder / minari.MAIN_FILE, options, stack)
+        raise DatasetError(f"it is a folder with no data/{minari.METADATA}. {_FORMATS}")
+    if not path.is_file():
+        raise DatasetError(f"it is a pipe, a device or a broken link. {_FORMATS}")
+    with path.open("rb") as stream:
+        magic = stream.read(2)
+    if magic == b"PK":
+        arrays = files.npz_arrays(path, stack)
+        return (imitation if arrays.keys() >= imitation.MARKS else d4rl).describe(arrays, options)
+    if not magic or magic.startswith(b"\x80"):
+        raise DatasetError(
+            f"it is {'a pickle, which is never read' if magic else 'empty'}. {_FORMATS}"
         )
-    return found.rows
+    if not files.import_h5py().is_hdf5(path):
+        raise DatasetError(f"it is neither HDF5 nor npz. {_FORMATS}")
+    file = files.open_hdf5(path, stack)
+    if "episode_0" in file:
+        return minari.describe(path, options, stack)
+    return d4rl.describe(dict(files.Hdf5Arrays(file)), options)
 
 
-class _Found:
-    """What the first reading found. `kept` has its chunks, unless they are too large."""
-
-    def __init__(self) -> None:
-        self.kept: list[Arrays] = []
-        self.rows = self.longest_episode = self._nbytes = 0
-        self._last_end = -1
-
-    def add(self, chunk: Arrays) -> None:
-        ends = np.append(self._last_end, self.rows + np.flatnonzero(chunk[DONE]))
-        self.longest_episode = int(np.diff(ends).max(initial=self.longest_episode))
-        self.rows, self._last_end = self.rows + len(chunk[DONE]), ends[-1]
-        self._nbytes += sum(array.nbytes for array in chunk.values())
-        self.kept = [*self.kept, chunk] if self._nbytes <= _KEPT_BYTES else []
-
-
-async def _check_queue(client: Client, found: _Found) -> None:
-    await client.sync()
-    spec = client.config.spec
-    needed = found.rows + (spec.shards - 1) * found.longest_episode  # Shards get whole episodes.
-    if needed > (room := spec.capacity - client.size()):
+def _checked_keys(keys: object) -> dict[str, Key | None]:
+    """A usual name, such as `"next_observations"`, may stand for its key."""
+    if not isinstance(keys, Mapping) or not all(isinstance(name, str) for name in keys):
         raise OptionError(
-            f"hr.Fifo() evicts no unread row, so this dataset needs room for {needed:,} rows, and "
-            f"the queue has room for {room:,}. Raise capacity."
+            "keys must map names in the file to keys of a row, as in keys={'obs': 'observation', "
+            f"'r': ('next', 'reward')}}, not {keys!r}."
         )
+    given = {name: None if key is None else as_key("keys", key) for name, key in keys.items()}
+    return {n.strip("/"): key and USUAL_NAMES.get("/".join(key), key) for n, key in given.items()}
 
 
-def _chunk_size(dataset: Dataset, client: Client) -> int:
-    sizes = [c.field.nbytes * (1 + is_observation(key)) for key, c in dataset.columns.items()]
+class _Survey:
+    """The first reading. `kept` has its chunks, unless they are too large."""
+
+    def __init__(self, client: Client) -> None:
+        self.kept: list[Arrays] = []
+        self.rows = self.episodes = self.longest_episode = 0
+        self._client, self._nbytes = client, 0
+        self._episode, self._episode_start = -1, 0
+
+    def add(self, chunk: Arrays) -> int:
+        """Refuse rows that the buffer would. Returns how many there are."""
+        _check_storable(chunk, self._client)
+        episodes = chunk[TRAJ_IDS]
+        starts = self.rows + np.flatnonzero(np.diff(episodes, prepend=self._episode))
+        self.rows, self.episodes = self.rows + len(episodes), self.episodes + len(starts)
+        lengths = np.diff(starts, prepend=self._episode_start, append=self.rows)
+        self.longest_episode = int(lengths.max(initial=self.longest_episode))
+        self._episode, self._episode_start = episodes[-1], self.rows - lengths[-1]
+        self._nbytes += sum(array.nbytes for array in chunk.values())
+        self.kept.append(chunk)
+        if self._nbytes > _KEPT_BYTES:
+            self.kept.clear()
+        return len(episodes)
+
+
+def _check_storable(chunk: Arrays, client: Client) -> None:
+    config, stored = client.config, client.directory.schema
+    options = config.spec.alpha, config.store_keys, stored
+    given = bookkeeping.prepare(_rows(chunk), *options, flags=_flags(chunk)).rows.schema
+    if not stored:
+        return
+    for keys, who, other in (
+        (stored.keys() - given.keys(), "buffer", "dataset"),
+        (given.keys() - stored.keys(), "dataset", "buffer"),
+    ):
+        if keys:
+            raise SchemaError(
+                f"The {who} has {', '.join(sorted(map(key_name, keys)))}, which the {other} lacks. "
+                "Make the buffer with store_keys= for the keys that both have, or load into a "
+                "buffer of its own, and sample both with hr.mix."
+            )
+    check_fits(given, stored)
+
+
+async def _check_room(client: Client, rows: int, longest_episode: int) -> None:
+    await client.sync()
     spec = client.config.spec
-    most = spec.shard_capacity(0) // 16 if spec.queue else spec.capacity  # A batch must fit too.
-    return min(chunk_rows(sum(sizes)), max(most, 1))
+    needed = rows + (spec.shards - 1) * longest_episode  # Shards get whole episodes.
+    if needed > (room := spec.capacity - client.size()):
+        why = ", and its longest episode again for each shard but one" if spec.shards > 1 else ""
+        other = "" if spec.queue else ", or pass evict=True to let the oldest rows go"
+        raise OptionError(
+            f"The dataset needs room for {rows:,} rows{why}, but the buffer has room for "
+            f"{room:,}. Raise capacity by {'at least ' if why else ''}{needed - room:,}{other}."
+        )
 
 
 async def _write(
-    client: Client, worker: Worker, chunks: Iterator[Arrays], advance: Callable[[int], None]
+    client: Client, chunks: AsyncIterator[Arrays], advance: Callable[[int], None]
 ) -> None:
     # Its episodes' ids are negative, and numbered as a collector's are, so they meet no others.
     writer, first_id = Writer(client), -(await client.add(state.WRITERS, 1) << _EPISODE_BITS)
-    async for chunk in worker.each(chunks):
+    async for chunk in chunks:
         rows, deadline = _rows(chunk | {TRAJ_IDS: first_id - chunk[TRAJ_IDS]}), Deadline("load()")
         data = await writer.prepare(rows, deadline, flags=_flags(chunk))
         await writer.write(data, deadline, counted=False)
@@ -152,59 +220,22 @@ def _flags(chunk: Arrays) -> Array:
     return done * ENDS | terminated * TERMINATES
 
 
-def _chunks(
-    dataset: Dataset, size: int, path: str, client: Client, *, check: bool
-) -> Iterator[Arrays]:
-    """The dataset's, with all keys of collected rows. Episodes are numbered from 0."""
-    episode, begins = -1, np.ones((1, 1), bool)
-    with _blamed_on(path):
-        for chunk in dataset.chunks(size):
-            if not len(done := chunk[TERMINATED] | chunk[TRUNCATED]):
-                continue
-            is_init = np.concatenate([begins, done[:-1]])
-            lengths = np.diff(np.flatnonzero(is_init), prepend=0, append=len(done))
-            episodes = np.repeat(episode + np.arange(len(lengths)), lengths)
-            episode, begins = episodes[-1], done[-1:]
-            chunk |= {DONE: done, IS_INIT: is_init, TRAJ_IDS: episodes}
-            chunk.setdefault(POLICY_VERSION, np.broadcast_to(np.int64(-1), len(done)))
-            if check:
-                _check_storable(chunk, client)
-            yield chunk
-
-
-def _check_storable(chunk: Arrays, client: Client) -> None:
-    config, stored = client.config, client.directory.schema
-    options = config.spec.alpha, config.store_keys, stored
-    data = bookkeeping.prepare(_rows(chunk), *options, flags=_flags(chunk))
-    if stored:
-        _check_keys(data.rows.schema, stored)
-        check_fits(data.rows.schema, stored)
-
-
-def _check_keys(given: Schema, stored: Schema) -> None:
-    for keys, who, other in (
-        (stored.keys() - given.keys(), "buffer", "dataset"),
-        (given.keys() - stored.keys(), "dataset", "buffer"),
-    ):
-        if keys:
-            raise SchemaError(
-                f"The {who} has {', '.join(sorted(map(key_name, keys)))}, which the {other} lacks. "
-                "Make the buffer with store_keys= for the keys that both have, or load into a "
-                "buffer of its own, and sample both with hr.mix."
-            )
-
-
 @contextlib.contextmanager
 def _blamed_on(path: str) -> Iterator[None]:
-    """zipfile, zlib, HDF5, Arrow and JSON each have errors of their own for a damaged file."""
+    """Name the dataset in an error. Each library has errors of its own for a damaged file."""
     try:
         yield
     except DatasetError as error:
-        raise DatasetError(f"Can't load {path!r}: {error}") from None
+        raise DatasetError(f"Can't load {path!r}: {error}") from error.__cause__
     except (HeadraceError, MemoryError):
         raise
     except Exception as error:
-        cause = "can't be read" if isinstance(error, PermissionError) else "is cut off or damaged"
+        damaged = isinstance(
+            error, EOFError | OSError | ValueError | zipfile.BadZipFile | zlib.error
+        )
+        if getattr(error, "errno", None):  # The system refused, as it does a locked file.
+            damaged = False
+        cause = "is cut off or damaged" if damaged else "can't be read"
         raise DatasetError(
             f"Can't load {path!r}: it {cause}. {type(error).__name__}: {error}"
         ) from error

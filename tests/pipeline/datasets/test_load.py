@@ -7,6 +7,7 @@ import sys
 import tracemalloc
 from functools import partial
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -14,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import headrace as hr
-from headrace.datasets import d4rl, dataset, files
-from headrace.datasets import load as loading
+from headrace.datasets import d4rl, files, load, steps
+from headrace.datasets.dataset import LoadOptions
 from tests.buffers import assert_same, buffer, frames, use_device_ring
 from tests.datasets import (
     IDS,
@@ -45,8 +46,8 @@ each_saver = pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Every file is read twice, a few rows at a time."""
-    monkeypatch.setattr(dataset, "_CHUNK_ROWS", 4)
-    monkeypatch.setattr(loading, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(steps, "_CHUNK_ROWS", 4)
+    monkeypatch.setattr(load, "_KEPT_BYTES", 0)
 
 
 def changed(convert, *names):
@@ -86,10 +87,11 @@ FAULTS = {
     r"'actions' has 32 rows, but needs 33": changed(lambda a: a[:-1], "actions"),
     r"'observations' has nan in row 30": spoiled("observations", 30, np.nan),
     r"'rewards' has nan in row 32": spoiled("rewards", 32, np.nan),
+    r"'rewards' has -inf in row 3.*allow_nan=True": spoiled("rewards", 3, -np.inf),
     r"'rewards' has 1e\+300 in row 9.*float32": spoiled("rewards", 9, 1e300),
     r"'terminals' has 0.5 in row 31.*0 or 1": spoiled("terminals", 31, 0.5),
     r"'timeouts' is bool \[2\]": changed(lambda a: np.stack([a, a], 1), "timeouts"),
-    r"no 'rewards'.*'actions'.*keys=": without(CLEAN, "rewards"),
+    r"no 'actions'.*'rewards'.*keys=": without(CLEAN, "actions"),
     r"'actions' holds \|S": changed(np.bytes_, "actions"),
     r"'rewards' holds float64 in the shape \[\]": CLEAN | {"rewards": np.float64(1)},
     r"next observation is float32 \[1\]": changed(lambda a: a[:, :1], "next_observations"),
@@ -160,7 +162,7 @@ async def test_what_is_no_dataset_is_named(tmp_path, monkeypatch):
             with pytest.raises(hr.OptionError, match=next(iter(bad))):
                 await replay.load(path, **bad)
         monkeypatch.setitem(sys.modules, "h5py", None)
-        with pytest.raises(ImportError, match=r"pip install 'headrace\[datasets\]'"):
+        with pytest.raises(ImportError, match=r"h5py.*pip install '\.\[datasets\]' in Headrace's"):
             await replay.load(path)
 
 
@@ -193,10 +195,12 @@ def test_episodes_end_alike_wherever_the_chunks_do(lengths, rows, absent, cut_of
     arrays = episodes(lengths, terminates)
     expected = less_timed_out_steps(arrays) if "next_observations" in absent else arrays
     saved = without(arrays | {"timeouts": np.append(arrays["timeouts"][:-1], False)}, *absent)
-    chunks = list(d4rl.D4RL(saved, dataset.Reading({}, 5, {})).chunks(rows))
-    for key in chunks[0]:
-        read = np.concatenate([chunk[key] for chunk in chunks])
-        assert np.array_equal(read, as_collected(expected)[key]), key
+    options = LoadOptions({}, 5, {})
+    chunks = list(steps.read_steps(d4rl.describe(saved, options), options, rows))
+    assert sum(len(chunk["action",]) for chunk in chunks) == len(expected["actions"])
+    for key, wanted in as_collected(expected).items(True, True) if chunks else ():
+        read = np.concatenate([chunk[(key,) if isinstance(key, str) else key] for chunk in chunks])
+        assert np.array_equal(read, wanted), key
 
 
 async def test_without_next_observations_a_timed_out_episode_loses_its_last_row(tmp_path):
@@ -207,9 +211,110 @@ async def test_without_next_observations_a_timed_out_episode_loses_its_last_row(
     assert_same(await loaded(path, max_episode_steps=LIMIT), rows)
 
 
-async def test_steps_that_do_not_follow_each_other_get_one_warning(tmp_path, caplog):
-    await loaded(save_npz(tmp_path / "data", changed(lambda a: a[::-1])))
-    assert caplog.text.count("isn't the following row's observation") == 1
+ENDS = CLEAN["terminals"] | CLEAN["timeouts"]
+UNMARKED = without(CLEAN, "terminals", "timeouts")
+MARKS = {
+    ("next", "done"): ENDS,
+    "is_init": np.roll(ENDS, 1),
+    ("collector", "traj_ids"): 7 - np.int32(CLEAN["observations"][:, 0]),
+}
+
+
+@pytest.mark.parametrize("key", MARKS, ids=str)
+@pytest.mark.usefixtures("small_chunks")
+async def test_any_array_may_mark_the_ends_and_the_limit_tells_their_kind(key, tmp_path):
+    path, keys = tmp_path / "data", {"marks": key}
+    for arrays, expected in (
+        (UNMARKED, CLEAN),
+        (without(UNMARKED, "next_observations"), less_timed_out_steps(CLEAN)),
+    ):
+        save_npz(path, arrays | {"marks": MARKS[key]})
+        assert_rows(await loaded(path, keys=keys, max_episode_steps=LIMIT), expected)
+        with pytest.raises(hr.DatasetError, match="max_episode_steps="):
+            await loaded(path, keys=keys)
+        save_npz(path, arrays | {"marks": MARKS[key], "terminals": CLEAN["terminals"]})
+        assert_rows(await loaded(path, keys=keys), expected)
+
+
+NO_NEXT = without(CLEAN, "next_observations")
+NEVER_SET = NO_NEXT | {"timeouts": np.zeros(33, bool)}
+RESETS = CLEAN | {"next_observations": np.roll(CLEAN["observations"], -1, 0)}
+IN_TURNS = np.argsort(CLEAN["observations"][:, 1], kind="stable")
+DOUBTS = {
+    "next_obs": (NO_NEXT | {"s2": CLEAN["next_observations"]}, {}, "'s2' could be"),
+    "rewards": (without(CLEAN, "rewards") | {"r": CLEAN["rewards"]}, {}, "'r' could be"),
+    "d3rlpy": (without(NO_NEXT, "timeouts") | {"ends": ENDS * 1.0}, {}, "'ends' could be"),
+    "no terminals": (without(CLEAN, "terminals") | {"d": ENDS}, {}, "'d' could be"),
+    "ids": (NEVER_SET | {"ids": MARKS["collector", "traj_ids"]}, {}, "'ids' could be"),
+    "limit missed": (NEVER_SET, {"max_episode_steps": 8}, "row 13 is longer.*'timeouts': None"),
+    "limit too low": (CLEAN, {"max_episode_steps": 7}, "row 12 is longer than max_episode_steps"),
+    "resets": (RESETS, {}, "resets in place of final.*'next_observations': None"),
+    "resets after terminals": (
+        CLEAN
+        | {
+            "next_observations": np.where(
+                CLEAN["terminals"][:, None], RESETS["next_observations"], CLEAN["next_observations"]
+            )
+        },
+        {},
+        "resets in place of final",
+    ),
+    "reversed": (changed(lambda a: a[::-1]), {}, "row 1 ends no episode.*'timeouts': None"),
+    "envs in turns": (changed(lambda a: a[IN_TURNS]), {}, "row 0 ends no episode"),
+    "ids in turns": (
+        NO_NEXT | {"ids": np.arange(33) % 3},
+        {"keys": {"ids": ("collector", "traj_ids")}},
+        "returns to episode 0 in row 3",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DOUBTS)
+@pytest.mark.usefixtures("small_chunks")
+async def test_a_file_that_leaves_a_doubt_is_refused_with_the_remedy(name, tmp_path):
+    arrays, options, message = DOUBTS[name]
+    with pytest.raises(hr.DatasetError, match=message):
+        await loaded(save_npz(tmp_path / "data", arrays), **options)
+
+
+async def test_an_array_that_is_left_out_raises_no_doubt(tmp_path):
+    path, expected = tmp_path / "data", less_timed_out_steps(CLEAN)
+    save_npz(path, NO_NEXT | {"goals": CLEAN["observations"]})
+    assert_rows(await loaded(path, keys={"goals": None}), expected)
+    assert_rows(await loaded(save_npz(path, RESETS), keys={"next_observations": None}), expected)
+    save_npz(path, NEVER_SET)
+    assert_rows(await loaded(path, keys={"timeouts": None}, max_episode_steps=LIMIT), expected)
+
+
+async def test_a_file_may_begin_in_mid_episode(tmp_path):
+    arrays = {name: array[2:] for name, array in (CLEAN | {"first": MARKS["is_init"]}).items()}
+    rows = await loaded(save_npz(tmp_path / "data", arrays), keys={"first": "is_init"})
+    assert_same(rows, as_collected(CLEAN)[2:], but=IDS)
+
+
+async def test_values_that_are_not_finite_are_stored_when_allowed(tmp_path):
+    rows = await loaded(save_npz(tmp_path / "a", spoiled("rewards", 3, np.inf)), allow_nan=True)
+    assert rows["next", "reward"][3] == np.inf
+    with pytest.raises(hr.DatasetError, match="float32 can hold"):
+        await loaded(save_npz(tmp_path / "b", spoiled("rewards", 3, 1e300)), allow_nan=True)
+
+
+async def test_a_file_may_have_no_rewards(tmp_path):
+    rows = await loaded(save_npz(tmp_path / "data", without(CLEAN, "rewards")))
+    assert_same(rows, as_collected(CLEAN).exclude(("next", "reward")), but=IDS)
+
+
+async def test_a_sound_file_is_never_called_damaged(tmp_path):
+    with h5py.File(path := tmp_path / "matlab", "w", userblock_size=512) as file:
+        file.update(CLEAN)
+    assert_rows(await loaded(path), CLEAN)
+    with h5py.File(path, "a") as file:
+        del file["rewards"]
+        options = {"chunks": (33,), "compression": 32015, "allow_unknown_filter": True}
+        packed = file.create_dataset("rewards", (33,), "f4", **options)
+        packed.id.write_direct_chunk((0,), b"packed with zstd")
+    with pytest.raises(hr.DatasetError, match=r"'rewards' is compressed.*hdf5plugin"):
+        await loaded(path)
 
 
 async def test_keys_maps_other_names_and_adds_arrays(tmp_path):
@@ -254,12 +359,13 @@ def as_imitation(arrays):
 async def test_imitations_ends_are_truncated_unless_shorter_than_the_limit(tmp_path):
     path = save_npz(tmp_path / "data", saved := as_imitation(CLEAN), np.savez_compressed)
     assert_rows(await loaded(path, max_episode_steps=LIMIT), CLEAN)
-    assert_rows(await loaded(path), episodes(terminates=[False] * 6))
+    with pytest.raises(hr.DatasetError, match=r"'terminal' shows.*max_episode_steps="):
+        await loaded(path)
     single = episodes([6], [False])
-    assert_rows(await loaded(save_npz(path, as_imitation(single))), single)
+    assert_rows(await loaded(save_npz(path, as_imitation(single)), max_episode_steps=6), single)
     for fault, bad in {"obs": saved["obs"][1:], "indices": saved["indices"][::-1]}.items():
         with pytest.raises(hr.DatasetError, match=f"'{fault}'"):
-            await loaded(save_npz(path, saved | {fault: bad}))
+            await loaded(save_npz(path, saved | {fault: bad}), max_episode_steps=LIMIT)
 
 
 OPTIONS = {
@@ -322,16 +428,22 @@ async def test_two_loads_share_no_episode_id(tmp_path):
         assert len((await stored(replay))["collector", "traj_ids"].unique()) == 2 * len(LENGTHS)
 
 
-async def test_of_a_dataset_too_large_the_newest_rows_stay_with_a_warning(tmp_path, caplog):
+async def test_a_load_evicts_no_row_unless_it_is_told_to(tmp_path):
     path = save_npz(tmp_path / "data", CLEAN)
     async with buffer(11) as replay:
-        assert await replay.load(path) == 33
+        with pytest.raises(hr.OptionError, match=r"33 rows.*capacity by 22.*evict=True"):
+            await replay.load(path)
+        assert await replay.load(path, evict=True) == 33
         assert_same(await stored(replay), as_collected(CLEAN)[-11:], but=IDS)
-    assert "only 11 of the dataset's 33 rows" in caplog.text
-    async with buffer(32, sampler=hr.Fifo()) as queue:
-        with pytest.raises(hr.OptionError, match="room for 33 rows"):
-            await queue.load(path)
-        assert (await queue.stats()).inserted == 0
+    for options in ({}, {"sampler": hr.Fifo()}):
+        async with buffer(65, **options) as replay:
+            await replay.load(path)
+            with pytest.raises(hr.OptionError, match=r"room for 33 rows.*room for 32"):
+                await replay.load(path)
+            assert (await replay.stats()).inserted == 33
+    async with buffer(34, shards=2) as replay:
+        with pytest.raises(hr.OptionError, match=r"longest episode.*at least 7"):
+            await replay.load(path)
 
 
 def cartpole(tmp_path):
@@ -368,12 +480,12 @@ def test_a_pipelines_buffer_takes_a_dataset_in_its_own_types(tmp_path):
 
 
 async def test_memory_does_not_grow_with_the_dataset(tmp_path, monkeypatch):
-    monkeypatch.setattr(dataset, "_CHUNK_BYTES", 1 << 18)
-    monkeypatch.setattr(loading, "_KEPT_BYTES", 1 << 20)
+    monkeypatch.setattr(steps, "_CHUNK_BYTES", 1 << 18)
+    monkeypatch.setattr(load, "_KEPT_BYTES", 1 << 20)
     pixels = np.zeros((2000, 100, 100), np.uint8)
     arrays = episodes([2000], [True]) | {"observations": pixels, "next_observations": pixels}
     path = save_npz(tmp_path / "data", arrays, np.savez_compressed)
-    async with buffer(2000) as replay:
+    async with buffer(6000) as replay:
         await replay.load(path)
         await replay.export(tmp_path / "first")  # Imports take memory too.
         tracemalloc.start()
@@ -388,7 +500,7 @@ async def test_memory_does_not_grow_with_the_dataset(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("small_chunks")
 async def test_a_load_cancelled_while_it_checks_writes_nothing(tmp_path, monkeypatch):
-    loop, read = asyncio.get_running_loop(), files.Npy.__getitem__
+    loop, read = asyncio.get_running_loop(), files._NpyArray.__getitem__
 
     def cancelling(self, rows):
         if rows.start == 8:
@@ -398,16 +510,22 @@ async def test_a_load_cancelled_while_it_checks_writes_nothing(tmp_path, monkeyp
     async with buffer(100) as replay:
         path = save_npz(tmp_path / "data", CLEAN)
         with monkeypatch.context() as patch:
-            patch.setattr(files.Npy, "__getitem__", cancelling)
+            patch.setattr(files._NpyArray, "__getitem__", cancelling)
             with pytest.raises(asyncio.CancelledError):
                 await (task := asyncio.create_task(replay.load(path)))
         assert (await replay.stats()).inserted == 0
         assert await replay.load(path) == 33
 
 
-async def test_only_a_terminal_shows_progress(tmp_path, monkeypatch, capsys):
+async def test_a_line_describes_the_dataset_and_only_a_terminal_shows_progress(
+    tmp_path, monkeypatch, capsys
+):
     await loaded(path := save_npz(tmp_path / "[bold]data", CLEAN))
-    assert capsys.readouterr() == ("", "")
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert err.startswith("Loading 33 rows in 6 episodes from '[bold]data': D4RL's layout; ")
+    assert "'rewards' as ('next', 'reward')" in err
+    assert "episodes end at 'terminals' and 'timeouts'" in err
     terminal = type("Terminal", (io.StringIO,), {"isatty": lambda _: True})()
     monkeypatch.setattr(sys, "stderr", terminal)
     monkeypatch.setenv("TERM", "xterm")

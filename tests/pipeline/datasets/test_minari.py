@@ -1,9 +1,12 @@
 """Datasets that Minari's own collector writes load, and Minari opens what is exported."""
 
 import asyncio
+import fcntl
 import json
+import os
 import resource
 import signal
+import tempfile
 
 import gymnasium as gym
 import h5py
@@ -12,10 +15,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import headrace as hr
-from headrace.datasets import dataset
-from headrace.datasets import export as exporting
+from headrace.actors.replay.client import Client
 from headrace.datasets.minari import leaves
 from headrace.datasets.minari_writer import MinariWriter
 from tests.buffers import assert_same, buffer, steps
@@ -53,7 +57,7 @@ class Shown(gym.ObservationWrapper):
 
 @pytest.fixture(autouse=True)
 def root(tmp_path, monkeypatch):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
 
 
 def record(env, tmp_path, count=12, **options):
@@ -65,7 +69,7 @@ def record(env, tmp_path, count=12, **options):
             collector.reset()
     collector.create_dataset("recorded-v0")
     collector.close()
-    return tmp_path / "recorded-v0"
+    return tmp_path / "datasets/recorded-v0"
 
 
 def collecting(env, total_steps, envs=1, **options):
@@ -94,23 +98,40 @@ async def test_minaris_collector_gives_the_rows_that_ours_does(kind, data_format
 async def test_a_dataset_loads_by_any_of_its_paths_and_in_any_chunks(tmp_path, monkeypatch):
     path = record(Shown(*SHOWN["image"]), tmp_path, jpeg_encoding=False)
     rows = await loaded(path)
-    monkeypatch.setattr(dataset, "_CHUNK_ROWS", 2)
+    monkeypatch.setattr("headrace.datasets.steps._CHUNK_ROWS", 2)
     for other in (path / "data", path / "data/main_data.hdf5"):
         assert_same(await loaded(other), rows)
 
 
-async def test_infos_are_loaded_when_named_and_text_is_left_out(tmp_path, caplog):
+async def test_infos_are_loaded_when_named(tmp_path):
     space = spaces.Dict(count=COUNT, mission=spaces.Text(9))
     env = Shown(space, lambda seen: {"count": seen, "mission": "go"})
     path = record(env, tmp_path, record_infos=True)
-    rows = await loaded(path, keys={"infos/time": ("next", "info", "time")})
+    keys = {"infos/time": ("next", "info", "time"), "observations/mission": None}
+    rows = await loaded(path, keys=keys)
     assert torch.equal(rows["next", "info", "time"], rows["next", "observation", "count"][:, 2])
-    assert "'observations/mission' is left out" in caplog.text
+
+
+async def test_infos_without_a_row_for_the_reset_follow_their_steps(tmp_path):
+    path = record(Shown(*SHOWN["box"]), tmp_path)
+    with h5py.File(path / "data/main_data.hdf5", "a") as file:
+        for episode in file.values():
+            episode["infos/time"] = episode["observations"][1:, 2]
+    rows = await loaded(path, keys={"infos/time": ("next", "time")})
+    assert torch.equal(rows["next", "time"], rows["next", "observation"][:, 2])
+    with pytest.raises(hr.DatasetError, match=r"'infos/time' has no row for the reset"):
+        await loaded(path, keys={"infos/time": "time"})
+    with h5py.File(path / "data/main_data.hdf5", "a") as file:
+        del file["episode_1/infos/time"]
+    with pytest.raises(hr.DatasetError, match=r"it has no 'episode_1/infos/time'"):
+        await loaded(path, keys={"infos/time": ("next", "time")})
+    with pytest.raises(hr.DatasetError, match="longer than max_episode_steps=4"):
+        await loaded(path, max_episode_steps=4)
 
 
 async def test_a_bad_episode_is_named_and_nothing_is_written(tmp_path):
     path = record(Shown(*SHOWN["box"]), tmp_path)
-    async with buffer(4) as replay:
+    async with buffer(12) as replay:
         for rewards, fault in (
             ([1, np.nan], "'episode_2/rewards' has nan in row 1"),
             ([1.0], "'episode_2/.*' has . rows, but needs"),
@@ -136,12 +157,13 @@ async def test_minari_opens_an_export_as_it_does_its_own(kind, declared, tmp_pat
     record(Shown(*SHOWN[kind]), tmp_path)
     async with collecting(lambda: Shown(*SHOWN[kind]), 12) as pipe:
         await pipe.join(30)
-        assert await pipe.export(tmp_path / "ours-v3", env=env if declared else None) == 12
+        assert await pipe.export(tmp_path / "datasets/ours-v3", env=env if declared else None) == 12
     ours, theirs = minari.load_dataset("ours-v3"), minari.load_dataset("recorded-v0")
     assert (ours.spec.dataset_id, ours.total_episodes, ours.total_steps) == ("ours-v3", 3, 12)
     assert (ours.observation_space == env.observation_space) >= declared
     assert type(ours.observation_space) is type(env.observation_space)
     for one, other in zip(ours, theirs, strict=True):
+        assert f"total_steps={len(one)}" in repr(one)
         assert one.terminations.dtype == one.truncations.dtype == bool
         for name in ("observations", "actions", "rewards", "terminations", "truncations"):
             wanted = dict(leaves(getattr(other, name)))
@@ -155,15 +177,69 @@ async def test_an_export_with_an_env_id_can_make_the_env_again(tmp_path):
         await pipe.join(30)
         with pytest.raises(hr.SchemaError, match=r"'observation' is float32 \[4\].*\[3\]"):
             await pipe.export(tmp_path / "my run", env="Pendulum-v1")
+        with pytest.raises(hr.OptionError, match="Minari would list none"):
+            await pipe.export(tmp_path / "datasets/my run", env="CartPole-v1")
         await pipe.export(tmp_path / "my run", env="CartPole-v1")
     exported = minari.MinariDataset(tmp_path / "my run/data")
     assert exported.recover_environment().spec.id == "CartPole-v1"
     assert exported.spec.dataset_id == "my_run-v0"
 
 
+@pytest.mark.parametrize("maker", [Counter, lambda: Counter()], ids=["class", "lambda"])
+async def test_an_env_that_is_registered_as_code_gives_its_spaces(maker, tmp_path, monkeypatch):
+    monkeypatch.setitem(gym.registry, "Own-v0", gym.envs.registration.EnvSpec("Own-v0", maker))
+    async with collecting("Own-v0", 8) as pipe:
+        await pipe.join(30)
+        await pipe.export(tmp_path / "out", env="Own-v0")
+    exported = minari.MinariDataset(tmp_path / "out/data")
+    assert exported.action_space == Counter.action_space
+    if maker is Counter:
+        assert isinstance(exported.recover_environment().unwrapped, Counter)
+
+
+@settings(max_examples=25)
+@given(
+    lengths=st.lists(st.integers(1, 6), min_size=1, max_size=3),
+    count=st.integers(1, 14),
+    capacity=st.integers(6, 40),
+    shards=st.integers(1, 2),
+    rows=st.integers(1, 9),
+)
+def test_an_export_loads_as_the_rows_that_it_was_made_of(lengths, count, capacity, shards, rows):
+    """Episodes that lack their first steps, or their last, come back as such."""
+
+    async def in_order(replay):
+        held = torch.cat([batch async for batch in replay.rows()])
+        return held[(held["observation"].long() @ torch.tensor([10_000, 100, 1])).argsort()]
+
+    async def round_trip(path):
+        async with buffer(capacity, shards=shards) as replay, buffer(99) as again:
+            for start in range(count):
+                envs = [steps(start, start + 1, env=e, length=n) for e, n in enumerate(lengths)]
+                await replay.extend(torch.stack(envs))
+            assert await replay.export(path) == await again.load(path)
+            assert_same(await in_order(again), await in_order(replay), but=IDS)
+
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("headrace.datasets.steps._CHUNK_ROWS", rows)
+        asyncio.run(round_trip(f"{folder}/out"))
+
+
+async def test_an_export_removes_what_a_killed_one_left_but_not_a_living_ones(tmp_path):
+    killed, living = (tmp_path / f".headrace-{digit * 16}.partial" for digit in "01")
+    for folder in (killed, living):
+        (folder / "data").mkdir(parents=True)
+    fcntl.flock(descriptor := os.open(living, os.O_RDONLY), fcntl.LOCK_EX)
+    async with buffer(8) as replay:
+        await replay.extend(steps(0, 4))
+        await replay.export(tmp_path / "out")
+    os.close(descriptor)
+    assert sorted(tmp_path.iterdir()) == [living, tmp_path / "out"]
+
+
 @pytest.mark.parametrize("rows", [2, 7, 1000])
 async def test_interleaved_episodes_are_exported_whole(rows, tmp_path, monkeypatch):
-    monkeypatch.setattr(dataset, "_CHUNK_ROWS", rows)
+    monkeypatch.setattr("headrace.datasets.steps._CHUNK_ROWS", rows)
     async with collecting(lambda: Counter(5), 48, envs=4, shards=2) as pipe:
         await pipe.join(30)
         await pipe.export(tmp_path / "out")
@@ -181,7 +257,7 @@ async def test_interleaved_episodes_are_exported_whole(rows, tmp_path, monkeypat
 
 @pytest.mark.parametrize("rows", [3, 1000])
 async def test_an_episode_is_cut_where_a_step_is_missing(rows, tmp_path, monkeypatch):
-    monkeypatch.setattr(dataset, "_CHUNK_ROWS", rows)
+    monkeypatch.setattr("headrace.datasets.steps._CHUNK_ROWS", rows)
     async with buffer(100) as replay:
         await replay.extend(steps(0, 9, length=9)[[0, 1, 2, 4, 5, 7, 8]])
         await replay.export(tmp_path / "out")
@@ -190,8 +266,8 @@ async def test_an_episode_is_cut_where_a_step_is_missing(rows, tmp_path, monkeyp
 
 
 async def test_rows_evicted_during_an_export_are_left_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(dataset, "_CHUNK_ROWS", 4)
-    read, reads = exporting._read, []
+    monkeypatch.setattr("headrace.datasets.steps._CHUNK_ROWS", 4)
+    read, reads = Client.get, []
 
     async def overtaken(*arguments):
         if len(reads) == 1:
@@ -199,7 +275,7 @@ async def test_rows_evicted_during_an_export_are_left_out(tmp_path, monkeypatch)
         reads.append(arguments)
         return await read(*arguments)
 
-    monkeypatch.setattr(exporting, "_read", overtaken)
+    monkeypatch.setattr(Client, "get", overtaken)
     async with buffer(20) as replay:
         await replay.extend(steps(0, 20, length=10))
         assert await replay.export(tmp_path / "out") == 18
@@ -234,11 +310,11 @@ async def test_an_export_replaces_nothing_but_an_empty_folder(tmp_path):
 
 
 async def test_an_export_that_is_cancelled_leaves_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(dataset, "_CHUNK_ROWS", 4)
+    monkeypatch.setattr("headrace.datasets.steps._CHUNK_ROWS", 4)
     loop, add = asyncio.get_running_loop(), MinariWriter.add
 
-    def cancelling(self, arrays, goes_on):
-        add(self, arrays, goes_on=goes_on)
+    def cancelling(self, arrays, **options):
+        add(self, arrays, **options)
         loop.call_soon_threadsafe(task.cancel)
 
     monkeypatch.setattr(MinariWriter, "add", cancelling)

@@ -1,10 +1,11 @@
-"""A thread for one call's work on files.
+"""A thread for one call's work on files, and the bar that shows its progress.
 
 Invariant: steps run in the order given, and the files are closed only after the last has ended.
 """
 
 import contextlib
 import queue
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
@@ -15,7 +16,7 @@ from headrace.storage.threads import shielded, start_thread
 T = TypeVar("T")
 
 
-class Worker:
+class FileThread:
     """`stack` is closed on the thread when the block ends. A cancelled caller waits for that."""
 
     def __init__(self) -> None:
@@ -52,3 +53,26 @@ class Worker:
         while (item := await shielded(ahead)) is not None:
             ahead = self.start(next, items, None)
             yield item
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar, on terminals only. Yields a function that takes how many more rows are done."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TextColumn("{task.completed:,} of {task.total:,} rows"),
+        bars.TimeRemainingColumn(),
+    )
+    console = Console(stderr=True)
+    with bars.Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False
+    ) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda rows: bar.advance(task, rows)
