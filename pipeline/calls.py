@@ -66,6 +66,9 @@ class SampleOptions(ReadOptions, total=False):
 
 @inherited
 class ReplayCalls(ABC):
+    _sampling: tuple[BufferService, Guard]  # What `_replay` last gave to `sample`.
+    _check_at = 0.0  # When `sample` asks it again, and gives other tasks a turn.
+
     @abstractmethod
     def _replay(self, call: str) -> tuple[BufferService, Guard]:
         """The buffer that serves this call, and what tells whether its pipeline has ended."""
@@ -135,9 +138,11 @@ class ReplayCalls(ABC):
             checks.keywords(
                 f"{type(self).__name__}.sample()", unknown, SampleOptions.__annotations__
             )
-        buffer, guard = self._replay("sample")
-        if not buffer.running or monotonic() >= buffer.yield_at:
-            await buffer.ready()
+        if monotonic() >= self._check_at:
+            self._sampling = self._replay("sample")
+            await self._sampling[0].ready()
+            self._check_at = self._sampling[0].yield_at
+        buffer, guard = self._sampling
         collator = self._collator(
             buffer, device, keys, sequence_length, boundary, n_step, gamma, future
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from headrace.storage.tensors import to_tensor
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
+
+Nest = Callable[[dict[Key, Any]], "TensorDict"]
 
 HOST = torch.device("cpu")
 
@@ -60,11 +63,7 @@ class Collator:
         gamma: float | None,
         future: Future | Hindsight | None,
     ) -> None:
-        # See `import_tensordict`.
-        from headrace.storage.tensordicts import nest, with_agent_axes
-
         self.client, self._transform = buffer.client, buffer.transform
-        self._nest, self._with_agent_axes = nest, with_agent_axes
         spec, sampler = self.client.config.spec, self.client.sampler
         self.request = Request.of(spec, keys, sequence_length, boundary, n_step, gamma, future)
         self.device = destination(spec, device)
@@ -73,6 +72,7 @@ class Collator:
         self._largest = checks.MAX_BATCH_ROWS // self.request.rows
         self._needs_links = n_step > 1 or future is not None
         self._staging: cuda.Staging | None = None
+        self._last: tuple[object, Nest] | None = None  # The latest batch's form, and its maker.
 
     def count(self, batch_size: Any) -> int:
         """Check a call's `batch_size`."""
@@ -124,15 +124,25 @@ class Collator:
         if not length:
             leaves[INDEX] = batch.ids
         if self.device is not HOST:
-            data = self._nest(self._on_gpu(leaves), shape, self.device)
-            return self._with_agent_axes(data, tuple(leaves))
+            leaves = self._on_gpu(leaves)
         fields = self.request.fields
         for key, leaf in leaves.items():
             if type(leaf) is np.ndarray:
                 leaves[key] = (
                     to_tensor(leaf, fields[key]) if key in fields else torch.from_numpy(leaf)
                 )
-        return self._with_agent_axes(self._nest(leaves, shape), tuple(leaves))
+        form, last = (shape, len(leaves)), self._last
+        if last is None or last[0] != form:
+            last = self._last = form, self._nester(tuple(leaves), shape)
+        return last[1](leaves)
+
+    def _nester(self, keys: tuple[Key, ...], shape: tuple[int, ...]) -> Nest:
+        from headrace.storage import tensordicts  # See `import_tensordict`.
+
+        nest = tensordicts.nester(keys, shape, None if self.device is HOST else self.device)
+        if not tensordicts.agent_groups(keys):
+            return nest
+        return lambda leaves: tensordicts.with_agent_axes(nest(leaves), keys)
 
     def _on_gpu(self, leaves: dict[Key, Any]) -> dict[Key, Any]:
         if self._staging is None:

@@ -160,9 +160,9 @@ class Prefetcher:
             self._depth = max(1, min(2 * self._depth, fitting, _MAX_DEPTH))
 
     def _draw_here(self) -> None:
-        client, device = self._client, self._collator.device
-        while len(self._ready) < self._depth and client.limiter.may_sample():
-            if (batch := client.try_draw(self._request, self._count, device)) is None:
+        client, request, device = self._client, self._request, self._collator.device
+        while len(self._ready) < self._depth:
+            if (batch := client.try_sample(request, self._count, device, counted=False)) is None:
                 break
             self._ready.append(self._collated(batch))
 

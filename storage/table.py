@@ -90,7 +90,7 @@ class Table:
         ends = [(ring.tail, ring.head) for ring in rings.by_shard.values()]
         return (
             ends,
-            [tree.total for tree in rings.trees.values()],
+            [priorities.updates for priorities in rings.priorities.values()],
             kernels.versions(rings.addresses),
         )
 

@@ -8,7 +8,7 @@ types in a fifth of the time that Python takes. `test_tensordicts.py` fails if a
 
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache
 from itertools import chain, count, starmap
 from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
@@ -44,40 +44,40 @@ def nest(
     leaves: Mapping[Key, torch.Tensor], shape: Sequence[int], device: torch.device | None = None
 ) -> TensorDict:
     """A TensorDict of tensors that are known to start with `shape` and to be on `device`."""
-    blank = _blank(tuple(shape), device)
-    values: list[Any] = [*leaves.values()]
-    for names, pick in _levels(tuple(leaves)):
-        values.append(level := object.__new__(TensorDict))
-        level.__dict__ = {**blank, "_tensordict": dict(zip(names, pick(values), strict=False))}
-    return level
+    return nester(tuple(leaves), tuple(shape), device)(leaves)
 
 
 @lru_cache(64)
-def _blank(shape: tuple[int, ...], device: torch.device | None) -> Mapping[str, Any]:
-    """The attributes of an empty TensorDict."""
-    return vars(TensorDict._new_unsafe({}, torch.Size(shape), device, nested=False))
+def nester(
+    keys: tuple[Key, ...], shape: tuple[int, ...], device: torch.device | None = None
+) -> Callable[[Mapping[Key, torch.Tensor]], TensorDict]:
+    """`nest` for these keys, with all that is alike from batch to batch worked out beforehand."""
+    blank = vars(TensorDict._new_unsafe({}, torch.Size(shape), device, nested=False))
+    # Each group's names in their order, with the key of each that is a leaf. Outer groups first.
+    groups: dict[Key, dict[str, Any]] = {(): {}}
+    for key in keys:
+        for depth, name in enumerate(key):
+            groups.setdefault(key[:depth], {})[name] = key if depth == len(key) - 1 else None
+    numbers = {group: number for number, group in enumerate(groups)}
+    plan = [
+        (numbers[group[:-1]], group[-1:], names, [pair for pair in names.items() if pair[1]])
+        for group, names in groups.items()
+    ]
 
+    def nested(leaves: Mapping[Key, torch.Tensor]) -> TensorDict:
+        levels: list[TensorDict] = []
+        for parent, own_name, names, own_leaves in plan:
+            level = object.__new__(TensorDict)
+            attributes = level.__dict__ = blank.copy()
+            entries = attributes["_tensordict"] = names.copy()
+            for name, key in own_leaves:
+                entries[name] = leaves[key]
+            if own_name:
+                levels[parent]._tensordict[own_name[0]] = level
+            levels.append(level)
+        return levels[0]
 
-@lru_cache(64)
-def _levels(keys: tuple[Key, ...]) -> list[tuple[list[str], Callable[[list[Any]], Any]]]:
-    """Each nested level, inner ones first: its names, and a picker of their values.
-
-    The values are the leaves, followed by the levels that are made so far.
-    """
-    root: dict[str, Any] = {}
-    for number, key in enumerate(keys):
-        reduce(lambda level, name: level.setdefault(name, {}), key[:-1], root)[key[-1]] = number
-    levels: list[tuple[list[str], Callable[[list[Any]], Any]]] = []
-
-    def place(entry: int | dict[str, Any]) -> int:
-        if isinstance(entry, int):
-            return entry
-        places = list(map(place, entry.values()))
-        levels.append((list(entry), itemgetter(*places, 0)))  # One place would give no tuple.
-        return len(keys) + len(levels) - 1
-
-    place(root)
-    return levels
+    return nested
 
 
 def from_arrays(arrays: Arrays, schema: Schema, shape: Sequence[int]) -> TensorDict:
@@ -90,7 +90,7 @@ def with_agent_axes(data: T, keys: tuple[Key, ...]) -> T:
 
     In TorchRL's layout, the agents' axis is part of their group's batch size.
     """
-    for name in _groups(keys):
+    for name in agent_groups(keys):
         levels = [data[at] for at in (name, ("next", name)) if at in data.keys(True)]
         shapes = {leaf.shape[: data.ndim + 1] for at in levels for leaf in at.values(True, True)}
         if len(shapes) == 1 and len(shape := shapes.pop()) > data.ndim:
@@ -100,7 +100,8 @@ def with_agent_axes(data: T, keys: tuple[Key, ...]) -> T:
 
 
 @lru_cache(64)
-def _groups(keys: tuple[Key, ...]) -> list[str]:
+def agent_groups(keys: tuple[Key, ...]) -> list[str]:
+    """The groups that have an action, and a reward or a mask."""
     acting = dict.fromkeys(key[0] for key in keys if key[1:2] == ("action",))
     return [name for name in acting if {(name, "mask"), ("next", name, "reward")} & {*keys}]
 

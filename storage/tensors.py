@@ -1,14 +1,9 @@
 """Between single tensors and arrays. It spares actors with a plain policy importing tensordict."""
 
-import math
-from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import starmap
-from typing import Any
 
 import numpy as np
 import torch
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from headrace.storage.errors import SchemaError, key_name
 from headrace.storage.schema import CARRIERS, DTYPES, Array, Field, Key
@@ -48,23 +43,3 @@ def to_array(value: torch.Tensor | Array) -> Array:
 def to_tensor(array: Array, field: Field) -> torch.Tensor:
     tensor = torch.from_numpy(array)
     return tensor.view(getattr(torch, field.dtype)) if field.dtype in CARRIERS else tensor
-
-
-def torch_outputs(
-    fields: Sequence[Field], shape: tuple[int, ...]
-) -> Callable[[], tuple[list[Any], list[int]]]:
-    """For a gather whose results go straight into a batch.
-
-    PyTorch's private `_empty_strided_cpu` makes a tensor in under half the time of `torch.empty`.
-    """
-    forms = []
-    for field in fields:
-        size = shape + field.shape
-        strides = tuple(math.prod(size[axis + 1 :]) for axis in range(len(size)))
-        forms.append((size, strides, getattr(torch, field.dtype)))
-
-    def allocate() -> tuple[list[Any], list[int]]:
-        made = list(starmap(_empty_strided_cpu, forms))
-        return made, list(map(torch.Tensor.data_ptr, made))
-
-    return allocate

@@ -81,29 +81,26 @@ class Client(BufferConnection):
 
     # Sampling.
 
-    def try_sample(self, request: Request, count: int, device: Any) -> Batch | None:
+    def try_sample(
+        self, request: Request, count: int, device: Any, counted: bool = True
+    ) -> Batch | None:
         """`sample`, if that takes no wait, no thread and no other machine."""
-        if not self.limiter.may_sample():
-            return None
-        if (batch := self.try_draw(request, count, device)) is not None:
-            self.limiter.reserve(count * request.rows)
-        return batch
-
-    def try_draw(self, request: Request, count: int, device: Any) -> Batch | None:
-        """`try_sample` for a batch that isn't counted yet."""
         table, words, min_size = self.table, self.state.words, self.config.min_size
         if table is None or self.remote or self._queue or self._epochs:
             return None
         if words[state.ENDED] or words[state.EPOCH] != self.directory.epoch:
             return None
-        if min_size > 1 and table.size() < min_size:
+        if not self.limiter.may_sample() or (min_size > 1 and table.size() < min_size):
             return None
         if not request.fitted:
             request.fit(table.layout)
         try:
-            return try_on_loop(table.sample, request, count, device)
+            batch = try_on_loop(table.sample, request, count, device)
         except WouldBlockError:
             return None
+        if counted and batch is not None:
+            self.limiter.reserve(count * request.rows)
+        return batch
 
     async def sample(
         self, request: Request, count: int, device: Any, deadline: Deadline, guard: Guard

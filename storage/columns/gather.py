@@ -1,9 +1,12 @@
 """Copying rows out of this machine's rings, by the route that suits where they are wanted."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Protocol
+from itertools import starmap
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,10 +17,15 @@ from headrace.storage.ring.ring import Ring, address_table
 from headrace.storage.schema import Array, Field, Key
 from headrace.storage.threads import may_block
 
-Allocate = Callable[[], tuple[list[Any], list[int]]]
-"""Makes an array or tensor for each field, and gives their addresses."""
-
 _log = logging.getLogger("headrace")
+
+
+class Outputs(NamedTuple):
+    """How to make what a gather fills: `make(*form)` for each form, and where that lies."""
+
+    make: Callable[..., Any]
+    forms: Sequence[tuple[Any, ...]]
+    address: Callable[[Any], int]
 
 
 class Gather(Protocol):
@@ -59,8 +67,6 @@ class Gathers:
         table = address_table(layout, self._rings)
         if device is None or to_gpu:
             return HostGather(layout, table, numpy_outputs)
-        from headrace.storage.tensors import torch_outputs
-
         return HostGather(layout, table, torch_outputs)
 
     def _mappable(self) -> bool:
@@ -70,12 +76,23 @@ class Gathers:
         return not (spec.pin_memory is False or spec.directory or spec.compact or mapped)
 
 
-def numpy_outputs(fields: Sequence[Field], shape: tuple[int, ...]) -> Allocate:
-    def allocate() -> tuple[list[Any], list[int]]:
-        arrays = [np.empty(shape + field.shape, field.numpy) for field in fields]
-        return arrays, [array.ctypes.data for array in arrays]
+def numpy_outputs(fields: Sequence[Field], shape: tuple[int, ...]) -> Outputs:
+    forms = [(shape + field.shape, field.numpy) for field in fields]
+    return Outputs(np.empty, forms, attrgetter("ctypes.data"))
 
-    return allocate
+
+def torch_outputs(fields: Sequence[Field], shape: tuple[int, ...]) -> Outputs:
+    """For results that go straight into a batch. Only a learner's process imports PyTorch."""
+    import torch
+    from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
+
+    forms = []
+    for field in fields:
+        size = shape + field.shape
+        strides = tuple(math.prod(size[axis + 1 :]) for axis in range(len(size)))
+        forms.append((size, strides, getattr(torch, field.dtype)))
+    # This private function makes a tensor in under half the time of `torch.empty`.
+    return Outputs(_empty_strided_cpu, forms, torch.Tensor.data_ptr)
 
 
 class HostGather:
@@ -85,7 +102,7 @@ class HostGather:
         self,
         layout: Layout,
         table: Array,
-        outputs: Callable[[Sequence[Field], tuple[int, ...]], Allocate],
+        outputs: Callable[[Sequence[Field], tuple[int, ...]], Outputs],
     ) -> None:
         self._shift = layout.spec.ids.shift
         self._record_bytes = layout.record_bytes
@@ -94,16 +111,16 @@ class HostGather:
         @lru_cache(64)
         def planned(
             shape: tuple[int, ...], keys: tuple[Key, ...] | None
-        ) -> tuple[tuple[Key, ...], Array, Allocate]:
+        ) -> tuple[tuple[Key, ...], Array, Outputs]:
             keys = tuple(layout.schema) if keys is None else keys
             return keys, _plan(layout, keys), outputs([layout.schema[key] for key in keys], shape)
 
         self._planned = planned
 
     def __call__(self, ids: Array, keys: tuple[Key, ...] | None = None) -> dict[Key, Any]:
-        keys, plan, allocate = self._planned(ids.shape, keys)
-        leaves, addresses = allocate()
-        outputs = np.array(addresses, np.int64)
+        keys, plan, (make, forms, address) = self._planned(ids.shape, keys)
+        leaves = list(starmap(make, forms))
+        outputs = np.fromiter(map(address, leaves), np.int64, len(leaves))
         kernels.gather(self._table, self._shift, ids.ravel(), plan, self._record_bytes, outputs)
         return dict(zip(keys, leaves, strict=True))
 

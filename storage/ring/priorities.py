@@ -128,7 +128,13 @@ class Priorities(Extension):
         self.tree = Tree(ring, rows)
         self.starts = StartIndex(self.ring, self.tree, starts)
         self._largest: Any = ring.meta.array(rows.state, (1,), np.float64).data
+        self._updates = ring.meta.array(rows.state + 8, (1,), np.int64).data
         self._shift = ring.layout.spec.ids.shift
+
+    @property
+    def updates(self) -> int:
+        """How often `set_masses` has run, in any process."""
+        return self._updates[0]
 
     @property
     def largest(self) -> float:
@@ -151,6 +157,7 @@ class Priorities(Extension):
                 self.starts.mirror(slots[:count])
             kernels.refresh_tree(addresses, slots, count)
             self.raise_largest(top)
+            self._updates[0] += 1
             ring.set_dirty(False)
         finally:
             ring.unlock()

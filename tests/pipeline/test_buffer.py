@@ -2,7 +2,9 @@
 
 import asyncio
 import concurrent.futures
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -296,3 +298,20 @@ async def test_a_seed_fixes_the_samples_and_the_global_random_state_is_left_alon
     assert await draw(1) == await draw(1) != await draw(2)
     assert torch.equal(before[0], torch.get_rng_state())
     assert (before[1] == np.random.get_state()[1]).all()
+
+
+async def test_a_warm_sample_runs_code_in_at_most_ten_files():
+    async def files_of_a_sample():
+        files = set()
+        sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+        try:
+            await replay.sample(4)
+        finally:
+            sys.setprofile(None)
+        return {file for file in files if file.startswith(source) and file != __file__}
+
+    source = str(Path(hr.__file__).parents[1])
+    async with hr.ReplayBuffer(8, runtime=hr.Inline()) as replay:
+        await replay.extend(numbered(0, 8))
+        counts = [len(await files_of_a_sample()) for _ in range(200)]
+        assert replay._link.config.spec.devices or 0 < min(counts) <= 10

@@ -67,14 +67,6 @@ async def test_flags_and_rewards_of_any_type_give_the_same_returns(reward, flag)
     assert rows["is_init"][:, 0].tolist() == [True, False, False] * 2
 
 
-async def test_flat_rewards_beside_a_column_of_discounts_are_warned_of_once(caplog):
-    async with buffer(10) as replay:
-        await replay.extend(_timed(_episodes(lambda ones: ones)))
-        for size in (1, 2):
-            await replay.sample(size, gamma=0.5)
-    assert caplog.text.count("[rows, 1]") == 1
-
-
 @pytest.mark.parametrize("key", ["discount", "steps_to_next_obs"])
 async def test_a_stored_key_is_not_overwritten_by_one_that_a_sample_adds(key):
     data = _timed(_episodes(**{key: np.full((6, 1), 0.25, "f4")}))

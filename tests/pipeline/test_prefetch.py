@@ -133,8 +133,8 @@ def test_a_blocking_iterator_gives_nothing_drawn_ahead_once_its_buffer_is_closed
 
 
 async def test_batches_are_drawn_together_only_while_the_buffer_stays_as_it_is(monkeypatch):
-    draws, draw = [], Client.try_draw
-    monkeypatch.setattr(Client, "try_draw", lambda *call: draws.append(1) or draw(*call))
+    draws, draw = [], Client.try_sample
+    monkeypatch.setattr(Client, "try_sample", lambda *a, **k: draws.append(1) or draw(*a, **k))
 
     async def draws_for_each_batch(between):
         counts = []
