@@ -32,7 +32,6 @@ def test_private_parts_of_libraries_are_touched_only_where_tests_watch_them():
     assert {str(path) for path in SOURCES if PRIVATE.search((ROOT / path).read_text())} == {
         "actors/policy/onnx/trace.py",
         "actors/policy/torch_policy.py",
-        "actors/runtime/ray_connection.py",
-        "actors/runtime/ray_head.py",
+        "actors/runtime/ray_private.py",
         "storage/tensordicts.py",
     }

@@ -3,14 +3,16 @@
 A worker would take seconds to import Ray, numba and PyTorch, and hold a copy of each. The server
 has one thread, and runs no PyTorch, CUDA or user's code, so a fork is as good as a new process.
 
-The raylet runs this file in place of Ray's worker script. It then asks the server for a fork, and
-ends. A worker with a `runtime_env`, or one that finds no server, starts as Ray would start it.
+The raylet runs this file in place of the script that sets a worker up. It then asks the server for
+a fork, and ends. A worker with a user's `runtime_env`, or one that finds no server, starts as Ray
+would start it.
 """
 
 import atexit
 import contextlib
 import ctypes
 import gc
+import json
 import marshal
 import os
 import pkgutil
@@ -20,7 +22,10 @@ import signal
 import socket
 import sys
 
-_FOLDER, _SCRIPT = "HEADRACE_CLUSTER_FOLDER", "HEADRACE_WORKER_SCRIPT"
+FORKABLE = "HEADRACE_FORKABLE"  # Marks a `runtime_env` whose variables no import has read.
+
+_FOLDER, _HOME = "HEADRACE_CLUSTER_FOLDER", "HEADRACE_USERS_HOME"
+_CONTEXT = "--serialized-runtime-env-context="
 _SOCKET = "fork-server"  # In the cluster's folder, which only its user can enter.
 _PR_SET_PDEATHSIG = 1
 
@@ -28,20 +33,24 @@ Worker = tuple[list[str], dict[str, str], tuple[int, int]]
 """Its arguments, its environment, and its limits on open files, which Ray raises for the raylet."""
 
 
-def start(folder: os.PathLike[str], script: os.PathLike[str], modules: list[str]) -> dict[str, str]:
-    """Fork the server from this process. Returns the variables that lead the raylet to it."""
+def start(folder: os.PathLike[str], home: str, modules: list[str]) -> None:
+    """Fork the server from this process, which must have no other thread, and start Ray next.
+
+    Workers get the user's `home`. Only Ray's own processes need the one that keeps them quiet.
+    """
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(os.path.join(folder, _SOCKET))
         listener.listen(socket.SOMAXCONN)
         if not os.fork():
             try:
+                os.environ["HOME"] = home
                 _become(*_serve(listener, modules))
             except Exception:
                 sys.excepthook(*sys.exc_info())
             finally:  # A worker's exit hooks still run, but none of this process's callers.
                 atexit._run_exitfuncs()
                 os._exit(0)
-    return {_FOLDER: os.fspath(folder), _SCRIPT: os.fspath(script)}
+    os.environ.update({_FOLDER: os.fspath(folder), _HOME: home})
 
 
 def preload(folder: os.PathLike[str], modules: list[str]) -> None:
@@ -102,11 +111,21 @@ def _become(arguments: list[str], environment: dict[str, str], files: tuple[int,
 
 
 def _ask_for_fork() -> None:
-    folder, arguments = os.environ.pop(_FOLDER), [os.environ.pop(_SCRIPT), *sys.argv[1:]]
-    plain = "--runtime-env-hash=0" in arguments
-    worker = arguments, dict(os.environ), resource.getrlimit(resource.RLIMIT_NOFILE)
-    if not (plain and _send(folder, [], worker)):
-        os.execv(sys.executable, [sys.executable, *arguments])
+    """The arguments are Python's flags, the worker's script, and its flags and the set-up's."""
+    folder, os.environ["HOME"] = os.environ.pop(_FOLDER), os.environ.pop(_HOME)
+    given = sys.argv[1:]
+    script = next(each for each in given if not each.startswith("-"))
+    context = next((json.loads(a[len(_CONTEXT) :]) for a in given if a.startswith(_CONTEXT)), None)
+    variables = context["env_vars"] if context else {}
+    if "--runtime-env-hash=0" in given or FORKABLE in variables:
+        flags = given[given.index(script) :]
+        flags = [flag for flag in flags if not flag.startswith((_CONTEXT, "--language="))]
+        worker = flags, {**os.environ, **variables}, resource.getrlimit(resource.RLIMIT_NOFILE)
+        if _send(folder, [], worker):
+            return
+    if context is not None:
+        given.insert(0, os.path.join(os.path.dirname(script), "setup_worker.py"))
+    os.execv(sys.executable, [sys.executable, *given])
 
 
 if __name__ == "__main__":

@@ -98,8 +98,9 @@ async def deliver(send: Callable[[bool], Future[Any]], who: str) -> Any:
         except errors.RayError as error:
             said = " ".join(line for line in str(error).splitlines() if not line.startswith("\t"))
             if isinstance(error, tuple(getattr(errors, name) for name in _DEATHS)):
-                raise ActorLostError(_cause_of_death(said)) from None
-            tries -= not isinstance(error, errors.ActorUnavailableError)
+                raise ActorLostError(_cause_of_death(error, said)) from None
+            if not isinstance(error, errors.ActorUnavailableError):
+                tries -= 1
             if not tries:
                 raise WorkerError(f"Ray can't carry a call to {who}: {error}") from None
         deadline = deadline or Deadline("A call")
@@ -109,8 +110,8 @@ async def deliver(send: Callable[[bool], Future[Any]], who: str) -> Any:
     raise ActorLostError("Ray has been shut down.")
 
 
-def _cause_of_death(said: str) -> str:
-    if "running low on memory" in said:
+def _cause_of_death(error: Exception, said: str) -> str:
+    if isinstance(error, sys.modules["ray"].exceptions.OutOfMemoryError):
         return (
             "Ray's memory monitor killed it, as its node was low on memory. Lower the buffer's "
             "capacity, use fewer actors there, or start the node with a higher "

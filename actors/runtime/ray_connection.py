@@ -1,19 +1,10 @@
-"""This process's one connection to Ray, shared by every buffer and pipeline in it.
+"""This process's one connection to Ray, shared by every buffer and pipeline in it."""
 
-This is the one module that uses Ray's private names, but for `ray_head.py`. Ray reads its
-loopback and token settings once, so `_reload_settings` makes a process that has already imported it
-read them again. `tests/actors/runtime/test_ray_connection.py` fails if those names change.
-"""
-
-import atexit
 import contextlib
 import ctypes
-import json
 import logging
-import math
 import os
 import random
-import re
 import signal
 import sys
 import threading
@@ -23,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from headrace.actors.runtime import cluster, fork_server
+from headrace.actors.runtime import cluster, fork_server, ray_private
 from headrace.storage.errors import OptionError, WorkerError
 
 # Options of ray.init that concern the connecting program rather than the cluster.
@@ -44,7 +35,7 @@ class _Connection:
         self.lock = threading.Lock()
         self.users = 0
         self.undo = contextlib.ExitStack()
-        self.access: cluster.Access | None = None
+        self.access: cluster.ClusterAccess | None = None
         self.address: str | None = None
         self.modules: list[str] = []  # For the workers of a cluster that is about to start.
         self.early: cluster.Cluster | None = None
@@ -76,24 +67,17 @@ def usable() -> bool:
 
 
 def _forked() -> None:
-    worker = sys.modules.get("ray._private.worker")
-    # gRPC's state outlasts a connection, and would hang the child's next one.
-    was_connected = hasattr(getattr(worker, "global_worker", None), "listener_thread")
-    _connection.inherited = was_connected or connected() or _connection.lock.locked()
+    used = ray_private.was_connected() or connected()
+    _connection.inherited = used or _connection.lock.locked()
     _connection.lock = threading.Lock()
-    if worker and connected():
-        # At exit, Ray's hooks would end the parent's connection, and its destructors would crash.
-        ray = sys.modules["ray"]
-        atexit.unregister(ray.shutdown)
-        kept = worker.global_worker, worker._global_node, ray._private.state.state
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
-        _libc.on_exit(_libc._exit, None)
+    if connected():
+        ray_private.disown_connection()
 
 
 os.register_at_fork(after_in_child=_forked)
 
 
-def private_cluster() -> cluster.Access | None:
+def private_cluster() -> cluster.ClusterAccess | None:
     """The cluster that this process is connected to, if Headrace started it."""
     return _connection.access
 
@@ -202,25 +186,24 @@ def _connect(address: str | None, options: Mapping[str, Any], undo: contextlib.E
             own, _connection.modules, forwards_logs=bool(job["log_to_driver"])
         )
         undo.callback(started.stop)
-        import_ray()
-        access: cluster.Access | None = started.wait()
+        undo.enter_context(settings(started.environment))  # It imports Ray meanwhile.
+        access: cluster.ClusterAccess | None = started.wait()
         job = {key: value for key, value in job.items() if key in _JOB_OPTIONS}
     elif problem := _unusable(address):
         raise OptionError(problem + hint)
     else:
         access = next((found for found in cluster.running() if found.address == address), None)
-    ray = import_ray()
-    if access is not None:
-        address = access.address
-        undo.enter_context(settings(access.environment))
+        if access is not None:
+            undo.enter_context(settings(access.environment))
+    address, ray = access.address if access else address, import_ray()
     try:
         with _undisturbed():
             ray.init(address=address, **job)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise WorkerError(f"Could not connect to Ray at {address}.{hint}\n{error}") from error
-    if not job["log_to_driver"]:  # Ray would still print each actor's death on standard output.
-        ray._private.worker._worker_logs_enabled = False
-        undo.callback(setattr, ray._private.worker, "_worker_logs_enabled", True)
+    if not job["log_to_driver"]:
+        ray_private.print_deaths(False)
+        undo.callback(ray_private.print_deaths, True)
     undo.callback(_undisturbed()(ray.shutdown))  # It runs first, as it prints repeated deaths.
     _connection.access, _connection.address = access, address
     preload(_connection.modules)
@@ -254,11 +237,17 @@ def _undisturbed() -> Iterator[None]:
 @contextlib.contextmanager
 def settings(environment: Mapping[str, str]) -> Iterator[None]:
     """Give Ray these environment variables, even if it has been imported."""
+    if "ray" in sys.modules and not ray_private.tested_ray():
+        raise OptionError(
+            f"Ray {sys.modules['ray'].__version__} has already read its settings in this process, "
+            "so it can't keep to a private cluster's loopback and token. Join a cluster from "
+            f"`ray start`, or install ray=={ray_private.TESTED[-1]}*."
+        )
     before = {name: os.environ.get(name) for name in environment}
     os.environ.update(environment)
-    ray = import_ray()
     try:
-        _reload_settings(ray)
+        import_ray()
+        ray_private.reload_settings()
         yield
     finally:
         for name, value in before.items():
@@ -267,67 +256,4 @@ def settings(environment: Mapping[str, str]) -> Iterator[None]:
             else:
                 os.environ[name] = value
         if not sys.is_finalizing():
-            _reload_settings(ray)
-
-
-def _reload_settings(ray: Any) -> None:
-    constants = ray._private.ray_constants
-    constants.ENABLE_RAY_CLUSTER = constants.env_bool(constants.ENABLE_RAY_CLUSTERS_ENV_VAR, True)
-    constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = constants.env_bool(cluster.UV_HOOK, True)
-    ray._raylet.Config.initialize("")
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
-
-
-def free_on_nodes() -> list[dict[str, float]]:
-    """The resources that nothing has reserved, on each live node."""
-    return list(import_ray()._private.state.state.available_resources_per_node().values())
-
-
-def queued(demand: Mapping[str, float]) -> int:
-    """How many actors wait for just these resources. One that is slow to start doesn't."""
-    ray = import_ray()
-    from ray.core.generated.gcs_pb2 import ResourceUsageBatchData  # type: ignore[attr-defined]
-
-    usage = ray._private.state.state._connect_and_get_accessor().get_all_resource_usage()
-    load = ResourceUsageBatchData.FromString(usage).resource_load_by_shape
-    return sum(
-        waiting.num_ready_requests_queued + waiting.num_infeasible_requests_queued
-        for waiting in load.resource_demands
-        if all(math.isclose(waiting.shape.get(k, 0), n, rel_tol=1e-3) for k, n in demand.items())
-    )
-
-
-def autoscales() -> bool:
-    """Whether the cluster has an autoscaler that can add nodes.
-
-    Every `ray start --head` runs one, but with no provider it only serves `ray status`. Version 1
-    then makes up a node type for each node, and version 2 has no machine's id for the head.
-    """
-    client = import_ray()._private.worker.global_worker.gcs_client
-    from ray.autoscaler.v2 import sdk, utils
-
-    if utils.is_autoscaler_v2(fetch_from_server=True, gcs_client=client):
-        nodes = sdk.get_cluster_resource_state(client).node_states
-        return any(node.instance_id for node in nodes if utils.is_head_node(node))
-    status = json.loads(client.internal_kv_get(b"__autoscaling_status", None) or "{}")
-    types = status.get("autoscaler_report", {}).get("active_nodes", ())
-    return any(not re.fullmatch("node_[0-9a-f]+", name) for name in types)
-
-
-def monitored_margin(total: int) -> int:
-    """The bytes of a node's `total` that must stay free, or Ray's memory monitor kills workers.
-
-    Call it in a worker, which has the environment that its node was started with.
-    """
-    given = import_ray()._private.state.state.get_system_config()
-
-    def setting(name: str, default: float) -> float:
-        return float(given.get(name, os.environ.get(f"RAY_{name}", default)))
-
-    if not setting("memory_monitor_refresh_ms", 250):
-        return 0
-    margin, least = (
-        total * (1 - setting("memory_usage_threshold", 0.95)),
-        setting("min_memory_free_bytes", -1),
-    )
-    return int(margin if least < 0 else min(margin, least))
+            ray_private.reload_settings()

@@ -1,12 +1,18 @@
 """What runs in a Ray worker: one actor, and what it needs of its process."""
 
+import asyncio
 import ctypes
 import functools
 import os
+import pickle
 import sys
+from collections.abc import Awaitable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from headrace.actors.runtime import ray_connection
+import uvloop
+
+from headrace.actors.runtime import ray_connection, ray_private
 from headrace.actors.runtime.output import Capture, Texts
 from headrace.actors.runtime.ray_calls import Answers, CallId
 from headrace.actors.runtime.runtime import Answer, Host, Role
@@ -15,7 +21,18 @@ from headrace.storage.shm import machine, memory
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-class Request(NamedTuple):
+@dataclass
+class _Process:
+    """Set in a worker that holds one of Headrace's actors."""
+
+    is_actor: bool = False
+    main_loop: asyncio.AbstractEventLoop | None = None
+
+
+_process = _Process()
+
+
+class ActorCall(NamedTuple):
     """One argument for Ray, which serializes each on its own. A repeatable call has no id."""
 
     call: CallId | None
@@ -32,14 +49,36 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
-class HeadraceActor(Host):
-    """Holds one actor in a Ray worker, which runs async actors on uvloop."""
+def use_main_thread() -> None:
+    """A worker's setup hook. Its actor will run on the main thread, as in a script of its own.
 
-    def __init__(self, path: list[str], role: Role, captures: bool) -> None:
+    Simulators such as Isaac Lab install signal handlers, which no other thread may do.
+    """
+    _process.main_loop = uvloop.new_event_loop()
+    ray_private.take_main_thread(_process.main_loop.run_forever)
+
+
+def load_copy(pickled: bytes, folder: str | None) -> Any:
+    """A user's object. An actor first enters the `folder` in which the user gave it."""
+    if folder and _process.is_actor and os.path.isdir(folder):
+        runtime_env = ray_connection.import_ray().get_runtime_context().runtime_env
+        if not runtime_env.get("working_dir"):
+            os.chdir(folder)
+    return pickle.loads(pickled)
+
+
+class HeadraceActor(Host):
+    """Holds one actor in a Ray worker, with the driver's `path` and environment `variables`."""
+
+    def __init__(
+        self, role: Role, path: list[str], variables: dict[str, str], captures: bool
+    ) -> None:
         super().__init__()
+        _process.is_actor = True
+        os.environ.update(variables)
         sys.path.extend(entry for entry in path if entry not in sys.path)
         keep_freed_memory()
-        if role == "keeper" and (margin := ray_connection.monitored_margin(machine.total_memory())):
+        if role == "keeper" and (margin := ray_private.monitored_margin(machine.total_memory())):
             memory.keep_free(margin, "below which Ray's memory monitor would kill actors")
         self._answers = Answers()
         self._capture = Capture() if captures else None
@@ -47,14 +86,20 @@ class HeadraceActor(Host):
     async def where(self) -> tuple[str, int]:
         return ray_connection.import_ray().get_runtime_context().get_node_id(), os.getpid()
 
-    async def serve(self, request: Request) -> Answer:
+    async def serve(self, request: ActorCall) -> Answer:
         self._answers.forget(request.receipts)
-        run = functools.partial(self.answer, request.method, request.args, request.kwargs)
+        run = functools.partial(self._answer, request.method, request.args, request.kwargs)
         if request.call is None:
             return await run()
         answer = await self._answers.once(request.call, run)
         if self._capture:
             await self._capture.shown()
+        return answer
+
+    def _answer(self, *call: Any) -> Awaitable[Answer]:
+        answer = self.answer(*call)
+        if loop := _process.main_loop:
+            return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(answer, loop))
         return answer
 
     async def printed(self, shown: int) -> Texts:

@@ -6,9 +6,8 @@ import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable
-from typing import NamedTuple
 
-from headrace.actors.runtime import ray_connection
+from headrace.actors.runtime import ray_private
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.runtime import Demand, OnPending
 from headrace.storage.errors import OptionError
@@ -27,17 +26,10 @@ _pending = defaultdict[_Shape, list[str]](list)  # Who. The first speaks for all
 _log = logging.getLogger("headrace")
 
 
-class _Room(NamedTuple):
-    free: list[Demand]  # On each node.
-    queued: int
-    autoscales: bool
-
-
 @functools.lru_cache(16)
-def _room(shape: _Shape, look: int) -> _Room:
+def _room(shape: _Shape, look: int) -> ray_private.Room:
     """All actors of one shape share each look, or a thousand would each ask Ray every second."""
-    queued = ray_connection.queued(dict(shape))
-    return _Room(ray_connection.free_on_nodes(), queued, ray_connection.autoscales())
+    return ray_private.room_for(dict(shape))
 
 
 async def placed(
@@ -54,7 +46,7 @@ async def placed(
             if pending:
                 first, *others = _pending[shape]
                 if first == who:
-                    more = f", and for {len(others)} more like it" * bool(others)
+                    more = f", and for {len(others)} more like it" if others else ""
                     deadline.allow(f"a node with {asked} free for {who}{more}.")
                 continue
             deadline.allow(f"Ray to start {who}{f' with {asked}' if demand else ''}.")
@@ -84,7 +76,7 @@ async def placed(
 
 def _check_free(who: str, demand: Demand, nodes: list[Demand]) -> None:
     """One node must have all that the actor asks for."""
-    where = " on the node that comes closest" * (len(nodes) > 1)
+    where = " on the node that comes closest" if len(nodes) > 1 else ""
     for name, amount in demand.items():
         if (most := max((free.get(name, 0) for free in nodes), default=0)) < amount:
             raise OptionError(

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import os
-import pickle
 import secrets
 import sys
 from collections.abc import Callable, Mapping
@@ -15,10 +14,18 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from headrace.actors.runtime import gpus, output, ray_connection, ray_room
+from headrace.actors.runtime import (
+    fork_server,
+    gpus,
+    output,
+    ray_connection,
+    ray_host,
+    ray_private,
+    ray_room,
+)
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.actors.runtime.ray_calls import Receipts, deliver
-from headrace.actors.runtime.ray_host import HeadraceActor, Request, remote_class
+from headrace.actors.runtime.ray_host import ActorCall, HeadraceActor, remote_class
 from headrace.actors.runtime.runtime import Actor, Answer, Demand, OnPending, Role, Runtime
 from headrace.storage import checks
 from headrace.storage.errors import OptionError, WorkerError
@@ -35,6 +42,9 @@ BULKY_RESULTS = dict.fromkeys(
 _RETURNING = 10.0  # Seconds for a shard to get its room back, before it goes without.
 _ROOM = {"num_cpus", "memory", "resources"}  # Options that only reserve.
 _PRINTING = {"collector", "evaluator", "inference"}  # The roles that run envs and policies.
+_STEPPING = {"collector", "evaluator"}  # The roles that run on their process's main thread.
+# Variables that Ray sets for each worker, or that would change how it joins its cluster.
+_WORKERS_OWN = ("RAY_", "__RAY_", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
 _RESERVED = {"name", "namespace", "lifetime", "max_restarts", "max_concurrency", "get_if_exists"}
 
 
@@ -63,7 +73,7 @@ class _RayActor(Actor[Any]):
         call = None if repeatable else secrets.token_bytes(12)
 
         def send(first: bool) -> Future[Answer]:
-            request = Request(call, self._receipts.take(), method, args, kwargs)
+            request = ActorCall(call, self._receipts.take(), method, args, kwargs)
             reply: Future[Answer] = self._handle.serve.remote(request).future()
             if call and first:
                 self._receipts.expect(call, reply)
@@ -165,8 +175,11 @@ class Ray(Runtime):
         return next((each["NodeManagerAddress"] for each in nodes if each["NodeID"] == node), None)
 
     def copier(self, value: Any, what: str) -> Callable[[], Any]:
+        folder = None
+        with contextlib.suppress(FileNotFoundError):  # It has been deleted.
+            folder = os.getcwd()
         try:
-            return functools.partial(pickle.loads, cloudpickle.dumps(value))
+            return functools.partial(ray_host.load_copy, cloudpickle.dumps(value), folder)
         except Exception as error:
             raise OptionError(
                 f"{what} can't be pickled for the actors ({type(error).__name__}: {error}). Pass "
@@ -187,8 +200,9 @@ class Ray(Runtime):
             options |= {"name": name, "namespace": _NAMESPACE}
         path = [os.path.abspath(entry) for entry in sys.path]
         captures = role in _PRINTING and "log_to_driver" not in (self.init_options or {})
+        variables = _drivers_variables(options) if ray_connection.private_cluster() else {}
         try:
-            handle = remote_class().options(**options).remote(path, role, captures)
+            handle = remote_class().options(**options).remote(role, path, variables, captures)
         except (TypeError, ValueError) as error:
             raise OptionError(f"Ray refuses {role}_options: {error}") from error
         actor, given = _RayActor(handle, who := f"{role} {index}"), self._given(role)
@@ -197,7 +211,7 @@ class Ray(Runtime):
             if name is not None and (access := ray_connection.private_cluster()):
                 actor.marker = access.marker(name)
                 actor.marker.touch()
-            grouped = "placementgroup" in type(options["scheduling_strategy"]).__name__.lower()
+            grouped = hasattr(options["scheduling_strategy"], "placement_group")
             demand = {} if grouped else _demand(options)
             waits = self.wait_for_nodes if node is None else False  # No new node is this one.
             async with asyncio.timeout(_RETURNING if returning else None):
@@ -233,18 +247,28 @@ class Ray(Runtime):
             return functools.partial(gpus.on_own_card, index, factory)
         return factory
 
+    def _variables(self, role: Role, device: str) -> dict[str, str]:
+        """What the actor's process must find in its environment when it starts."""
+        given, private = self._given(role), ray_connection.private_cluster()
+        booked, cpus = bool(given.get("num_gpus")), given.get("num_cpus") or 0
+        variables = gpus.variables(device, stores=role in ("keeper", "shard"), booked=booked)
+        if not private and role in ("shard", *_STEPPING):
+            variables |= BULKY_RESULTS
+        if private and (cpus > 1 or booked or device != "cpu"):
+            # With a variable it is no fork, whose libraries would have read their settings.
+            variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(int(cpus) or 1))
+        if role in _STEPPING:
+            jobs = sys.modules["ray"].get_runtime_context().runtime_env
+            if private and not (variables or jobs or given.get("runtime_env")):
+                variables[fork_server.FORKABLE] = "1"
+            variables |= ray_private.setup_variables(ray_host.use_main_thread)
+        return variables
+
     def _options(self, role: Role, index: int, node: str | None, device: str) -> dict[str, Any]:
         given = self._given(role)
         options = {"num_cpus": 0, "max_concurrency": 100_000, "enable_task_events": False, **given}
         booked = bool(given.get("num_gpus"))
-        variables = gpus.variables(device, stores=role in ("keeper", "shard"), booked=booked)
-        if role in ("shard", "collector", "evaluator") and not ray_connection.private_cluster():
-            variables |= BULKY_RESULTS
-        cpus = given.get("num_cpus") or 0
-        if (cpus > 1 or booked or device != "cpu") and ray_connection.private_cluster():
-            # With a runtime_env it is no fork, whose libraries would have read their settings.
-            variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(int(cpus) or 1))
-        if variables:
+        if variables := self._variables(role, device):
             runtime_env = options["runtime_env"] = dict(options.get("runtime_env") or {})
             runtime_env["env_vars"] = variables | dict(runtime_env.get("env_vars", {}))
         nodes = gpus.places(self.nodes(), device)
@@ -271,6 +295,17 @@ class Ray(Runtime):
                 await actor.locate()
                 return actor
         return None
+
+
+def _drivers_variables(options: Mapping[str, Any]) -> dict[str, str]:
+    """This process's environment as it is now, which may have changed since the cluster began."""
+    jobs = sys.modules["ray"].get_runtime_context().runtime_env.get("env_vars", {})
+    chosen = {*jobs, *(options.get("runtime_env") or {}).get("env_vars", ())}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in chosen and not name.startswith(_WORKERS_OWN)
+    }
 
 
 def _demand(options: Mapping[str, Any]) -> Demand:

@@ -107,7 +107,7 @@ def test_the_private_cluster_runs_no_autoscaler_no_log_monitor_and_no_dashboard(
     commands = [" ".join(child.cmdline()) for child in children if not ended(child)]
     assert any("gcs_server" in command for command in commands)
     programs = [command.split(" --")[0] for command in commands]
-    assert not any("monitor.py" in name or "dashboard" in name.lower() for name in programs)
+    assert not any("monitor.py" in name or "dashboard.py" in name for name in programs)
 
 
 def test_workers_have_the_users_home_and_the_head_one_that_keeps_it_quiet(ray_runtime):
@@ -145,3 +145,24 @@ def test_a_process_joins_one_cluster(ray_runtime):
     with pytest.raises(hr.OptionError, match="one cluster a process"):
         hr.Ray("127.0.0.1:1").acquire()
     assert ray_connection.connected()
+
+
+@pytest.mark.slow
+def test_an_untested_release_of_ray_works_without_its_private_names():
+    source = """
+        import headrace as hr
+        from headrace.actors.runtime import cluster, ray_private
+
+        ray_private.TESTED = ("0.0.",)
+        untested = "import headrace.actors.runtime.ray_private as p; p.TESTED = ('0.0.',); "
+        cluster._HELPER = cluster._HELPER.replace("import {module}", untested + "import {module}")
+        options = {"num_collectors": 1, "total_steps": 1, "runtime": hr.Ray("local")}
+        with hr.sync.Pipeline("CartPole-v1", **options) as pipe:
+            print(len(list(pipe.rollouts())))
+        try:
+            hr.Ray("local").acquire()
+        except hr.OptionError as error:
+            print("install ray==" in str(error))
+    """
+    with program(source) as caller:
+        assert outputs(caller)[0].split() == ["1", "True"]

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import headrace as hr
-from headrace.actors.runtime import ray_connection
+from headrace.actors.runtime import ray_private
 from headrace.control import monitors
 from tests.cluster import add_second_node, autoscaling, kill_node, two_nodes
 from tests.faults import DEADLINE, actor, assert_nothing_lost_or_repeated, counter, every_row, until
@@ -73,7 +73,7 @@ async def test_a_node_with_rows_is_never_idle_and_one_that_vanishes_is_replaced(
     with autoscaling(version=2, workers=1, idle_seconds=IDLE):
         import ray
 
-        assert ray_connection.autoscales()
+        assert ray_private.room_for({}).autoscales
 
         @ray.remote(num_cpus=0, resources={"shelf": 1})
         class Holder:
@@ -114,7 +114,7 @@ async def test_with_no_autoscaler_a_shortfall_is_refused_unless_nodes_are_awaite
                 await pipe.scale(2)
             with pytest.raises(hr.OptionError, match="no room for evaluator"):
                 await pipe.evaluate()
-            assert not ray_connection.autoscales()
+            assert not ray_private.room_for({}).autoscales
             await with_collectors(pipe, 1, 0)
             await anext(pipe.rollouts())
 

@@ -1,5 +1,9 @@
 """Ray's options for actors, and what happens when there is no room for one."""
 
+import os
+import signal
+import threading
+
 import pytest
 
 import headrace as hr
@@ -42,3 +46,29 @@ async def test_a_shortfall_is_reported_with_what_was_asked_and_what_is_free(two_
 async def test_an_option_that_ray_does_not_know_is_named(two_cpus):
     with pytest.raises(hr.OptionError, match=r"collector_options.*num_cups"):
         await hr.Pipeline(counter, runtime=hr.Ray(collector_options={"num_cups": 1})).start()
+
+
+class Surroundings:
+    def __init__(self):
+        signal.signal(signal.SIGABRT, signal.SIG_DFL)  # As Isaac Lab does.
+
+    async def look(self, copy):
+        copy()
+        on_main_thread = threading.get_native_id() == os.getpid()
+        return on_main_thread, os.getcwd(), os.environ.get("SET_LATE")
+
+
+@pytest.mark.parametrize("role", ["collector", "evaluator"])
+@pytest.mark.parametrize("options", [None, {"runtime_env": {"env_vars": {"OTHER": "1"}}}])
+async def test_envs_get_the_main_thread_and_the_users_folder_and_variables(
+    ray_runtime, role, options, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("SET_LATE", "yes")
+    runtime = hr.Ray(collector_options=options)
+    actor = await runtime.spawn(role, Surroundings)
+    try:
+        monkeypatch.chdir(tmp_path)
+        copy = runtime.copier(None, "Nothing")
+        assert await actor.call(Surroundings.look, copy) == (True, str(tmp_path), "yes")
+    finally:
+        actor.kill()
