@@ -1,5 +1,6 @@
 """Options of collecting that belong together, and what user code is told about its place."""
 
+import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 
 from headrace.storage import checks
 from headrace.storage.errors import OptionError, key_name
+from headrace.storage.extras import missing_extra
 from headrace.storage.schema import Key, as_key
 
 _AUTORESET_MODES = ("next_step", "same_step", "disabled")
@@ -84,6 +86,8 @@ class Acting:
                 f"compile='onnx' runs the policy on the CPU, but device={self.device!r}. Leave one "
                 "of them out."
             )
+        elif importlib.util.find_spec("onnxruntime") is None:
+            raise missing_extra("onnxruntime", "onnx", "compile='onnx'")
         checks.instance("initial_state", self.initial_state, (Mapping, type(None)), "a dict")
         checks.instance("training", self.training, bool, "True or False")
         for key in self.initial_state or ():
@@ -191,7 +195,3 @@ class PolicyRecipe:
     acting: Acting
     seed: int
     shares_process: bool
-
-    @property
-    def onnx(self) -> bool:
-        return self.acting.compile == "onnx"

@@ -19,8 +19,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 
 import headrace as hr
-from headrace.actors.policy.onnx import without_telemetry
-from headrace.actors.policy.onnx.export import quietly
+from headrace.actors.policy.onnx_export import import_onnxruntime, quietly
 from headrace.actors.runtime.ray_host import keep_freed_memory
 from perf.benchmark import Measure, Unavailable, check, require
 from perf.buffers import start_torchrl
@@ -125,7 +124,7 @@ def bare(task: Task, stack: ExitStack) -> Measure:
 
 
 def bare_onnx(task: Task, stack: ExitStack) -> Measure:
-    without_telemetry()
+    import_onnxruntime()
     require("onnxruntime", "onnxscript")
     with closing(task.make_env()) as env:
         seen = env.reset()[0]
@@ -134,7 +133,7 @@ def bare_onnx(task: Task, stack: ExitStack) -> Measure:
 
 
 def headrace_onnx(task: Task, stack: ExitStack, **options: Any) -> Measure:
-    without_telemetry()
+    import_onnxruntime()
     require("onnxruntime", "onnxscript")
     return headrace(task, stack, acting=hr.Acting(compile="onnx"), **options)
 

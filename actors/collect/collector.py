@@ -9,7 +9,7 @@ import asyncio
 import functools
 import logging
 import random
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,7 +33,6 @@ from headrace.actors.envs.checks import Warnings
 from headrace.actors.envs.outside import OutsideLoop
 from headrace.actors.envs.source import EnvSource, OwnEnvs
 from headrace.actors.options import Context, PolicyRecipe, Recording, call, wants_context
-from headrace.actors.policy.onnx.session import OnnxPolicy
 from headrace.actors.policy.spec import Interface, Signature
 from headrace.actors.policy.weights import PAUSED, ROUNDS, Address, WeightStore
 from headrace.actors.runtime.failure import Failure
@@ -171,13 +170,12 @@ class Collector(Producer):
             self.senders["requests"] = Sender(len(self._envs), eager=not job.shares_process)
         self._postprocess: Any = job.postprocess and job.postprocess()
         wants_policy = self._postprocess is not None and wants_context(self._postprocess)
-        acts = job.policy and not (job.central or job.policy.onnx)
+        acts = job.policy and not job.central
         if job.policy and (wants_policy or acts):
-            from headrace.actors.policy.torch_policy import TorchPolicy
+            from headrace.actors.policy.torch_policy import make_policy
 
-            self._policy = TorchPolicy(job.policy, self._context)
-            probed = self._policy.probe(self._interface)
-            signature = probed if acts else None
+            self._policy = make_policy(job.policy, self._context, self._interface)
+            signature = self._policy.signature if acts else None
             self._scope = self._policy.scope
         elif self._postprocess is not None:
             from headrace.actors.policy.randomness import seeded
@@ -186,13 +184,6 @@ class Collector(Producer):
         addresses = {name: sender.address for name, sender in self.senders.items()}
         groups = [envs.count for envs in self._envs]
         return Ready(self._count, groups, self._interface, signature, addresses)
-
-    async def export(self, sizes: Collection[int]) -> Signature:
-        """Export the policy to ONNX, for collectors with so many envs."""
-        from headrace.actors.policy.onnx.export import export
-
-        assert self._job.policy is not None
-        return export(self._job.policy, self._context, self._interface, sizes)
 
     def _build_envs(self, seeds: list[int], attributes: Sequence[steering.Request]) -> list[Envs]:
         """One adapter for each group of envs that acts together."""
@@ -215,7 +206,7 @@ class Collector(Producer):
         """Get ready to collect. Returns what a row will hold, if that is known before a step."""
         self._position = self._committed = assignment.position
         self._quota = assignment.quota
-        if self._job.central or assignment.signature.exported:
+        if self._job.central:
             assignment.signature.check_serves(self._interface, self._context.index)
         store, groups, first = WeightStore.open(assignment.store), [], self._envs[0]
         for envs, start in zip(self._envs, (0, first.count), strict=False):
@@ -224,9 +215,7 @@ class Collector(Producer):
                 group_of(envs, places, assignment.first_env + start, assignment.signature)
             )
         self._store = store
-        policy: TorchPolicy | OnnxPolicy | None = None if self._job.central else self._policy
-        if assignment.signature.exported:
-            policy = OnnxPolicy(assignment.signature, self._context.seed)
+        policy = None if self._job.central else self._policy
         for each in filter(None, (policy, self._policy)):
             each.store = store
         tracker = EpisodeTracker(

@@ -84,9 +84,10 @@ class Evaluator:
             self._undo.callback(self._video.close)
         self._reset_envs()
         self._signature = Signature(self._envs.observation.schema, self._envs.action.unrounded)
-        self._policy = TorchPolicy(job.policy, match.context) if job.policy else None
-        if self._policy:
-            self._signature = self._policy.probe(self._envs.interface())
+        self._policy = None
+        if job.policy:
+            self._policy = TorchPolicy(job.policy, match.context, self._envs.interface())
+            self._signature = self._policy.signature
         return self._signature.weights
 
     def _build_envs(self) -> None:

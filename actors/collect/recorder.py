@@ -9,7 +9,6 @@ from headrace.actors.collect.group import Group
 from headrace.actors.collect.rollout import FLAGS
 from headrace.actors.collect.stopwatch import Stopwatch
 from headrace.actors.envs.outside import OutsideLoop
-from headrace.actors.policy.onnx.session import OnnxPolicy
 from headrace.actors.policy.spec import Signature
 from headrace.actors.policy.weights import PAUSED, UNLIMITED, WeightStore
 from headrace.actors.transport.queue import Sender
@@ -31,7 +30,7 @@ class Recorder:
         self,
         groups: list[Group],
         signature: Signature,
-        policy: "TorchPolicy | OnnxPolicy | None",
+        policy: "TorchPolicy | None",
         requests: Sender | None,
         store: WeightStore,
         random_steps: int,
@@ -63,6 +62,8 @@ class Recorder:
         for group in self._groups:
             group.attach(self._tape)
         step = first
+        if self._policy:
+            self._policy.begin_rollout(end - first)
         while step < end:
             if self._must_breathe():
                 await self._breathe()
@@ -86,7 +87,7 @@ class Recorder:
             self._random_steps -= group.actions_taken()
         return step + 1
 
-    def _with_policy(self, policy: "TorchPolicy | OnnxPolicy", first: int, end: int) -> int:
+    def _with_policy(self, policy: "TorchPolicy", first: int, end: int) -> int:
         [group] = self._groups
         for step in range(first, end):
             group.begin(step)

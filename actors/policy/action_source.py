@@ -3,6 +3,7 @@
 This file imports no PyTorch, so a collector that has no policy of its own needs none.
 """
 
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -37,9 +38,18 @@ class ActionSource(ABC):
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self._results: dict[int, Result] = {}
+        self._random, self._steps_to_check = random.Random(0), 0
 
-    def begin_rollout(self, steps: int) -> None:  # noqa: B027
-        """Note that a rollout begins, which will make at least `steps` requests."""
+    def begin_rollout(self, steps: int) -> None:
+        """Choose one of the next `steps` requests, at which a compiled policy is checked."""
+        self._steps_to_check = self._random.randint(1, min(steps, self._steps_to_check or steps))
+
+    def _is_checked_step(self) -> bool:
+        """Count a request, and say whether it is the chosen one."""
+        if not self._steps_to_check:
+            return False
+        self._steps_to_check -= 1
+        return not self._steps_to_check
 
     @abstractmethod
     def submit(self, group: int, inputs: Arrays) -> None:
@@ -80,7 +90,8 @@ class RandomSource(ActionSource):
 class RemoteSource(ActionSource):
     """Asks an inference server. Each group has a slot of `sender`, for up to its size in `groups`.
 
-    The server writes the outputs into the slot, and replies with the version.
+    A request's note says whether to check the policy on it. The server writes the outputs
+    into the slot, and replies with the version.
     """
 
     def __init__(self, signature: Signature, sender: Sender, groups: Sequence[int]) -> None:
@@ -94,7 +105,7 @@ class RemoteSource(ActionSource):
         arrays = slot.fit(self._schema, (len(next(iter(inputs.values()))),))
         for key in self.signature.inputs:
             arrays[key][...] = inputs[key]
-        self._sender.commit(slot)
+        self._sender.commit(slot, self._is_checked_step())
 
     def result(self, group: int) -> Result | None:
         slot = self._sender.slots[group]

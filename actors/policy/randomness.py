@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,9 @@ _DRAWING = frozenset(
 class _OwnGenerator(TorchFunctionMode):
     """Hands torch's drawing functions a generator, on the thread that enters it only."""
 
-    def __init__(self, seed: int, device: torch.device) -> None:
+    def __init__(self, generators: dict[str, torch.Generator]) -> None:
         super().__init__()
-        self._generators = {d.type: torch.Generator(d).manual_seed(seed) for d in {device, _CPU}}
+        self._generators = generators
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -36,18 +36,27 @@ class _OwnGenerator(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def seeded(
-    seed: int, device: torch.device = _CPU, *, shares_process: bool
-) -> Callable[[], contextlib.AbstractContextManager[Any]]:
-    """A scope to run user code in. Its torch draws are the same on either runtime.
+@dataclass(frozen=True)
+class RandomScope:
+    """Run user code in `with scope():`. Its torch draws on the CPU come from `generator`."""
+
+    generator: torch.Generator
+    mode: TorchFunctionMode | None = None
+
+    def __call__(self) -> contextlib.AbstractContextManager[Any]:
+        return self.mode or contextlib.nullcontext()
+
+
+def seeded(seed: int, device: torch.device = _CPU, *, shares_process: bool) -> RandomScope:
+    """A scope whose torch draws are the same on either runtime.
 
     An actor with a process of its own seeds the global generators. One in the caller's process
     must leave those alone, so only its torch draws are its own.
     """
     if shares_process:
-        mode = _OwnGenerator(seed, device)
-        return lambda: mode
+        generators = {each.type: torch.Generator(each).manual_seed(seed) for each in {device, _CPU}}
+        return RandomScope(generators["cpu"], _OwnGenerator(generators))
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
-    return contextlib.nullcontext
+    return RandomScope(torch.default_generator)

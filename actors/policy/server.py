@@ -5,14 +5,12 @@ its successor takes the unanswered requests and no step is lost.
 """
 
 import asyncio
-from collections.abc import Collection
+import importlib
 from time import monotonic
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from headrace.actors.options import Central, Context, PolicyRecipe
-from headrace.actors.policy.onnx.session import OnnxPolicy
 from headrace.actors.policy.spec import Interface, Signature
 from headrace.actors.policy.weights import Address, WeightStore
 from headrace.actors.runtime.failure import Failure
@@ -20,15 +18,11 @@ from headrace.actors.runtime.heartbeat import Heartbeat
 from headrace.actors.transport.polling import Polling
 from headrace.actors.transport.queue import LocalReceiver, QueueAddress, Receiver, Slot
 
-if TYPE_CHECKING:
-    from headrace.actors.policy.torch_policy import TorchPolicy
-
-_LARGE_BATCH = 256  # Envs. On a CPU, a larger batch costs no less for each.
 _TURN = 0.01  # Seconds of answering after which the actor's other calls get their turn.
 
 
 class InferenceServer:
-    _policy: "TorchPolicy | OnnxPolicy"
+    """The supervisor calls `probe`, `start`, `serve` for each collector, and then `heartbeat`."""
 
     def __init__(self, recipe: PolicyRecipe, central: Central, context: Context) -> None:
         self._recipe, self._context = recipe, context
@@ -46,27 +40,17 @@ class InferenceServer:
         self._heartbeat = Heartbeat()
 
     async def setup(self) -> None:
-        if not self._recipe.onnx:
-            from headrace.actors.policy.torch_policy import TorchPolicy
-
-            self._policy = TorchPolicy(self._recipe, self._context)
+        """Import PyTorch, while the collectors build their envs."""
+        importlib.import_module("headrace.actors.policy.torch_policy")
 
     async def probe(self, interface: Interface) -> Signature:
-        assert not isinstance(self._policy, OnnxPolicy)
-        return self._policy.probe(interface)
+        """Build the policy, and try it on a collector's envs."""
+        from headrace.actors.policy.torch_policy import make_policy
 
-    async def export(self, interface: Interface, requests: Collection[int]) -> Signature:
-        """Export the policy for requests of these sizes, alone and in batches of 2, 4, 8..."""
-        from headrace.actors.policy.onnx.export import export
+        self._policy = make_policy(self._recipe, self._context, interface)
+        return self._policy.signature
 
-        sizes, most = set(requests), min(sum(requests), self._max_batch, _LARGE_BATCH)
-        while 2 * max(sizes) <= most:
-            sizes.add(2 * max(sizes))
-        return export(self._recipe, self._context, interface, sizes)
-
-    async def start(self, store: Address, signature: Signature) -> None:
-        if signature.exported:
-            self._policy = OnnxPolicy(signature, self._context.seed)
+    async def start(self, store: Address) -> None:
         self._policy.store = WeightStore.open(store)
 
     async def serve(self, collector: int, source: QueueAddress, node: str) -> None:
@@ -133,6 +117,8 @@ class InferenceServer:
     def _answer(self, batch: list[tuple[Receiver, Slot]]) -> None:
         policy = self._policy
         policy.refresh()
+        if any(item.note for _, item in batch):
+            policy.begin_rollout(1)
         # Always a copy, so that a policy which changes its input can't spoil a request.
         keys = policy.signature.inputs
         outputs = policy.act(

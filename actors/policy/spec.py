@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 from headrace.actors.envs.spaces import Shape
-from headrace.actors.policy.onnx.graph import Exported
 from headrace.storage.errors import SchemaError, key_name
 from headrace.storage.schema import Array, Arrays, Field, Key, Schema
 
@@ -58,7 +57,6 @@ class Signature:
         weights: The tensors of the policy's state dict.
         late_weights: The values of those that the user's own module has yet to make.
         spaces: The observations and actions that the policy was tried on.
-        exported: The policy itself, if it runs through ONNX Runtime.
     """
 
     inputs: Schema
@@ -68,7 +66,6 @@ class Signature:
     weights: dict[str, Field] = field(default_factory=dict)
     late_weights: dict[str, Array] = field(default_factory=dict)
     spaces: Schema = field(default_factory=dict)
-    exported: Exported | None = None
 
     def check_serves(self, interface: Interface, collector: int) -> None:
         """Refuse envs with other spaces than those that the policy was tried on."""
@@ -78,5 +75,5 @@ class Signature:
                 raise SchemaError(
                     f"{key_name(key)} is {own.get(key, 'absent')} in collector {collector}, but "
                     f"{tried.get(key, 'absent')} in collector 0. Collectors that share an "
-                    "inference actor, or a policy with compile='onnx', need the same spaces."
+                    "inference actor need the same spaces."
                 )

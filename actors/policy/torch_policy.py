@@ -2,27 +2,31 @@
 
 import contextlib
 import functools
+import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 
 from headrace.actors.envs.spaces import exact
 from headrace.actors.options import Context, PolicyRecipe, call
-from headrace.actors.policy import blame, randomness
+from headrace.actors.policy import randomness
+from headrace.actors.policy.action_source import ActionSource
 from headrace.actors.policy.spec import ENV_INDEX, Interface, Signature, TiedWeight
 from headrace.actors.policy.weights import VERSION, WeightStore
 from headrace.storage.columns import cuda
-from headrace.storage.errors import OptionError, SchemaError, key_name, missing_key
+from headrace.storage.errors import MissingKeyError, OptionError, SchemaError, key_name, missing_key
 from headrace.storage.schema import (
     ACTION,
     DONE,
     OBSERVATION,
     POLICY_VERSION,
     TRAJ_IDS,
+    Array,
     Arrays,
     Field,
     Key,
@@ -33,18 +37,35 @@ from headrace.storage.schema import (
 )
 from headrace.storage.tensors import field_of, to_array, to_tensor
 
+_POLICY = "The policy"
 _DERIVED = (DONE, TRAJ_IDS, POLICY_VERSION, ("next", *OBSERVATION))
 
 # What `torch.inference_mode` wraps. The wrapper would cost a small policy all that the mode saves.
 _inference_mode = functools.partial(torch._C._InferenceMode, True)
 
 
-class TorchPolicy:
-    """A private copy of the policy. Make it, call `probe`, set `store`, then call `act`."""
+def make_policy(recipe: PolicyRecipe, context: Context, interface: Interface) -> "TorchPolicy":
+    """An actor's own copy of the policy, tried on the first observations of its envs."""
+    if recipe.acting.compile == "onnx":
+        from headrace.actors.policy.onnx_policy import OnnxPolicy  # It builds on this module.
 
-    store: WeightStore
+        return OnnxPolicy(recipe, context, interface)
+    return TorchPolicy(recipe, context, interface)
 
-    def __init__(self, recipe: PolicyRecipe, context: Context) -> None:
+
+class TorchPolicy(ActionSource):
+    """A private copy of the policy, which answers each request at once.
+
+    Attributes:
+        module: The user's module or function.
+        scope: Where its random numbers come from.
+        store: Where it finds new weights. With None, it keeps those that `load` gave it.
+        example: Inputs for one call.
+    """
+
+    def __init__(self, recipe: PolicyRecipe, context: Context, interface: Interface) -> None:
+        self.interface, self.version = interface, -1
+        self.store: WeightStore | None = None
         # Envs share the thread and may need gradients, so each call enters this anew.
         self._no_grad: Callable[[], contextlib.AbstractContextManager[Any]] = torch.no_grad
         self._acting = recipe.acting
@@ -54,8 +75,7 @@ class TorchPolicy:
         )
         # Weights are made with the same draws in every actor, so that version 0 is one policy.
         self.scope = seeded(recipe.seed)
-        self._own_scope = functools.partial(seeded, context.seed)
-        self.module, self._is_factory = recipe.copier(), recipe.is_factory
+        self.module = recipe.copier()
         if recipe.is_factory:
             with self.scope(), self._no_grad():
                 self.module = call(self.module, context)
@@ -67,18 +87,25 @@ class TorchPolicy:
         self._forward = self.module
         if (options := recipe.acting.compile) and options != "onnx":
             self._forward = torch.compile(self.module, **({} if options is True else options))
-        self._keyed = hasattr(self.module, "in_keys") and hasattr(self.module, "out_keys")
+        self.is_keyed = hasattr(self.module, "in_keys") and hasattr(self.module, "out_keys")
         _explore(recipe.acting.exploration)
         self._staging = cuda.Staging(self._device) if self._device.type == "cuda" else None
         self._bare_action: Field | None = None
-        self.version = -1
+        early = weights_of(self.module)
+        self._probe(interface)
+        self.signature.weights = weights_of(self.module)  # Lazy modules have them only now.
+        if not recipe.is_factory and (late := self.signature.weights.keys() - early.keys()):
+            made = self.module.state_dict()
+            self.signature.late_weights = {name: to_array(made[name]).copy() for name in late}
+        self.scope = seeded(context.seed)
+        if not recipe.acting.compile:
+            self._no_grad = _inference_mode
 
-    def probe(self, interface: Interface) -> Signature:
+    def _probe(self, interface: Interface) -> None:
         """Call the policy on first observations, to learn what it reads and writes."""
-        self._interface = interface
         count = len(next(iter(interface.example.values())))
         inputs, state, previous = dict(interface.observation.schema), {}, {}
-        if self._keyed:
+        if self.is_keyed:
             inputs = self._wanted(interface)
             # An env may declare the policy's state, with its first value, as TorchRL's primers do.
             state = {k: interface.example[k][0] for k in inputs if self._is_primed(k)}
@@ -87,27 +114,18 @@ class TorchPolicy:
                 inputs[key], state[key] = field_of(key, value, 0), to_array(value)
         elif self._acting.initial_state:
             raise OptionError("initial_state needs a policy that is a TensorDictModule.")
-        self.signature = Signature(inputs, dict(interface.action.unrounded), state, previous)
+        super().__init__(Signature(inputs, dict(interface.action.unrounded), state, previous))
         self.signature.spaces = interface.observation.schema | interface.action.schema
         example = {key: np.zeros((count, *f.shape), f.numpy) for key, f in inputs.items()}
         example |= {key: array.copy() for key, array in interface.example.items() if key in inputs}
-        early = weights_of(self.module)
-        if self._keyed:
+        if self.is_keyed:
             self._discover(example, count)
         elif interface.observation.plain and interface.action.plain and not self._staging:
             self._bare_action = interface.action.schema[ACTION]  # One array in, and one out.
             types = self._bare_action.dtype, interface.action.unrounded[ACTION].dtype
             self._action_types = [getattr(torch, name) for name in types]
         self.example = {key: array.copy() for key, array in example.items()}
-        self.act(example)
-        self.signature.weights = weights_of(self.module)  # Lazy modules have them only now.
-        if not self._is_factory and (late := self.signature.weights.keys() - early.keys()):
-            made = self.module.state_dict()
-            self.signature.late_weights = {name: to_array(made[name]).copy() for name in late}
-        self.scope = self._own_scope()
-        if not self._acting.compile:
-            self._no_grad = _inference_mode
-        return self.signature
+        TorchPolicy.act(self, example)
 
     def _wanted(self, interface: Interface) -> Schema:
         offered = schema_of(interface.example) | {ENV_INDEX: Field((), "int64")}
@@ -118,12 +136,12 @@ class TorchPolicy:
         for key in reads:
             known = any(under(name, key) for name in offered) or key in self._carried
             if not known and key not in writes and key != ("_",):
-                raise blame.unknown_input(key, offered)
+                raise _unknown_input(key, offered)
         read = {k: f for k, f in offered.items() if any(under(k, key) for key in reads)}
         return interface.observation.schema | read
 
     def _is_primed(self, key: Key) -> bool:
-        declared = key in self._interface.observation.schema and "observation" not in key
+        declared = key in self.interface.observation.schema and "observation" not in key
         return declared and any(under(key, carried) for carried in self._carried)
 
     def _initial_state(self) -> dict[Key, torch.Tensor]:
@@ -140,7 +158,7 @@ class TorchPolicy:
         absent = [k for k in self._carried if not any(under(s, k) for s in signature.state)]
         try:
             with self._no_grad():
-                outputs = self.call(self._tensors({k: a.copy() for k, a in example.items()}))
+                outputs = self._call(self.tensors_of({k: a.copy() for k, a in example.items()}))
         except (TypeError, AttributeError, KeyError) as error:
             if not absent:
                 raise
@@ -153,7 +171,7 @@ class TorchPolicy:
             if key in signature.inputs | signature.outputs or under(key, ACTION) or key == ("_",):
                 continue
             carried = key[0] == "next" and key[1:] in signature.state
-            if not carried and any(under(key, k) for k in (*_DERIVED, *self._interface.recorded)):
+            if not carried and any(under(key, k) for k in (*_DERIVED, *self.interface.recorded)):
                 raise SchemaError(f"The policy writes {key_name(key)}, which collectors record.")
             field = signature.outputs[key] = field_of(key, value, 1)
             if key[0] == "next":
@@ -170,10 +188,14 @@ class TorchPolicy:
             signature.outputs.pop(key, None)
             example[key] = np.broadcast_to(initial, (count, *field.shape)).astype(field.numpy)
 
+    def submit(self, group: int, inputs: Arrays) -> None:
+        self.refresh()
+        self._results[group] = self.act(inputs), self.version
+
     def refresh(self) -> None:
         """Load the newest weights, if there are newer ones."""
-        if self.store.words[VERSION] != self.version:
-            self.version = self.store.load(self.version, self.load)
+        if (store := self.store) and store.words[VERSION] != self.version:
+            self.version = store.load(self.version, self.load)
 
     def load(self, weights: dict[str, Any]) -> None:
         if weights:
@@ -187,21 +209,35 @@ class TorchPolicy:
         try:
             with self._no_grad():
                 return self._act(inputs)
+        except _NotFiniteError as error:
+            # Infinite inputs may be meant, so only a result that isn't finite is put down to them.
+            _check_inputs(inputs, np.isfinite, str(error))
+            version = max(self.version, 0)
+            raise SchemaError(f"{error}, with the weights of version {version}.") from None
+        except SchemaError:
+            raise
         except Exception as error:
-            if self._no_grad is _inference_mode and _needs_autograd(error):
-                self._no_grad = torch.no_grad
-                return self.act(inputs)
-            blame.explain_call(error, inputs, self._parameters(), max(self.version, 0))
+            if self._no_grad is _inference_mode and isinstance(error, RuntimeError):
+                self._no_grad = torch.no_grad  # The policy may use gradients of its own.
+                return TorchPolicy.act(self, inputs)
+            what_happened = f"The policy raised {error!r:.200}"
+            _check_inputs(inputs, lambda array: ~np.isnan(array), what_happened)
+            self._check_weights(what_happened)
             raise
 
-    def _parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def _check_weights(self, what_happened: str) -> None:
         named = self.module.named_parameters() if isinstance(self.module, torch.nn.Module) else ()
-        return (each for each in named if not torch.nn.parameter.is_lazy(each[1]))
+        for name, weight in named:
+            if not torch.nn.parameter.is_lazy(weight) and weight.isnan().any():
+                raise SchemaError(
+                    f"{what_happened}, as the weight {name!r} of version {max(self.version, 0)} "
+                    "has NaN. The learner may have diverged."
+                )
 
     def _act(self, inputs: Arrays) -> Arrays:
         if field := self._bare_action:
             seen = inputs[OBSERVATION]
-            if self.scope is contextlib.nullcontext:
+            if self.scope.mode is None:
                 value = self._forward(torch.from_numpy(seen))
             else:
                 with self.scope():
@@ -209,28 +245,32 @@ class TorchPolicy:
             if type(value) is torch.Tensor and value.dtype in self._action_types:
                 array = to_array(value)
                 fits = array.shape == (len(seen), *field.shape)
-                if fits and (array.dtype.kind != "f" or blame.is_finite(array)):
+                if fits and (array.dtype.kind != "f" or is_finite(array)):
                     return {ACTION: array}
-            return self._checked({ACTION: value}, len(seen))
-        return self._checked(self.call(self._tensors(inputs)), len(next(iter(inputs.values()))))
+            return self.checked({ACTION: value}, len(seen))
+        return self.checked(self._call(self.tensors_of(inputs)), len(next(iter(inputs.values()))))
 
-    def call(self, tensors: dict[Key, torch.Tensor]) -> dict[Key, Any]:
+    def _call(self, tensors: dict[Key, torch.Tensor]) -> dict[Key, Any]:
         """What the module gives for these inputs, by key and as yet unchecked."""
-        if self._keyed:
+        if self.is_keyed:
             return self._call_keyed(tensors)
-        shape = self._interface.observation
-        nested = shape.build(lambda key, _: tensors[key])
-        if not shape.root:  # All keys of a row's root, of which one may be the observation.
-            nested = nested.get("observation", nested)
         with self.scope():
-            value = self._forward(nested)
+            value = self._forward(self.observation_of(tensors))
         try:
-            return self._interface.action.split(value, "the policy")
+            return self.interface.action.split(value, "the policy")
         except SchemaError as error:
-            raise blame.with_hint(error, value, None) from None
+            raise _with_hint(error, value, None) from None
 
-    def _checked(self, given: Mapping[Key, Any], count: int) -> Arrays:
-        outputs, action = {}, self._interface.action
+    def observation_of(self, tensors: dict[Key, torch.Tensor]) -> Any:
+        """What a plain policy is called with: the observation, nested as its space is."""
+        shape = self.interface.observation
+        nested = shape.build(lambda key, _: tensors[key])
+        # With no root, these are all the keys of a row, of which one may be the observation.
+        return nested if shape.root else nested.get("observation", nested)
+
+    def checked(self, given: Mapping[Key, Any], count: int) -> Arrays:
+        """The outputs as arrays of their declared shapes and types."""
+        outputs, action = {}, self.interface.action
         for key, field in self.signature.outputs.items():
             if (returned := given.get(key)) is None:
                 raise missing_key(key, "Each call of the policy", given)
@@ -240,15 +280,15 @@ class TorchPolicy:
                 value = to_array(value.float() if half else value)
             if type(value) is not np.ndarray or value.shape != shape or value.dtype != field.numpy:
                 try:
-                    value = exact(value, shape, field.numpy, key, blame.POLICY).astype(field.numpy)
+                    value = exact(value, shape, field.numpy, key, _POLICY).astype(field.numpy)
                 except SchemaError as error:
-                    raise blame.with_hint(error, returned, action.leaves.get(key)) from None
-            if value.dtype.kind == "f" and key in action.schema and not blame.is_finite(value):
-                raise blame.not_finite(key, max(self.version, 0))
+                    raise _with_hint(error, returned, action.leaves.get(key)) from None
+            if value.dtype.kind == "f" and key in action.schema and not is_finite(value):
+                raise _NotFiniteError(f"The policy gave NaN or infinite values for {key_name(key)}")
             outputs[key] = value
         return outputs
 
-    def _tensors(self, inputs: Arrays) -> dict[Key, torch.Tensor]:
+    def tensors_of(self, inputs: Arrays) -> dict[Key, torch.Tensor]:
         fields = self.signature.inputs
         if self._staging is None:
             return {key: to_tensor(inputs[key], field) for key, field in fields.items()}
@@ -259,16 +299,59 @@ class TorchPolicy:
 
         count = len(next(iter(tensors.values())))
         data = tensordicts.nest(tensors, (count,))
-        for name, size in self._interface.agents.items():
+        for name, size in self.interface.agents.items():
             if name in data:
                 data[name].batch_size = (count, size)
         with self.scope():
             return tensordicts.flatten(self._forward(data))
 
 
-def _needs_autograd(error: Exception) -> bool:
-    """Whether a policy raised for its own use of gradients. PyTorch has no class for that."""
-    return isinstance(error, RuntimeError) and any(w in str(error) for w in ("nference", "grad"))
+class _NotFiniteError(SchemaError):
+    """An action is NaN or infinite. `act` adds why."""
+
+
+def is_finite(values: Array) -> bool:
+    return math.isfinite(values.sum()) or bool(np.isfinite(values).all())
+
+
+def _check_inputs(inputs: Arrays, is_sound: Callable[[Array], Array], what_happened: str) -> None:
+    """Name an input that explains why a call failed. No restart would mend that."""
+    for key, array in inputs.items():
+        if array.dtype.kind == "f" and len(odd := array[~is_sound(array)]):
+            raise SchemaError(
+                f"{what_happened}, as its input {key_name(key)} has {odd[0]}. If that is an "
+                "observation, mend the env, or wrap it to replace such values."
+            )
+
+
+def _unknown_input(key: Key, offered: Iterable[Key]) -> MissingKeyError:
+    error = missing_key(key, _POLICY, offered)
+    if "info" not in key[:-1]:
+        return error
+    return MissingKeyError(
+        f"{error} If the info of a reset lacks it, give it a default: "
+        f"hr.Recording(info_keys={{{key[-1]!r}: 0.0}})."
+    )
+
+
+def _with_hint(error: SchemaError, returned: Any, space: Any) -> SchemaError:
+    """Add the remedy to an error about what the policy returned for an action of `space`."""
+    if isinstance(returned, tuple):
+        return SchemaError(
+            f"The policy returned a tuple of {len(returned)}, but must return only the action. "
+            "Wrap it to return the first item, or to store the others too, in a TensorDictModule "
+            "with an out_key for each."
+        )
+    if hasattr(returned, "log_prob"):
+        return SchemaError(f"{error} Return the distribution's sample().")
+    if isinstance(space, spaces.Discrete) and getattr(returned, "shape", ())[-1:] == (space.n,):
+        return SchemaError(
+            f"{error} If those are values, logits or one-hot actions, return their argmax(-1), or "
+            "an index drawn from them."
+        )
+    if isinstance(returned, int | float) or getattr(returned, "ndim", None) == 0:
+        return SchemaError(f"{error} A policy gets a batch of observations, one for each env.")
+    return error
 
 
 def weights_of(module: Any) -> dict[str, Field]:

@@ -7,7 +7,6 @@ consent, or while the place is vacant and the consumer has said what it has stor
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -85,12 +84,6 @@ class CollectorWorker(Member[Collector]):
             await self.ask(self.actor.call(Collector.renumber, self._context(crew.wanted)), "start")
         self._attributes = list(crew.steering.attributes.values())
         self.ready = await self.ask(self.actor.call(Collector.setup, self._attributes), "set up")
-        if self._plan.exports == "in each actor" and not job.central:
-            await self.export([self])
-
-    async def export(self, users: list["CollectorWorker"]) -> None:
-        call = self.actor.call(Collector.export, {each.ready.envs for each in users})
-        self.ready = replace(self.ready, signature=await self.ask(call, "export the policy"))
 
     @property
     def missed(self) -> list[Request]:

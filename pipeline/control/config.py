@@ -5,7 +5,7 @@ import copy
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import gymnasium as gym
 import torch
@@ -15,8 +15,7 @@ from headrace.actors.collect.collector import Job
 from headrace.actors.envs import kinds
 from headrace.actors.envs.checks import Warnings
 from headrace.actors.envs.source import EnvSource
-from headrace.actors.options import Acting, Central, PolicyRecipe, Recording, wants_context
-from headrace.actors.policy import onnx
+from headrace.actors.options import Acting, Central, PolicyRecipe, Recording
 from headrace.actors.runtime.runtime import Runtime
 from headrace.storage import checks
 from headrace.storage.columns import cuda
@@ -95,15 +94,8 @@ class PipelineConfig:
     @property
     def modules(self) -> list[str]:
         """What its actors will import, as far as that can be done once for all."""
-        needs_torch = self.policy is not None and self.exports != "once"
+        needs_torch = self.policy is not None
         return [Job.__module__, *["headrace.actors.policy.torch_policy"] * needs_torch]
-
-    @property
-    def exports(self) -> Literal["once", "in each actor"] | None:
-        """Where the policy is exported to ONNX. A factory that reads its context may vary it."""
-        if self.policy is None or self.acting.compile != "onnx":
-            return None
-        return "in each actor" if self.is_factory and wants_context(self.policy) else "once"
 
     @property
     def _overlap(self) -> bool:
@@ -116,8 +108,6 @@ class PipelineConfig:
     def jobs(self) -> list[Job]:
         """Take copies of the user's objects, as they are now, for the actors. Blocks."""
         runtime, recipe = self.runtime, None
-        if self.exports:
-            onnx.require()
         if self.policy is not None:
             recipe = PolicyRecipe(
                 runtime.copier(on_host(self.policy), "The policy"),

@@ -119,11 +119,8 @@ class Crew:
             await collectors()
         else:
             await together(collectors(), servers())
-        first, once = self.collectors[0], self.plan.exports == "once"
-        trying = self.servers[:1] if once else self.servers
-        await together(*(first_start(server, server.probe()) for server in trying))
-        if once and not self.servers:
-            await first_start(first, first.export(self.collectors))
+        first = self.collectors[0]
+        await together(*(first_start(server, server.probe()) for server in self.servers))
         if signature := first.ready.signature:
             self.signature = signature
 

@@ -6,7 +6,6 @@ A successor gets the current weights, a fresh seed, and the steps that its prede
 import contextlib
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
@@ -137,19 +136,13 @@ class InferenceWorker(Member[InferenceServer]):
 
     async def probe(self) -> None:
         crew, interface = self._crew, self._crew.collectors[0].ready.interface
-        if self._plan.exports:
-            requests = [size for each in crew.collectors for size in each.ready.groups]
-            call = self.actor.call(InferenceServer.export, interface, requests)
-        else:
-            call = self.actor.call(InferenceServer.probe, interface)
-        self.signature = await self.ask(call, "try the policy")
-        crew.signature = replace(self.signature, exported=None)  # For the collectors.
+        call = self.actor.call(InferenceServer.probe, interface)
+        crew.signature = await self.ask(call, "try the policy")
 
     async def connect(self) -> None:
         crew = self._crew
         self.store = await crew.stores.on(self.actor.node)
-        signature = (crew.servers[0] if self._plan.exports == "once" else self).signature
-        await self.ask(self.actor.call(InferenceServer.start, self.store, signature), "start")
+        await self.ask(self.actor.call(InferenceServer.start, self.store), "start")
         self._serves = True
         stepping = [each for each in crew.leaving if each.started and not each.ended]
         for collector in stepping + crew.collectors:
@@ -166,8 +159,7 @@ class InferenceWorker(Member[InferenceServer]):
 
     async def restart(self) -> None:
         await self.launch()
-        if self._plan.exports != "once":
-            await self.probe()
+        await self.probe()
         await self.connect()
 
     async def heartbeat(self) -> None:

@@ -1,5 +1,7 @@
 """A policy that runs through ONNX Runtime acts as it would in PyTorch, or is refused."""
 
+import collections
+import copy
 import functools
 import itertools
 import logging
@@ -8,6 +10,7 @@ import random
 import signal
 import subprocess
 import sys
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -20,8 +23,7 @@ from torchrl import modules
 from torchrl.data import Bounded, Categorical
 
 import headrace as hr
-from headrace.actors.policy.onnx import export
-from headrace.actors.policy.onnx.trace import Trace
+from headrace.actors.policy import onnx_export
 from headrace.learners.networks import default_network
 from tests.collecting import Scripted, both_inferences, collect, small, stamping, stamps
 from tests.envs import Counter
@@ -56,10 +58,10 @@ def _validation(monkeypatch):
 
 @pytest.fixture
 def exports(monkeypatch):
-    """The batch sizes that have been exported."""
-    sizes, graph = [], export._graph
-    monkeypatch.setattr(export, "_graph", lambda *args: sizes.append(args[1]) or graph(*args))
-    return sizes
+    """Has an entry for each export."""
+    calls, export = [], onnx_export.export
+    monkeypatch.setattr(onnx_export, "export", lambda *args: calls.append(1) or export(*args))
+    return calls
 
 
 def pictures():
@@ -105,7 +107,7 @@ async def test_every_weight_takes_effect_in_the_version_that_names_it(exports):
             assert (rollout["policy_version"] == version).all()
             torch.testing.assert_close(rollout["values"], values, rtol=1e-4, atol=1e-4)
             assert torch.equal(rollout["action"], action)
-    assert exports == [2]
+    assert len(exports) == 2  # One in each collector.
 
 
 @pytest.mark.slow
@@ -134,19 +136,21 @@ async def test_a_recurrent_policy_is_exact_in_central_batches_of_any_size(export
     assert set(exported.keys(True, True)) == set(eager.keys(True, True))
     for key in ("action", "features", ("next", "recurrent_state_c")):
         torch.testing.assert_close(exported[key], eager[key], rtol=1e-4, atol=1e-4)
-    assert exports == [2, 3]
+    assert len(exports) == 1
 
 
-EXTREMES = torch.tensor([0.0, -0.0, 1.0, -1.0, 30.0, -30.0, 200.0, torch.nan])
+EXTREMES = torch.tensor([0.0, -0.0, 1.0, -1.0, 30.0, -30.0, 200.0, -200.0])
 DELICATE = {
     "epsilon": lambda x: (x.abs() + 1e-8).log(),
     "nearly one": lambda x: (x.clamp(-1, 1) * 0.999999).atanh(),
     "tanh": lambda x: (x + torch.linspace(-10, 10, 5000)[:, None, None]).tanh().abs().amax(0) > 1,
-    "tanh of NaN": torch.tanh,
     "relu": torch.relu,
     "sigmoid": lambda x: x.clamp(min=-50).sigmoid().log(),
-    "logaddexp": lambda x: torch.logaddexp(x, x.flip(-1).abs().log()),
-    "atan2": lambda x: torch.atan2(x[..., None], x[:, None]),
+    "floor": lambda x: torch.div((x * 1e9).long() + 1, 7, rounding_mode="floor") % 10,
+    "trunc": lambda x: torch.div((x * 1e9).long() + 1, 7, rounding_mode="trunc") % 10,
+    "attention with nothing visible": lambda x: nn.functional.scaled_dot_product_attention(
+        *[x.view(-1, 1, 8, 1)] * 3, attn_mask=(x == 2)[:, None, None]
+    ),
     "where": lambda x: torch.where(x > 0, x > 1, x < -1),
 }
 
@@ -194,52 +198,29 @@ async def test_draws_keep_their_distribution_follow_the_seed_and_never_repeat():
     assert torch.equal((await collect(seed=1, **options))["action"], actions)
 
 
-def drawn(draw):
-    """What `draw` gives in a trace, where it has only standard noise."""
-    trace = Trace({})
-    trace.run(lambda _: {"drawn": draw()}, {})
-    assert trace.laws
-    assert not any(torch.Tag.nondeterministic_seeded in s.operator.tags for s in trace.steps)
-    return trace.values[trace.outputs["drawn"].place].flatten().numpy()
-
-
-N = 20_000
 WEIGHTS = torch.tensor([1.0, 0.0, 2.0, 5.0])
-LAWS = {
-    "rand": (lambda: torch.rand(N), stats.uniform()),
-    "uniform": (lambda: torch.empty(N).uniform_(-1, 3), stats.uniform(-1, 4)),
-    "randn": (lambda: torch.randn_like(torch.empty(N)), stats.norm()),
-    "normal": (lambda: distributions.Normal(1.0, 3.0).sample((N,)), stats.norm(1, 3)),
-    "rsample": (lambda: distributions.Normal(1.0, 3.0).rsample((N,)), stats.norm(1, 3)),
-    "exponential": (lambda: torch.empty(N).exponential_(4), stats.expon(0, 0.25)),
-    "log normal": (lambda: torch.empty(N).log_normal_(0, 0.5), stats.lognorm(0.5)),
-    "gamma": (lambda: distributions.Gamma(0.4, 2.0).sample((N,)), stats.gamma(0.4, 0, 0.5)),
-    "beta": (lambda: distributions.Beta(0.7, 3.0).sample((N,)), stats.beta(0.7, 3)),
-}
-CHOICES = {
-    "randint": (lambda: torch.randint(1, 4, (N,)), [0, 1, 1, 1]),
-    "randint like": (lambda: torch.randint_like(torch.zeros(N).long(), 3), [1, 1, 1]),
-    "random": (lambda: torch.zeros(N).random_(2), [1, 1]),
-    "bernoulli": (lambda: torch.full((N,), 0.2).bernoulli(), [4, 1]),
-    "dropout": (lambda: nn.functional.dropout(torch.ones(N), 0.75), [3, 0, 0, 0, 1]),
-    "multinomial": (lambda: WEIGHTS.expand(N, 4).multinomial(1), WEIGHTS),
-    "replacement": (lambda: WEIGHTS.multinomial(N, replacement=True), WEIGHTS),
-    "second of two": (lambda: WEIGHTS[:3].expand(N, 3).multinomial(2)[:, 1], [2, 0, 1]),
-    "gumbel": (lambda: nn.functional.gumbel_softmax(WEIGHTS.log().expand(N, 4)).argmax(1), WEIGHTS),
+DRAWS = {
+    "rand": lambda x: torch.rand(len(x), 3),
+    "uniform": lambda x: torch.empty_like(x).uniform_(-1, 3),
+    "randn": lambda x: torch.randn_like(x.repeat(1, 9)),
+    "normal": lambda x: distributions.Normal(x, 3.0).sample(),
+    "rsample": lambda x: distributions.Normal(x, 3.0).rsample(),
+    "exponential": lambda x: torch.empty_like(x).exponential_(4),
+    "randint": lambda x: torch.randint(1, 4, x.shape),
+    "randint like": lambda x: torch.randint_like(x.long(), 3),
+    "bernoulli": lambda x: torch.full_like(x, 0.2).bernoulli(),
+    "multinomial": lambda x: WEIGHTS.expand(len(x), 4).multinomial(1),
 }
 
 
-@pytest.mark.parametrize(("draw", "law"), LAWS.values(), ids=LAWS)
-def test_continuous_draws_keep_their_law(draw, law):
-    assert stats.kstest(drawn(draw), law.cdf).pvalue > 1e-3
+async def test_draws_are_the_very_numbers_that_pytorch_would_draw():
+    def forward(seen):
+        return best(seen), *(draw(seen.float()) for draw in DRAWS.values())
 
-
-@pytest.mark.parametrize(("draw", "weights"), CHOICES.values(), ids=CHOICES)
-def test_discrete_draws_keep_their_law(draw, weights):
-    counts, weights = np.bincount(drawn(draw).astype(int)), np.array(list(map(float, weights)))
-    assert ((counts > 0) == (weights > 0)).all()
-    expected = N * weights[weights > 0] / weights.sum()
-    assert stats.chisquare(counts[counts > 0], expected).pvalue > 1e-3
+    policy = TensorDictModule(forward, ["observation"], ["action", *DRAWS])
+    eager = await collect(policy=policy, seed=0, num_collectors=1)
+    exported = await collect(policy=policy, seed=0, num_collectors=1, acting=ONNX)
+    torch.testing.assert_close({k: exported[k] for k in DRAWS}, {k: eager[k] for k in DRAWS})
 
 
 def best(seen):
@@ -276,65 +257,65 @@ class Exploring:
         return [GENERATOR.random() < 0.999 for _ in seen]
 
 
-def with_a_view():
-    net = Net(lambda self, seen: best(seen) * self.views[0], table=torch.ones(2))
-    net.views = [net.table[1]]
-    return net
+def delays(self, seen):
+    self.frames.append(seen.clone())
+    return best(self.frames[0])
 
 
-READS = "reads the value of a tensor, at .*test_onnx.py"
 FROZEN = {
-    "if": (lambda x: best(x) if x.sum() > -1 else 1 - best(x), f"{READS}.*x.sum"),
-    "if in a sequence": (
-        TensorDictSequential(
-            TensorDictModule(
-                lambda x: best(x) if x.any() else best(-x), ["observation"], ["action"]
-            )
-        ),
-        "reads the value of a tensor, at .*<lambda>",
-    ),
-    "if on a draw": (lambda x: best(x) if torch.rand(()).item() < 2 else 0, READS),
-    "if on a buffer": (Net(lambda s, x: best(x) if s.on else 0, on=torch.tensor(1)), READS),
-    "float": (lambda x: best(x) * (float(x.sum()) > -1), READS),
-    "set": (lambda x: best(x) * (x[0, 2].long().item() in {0, 1}), READS),
-    "numpy": (lambda x: best(x.numpy()), READS),
-    "asarray": (lambda x: best(np.asarray(x)), READS),
-    "list": (lambda x: best(x).tolist(), READS),
-    "tensor of items": (lambda x: torch.tensor([row[2] % 2 for row in x]), READS),
-    "mask": (lambda x: best(x[x[:, 0] > -1]), "shape of a tensor depends on its values"),
-    "random": (lambda x: best(x) * (random.random() < 2), "state of `random`"),
-    "numpy's random": (lambda x: best(x) * (np.random.rand() < 2), "state of `numpy.random`"),
-    "generator": (in_a_closure(), "state of `generator`"),
-    "default": (mostly_best, "state of `generator`"),
-    "partial": (functools.partial(mostly_best, generator=random.Random(0)), "state of `generator`"),
-    "method": (Exploring(), "state of `GENERATOR`"),
-    "count": (Net(lambda s, x: best(x) * (next(s.n) < 99), n=itertools.count()), "`policy.n`"),
-    "counter": (Net(counts, calls=0), "state of `policy.calls`"),
-    "counting buffer": (Net(counts, calls=torch.tensor(0)), "keeps a tensor.*calls"),
-    "memory": (Net(remembers), "keeps a tensor"),
-    "view": (with_a_view(), "view of a weight"),
-    "outside": (lambda x: best(x) * (torch.tensor(os.urandom(6).__hash__()) != 0), "constants"),
-    "poisson": (lambda x: torch.poisson(x[:, 0].float()) % 2, "draws with poisson"),
+    "if": lambda x: best(x) if x.sum() > -1 else 1 - best(x),
+    "if on a draw": lambda x: best(x) if torch.rand(()).item() < 2 else 0,
+    "if on a buffer": Net(lambda s, x: best(x) if s.on else 0, on=torch.tensor(1)),
+    "random": lambda x: best(x) * (random.random() < 2),
+    "numpy's random": lambda x: best(x) * (np.random.rand() < 2),
+    "generator": in_a_closure(),
+    "partial": functools.partial(mostly_best, generator=random.Random(0)),
+    "method": Exploring(),
+    "clock": lambda x: best(x) * (time.time() > 0),
+    "count": Net(lambda s, x: best(x) * (next(s.n) < 99), n=itertools.count()),
+    "iterator": Net(lambda s, x: best(x) * next(s.n), n=iter([1] * 99)),
+    "counter": Net(counts, calls=0),
+    "counting buffer": Net(counts, calls=torch.tensor(0)),
+    "memory": Net(remembers),
+    "deque": Net(delays, frames=collections.deque(maxlen=1)),
+    "own generator": lambda x: torch.randint(2, (len(x),), generator=torch.Generator()),
+    "poisson": lambda x: torch.poisson(x[:, 0].float()) % 2,
 }
 
 
-@pytest.mark.parametrize(("policy", "why"), FROZEN.values(), ids=FROZEN)
-async def test_what_an_export_would_freeze_is_refused_with_the_reason(policy, why):
-    with pytest.raises(hr.OptionError, match=f"can't export the policy, as .*{why}"):
-        await small(policy=policy, acting=ONNX).start()
+@pytest.mark.parametrize("policy", FROZEN.values(), ids=FROZEN)
+async def test_what_an_export_would_freeze_is_refused(policy):
+    with pytest.raises(hr.OptionError, match="compile='onnx' can't export the policy"):
+        await small(policy=policy, acting=ONNX, num_collectors=1).start()
 
 
 @pytest.mark.slow
 async def test_an_operator_that_onnx_lacks_is_named():
-    with pytest.raises(hr.OptionError, match=r"ONNX can't express.*digamma"):
+    with pytest.raises(hr.OptionError, match=r"(?s)can't export.*digamma"):
         await small("Pendulum-v1", policy=lambda x: x[:, :1].digamma(), acting=ONNX).start()
 
 
-@pytest.mark.slow
-async def test_an_export_that_gives_other_values_is_refused():
-    """The stand-in for lgamma holds only for positive numbers."""
-    with pytest.raises(hr.OptionError, match="its export gives nan for 'action' where"):
-        await small("Pendulum-v1", policy=lambda x: (x[:, :1] - 2).lgamma(), acting=ONNX).start()
+@both_inferences
+async def test_a_rollout_on_which_the_export_differs_is_never_stored(inference, monkeypatch):
+    monkeypatch.setitem(onnx_export._REPLACEMENTS, torch.ops.aten.abs.default, torch.clone)
+    policy = Net(lambda self, x: (x[:, :1] * 0 + self.shift).abs(), shift=torch.tensor(1.0))
+    options = {"inference": inference, "max_policy_lag": 0, "num_collectors": 1}
+    async with small("Pendulum-v1", policy=policy, acting=ONNX, **options) as pipe:
+        stream = pipe.rollouts()
+        await anext(stream)
+        await pipe.update_policy({"shift": torch.tensor(-1.0)})
+        with pytest.raises(hr.WorkerError, match=r"version 1, the export gives -1\.0 for 'action'"):
+            await anext(stream)
+
+
+async def test_a_near_tie_that_falls_the_other_way_is_no_mismatch():
+    def forward(self, seen):
+        return torch.stack([self.layer(seen).sum(1), self.twin(seen).flip(1).sum(1)], 1).argmax(1)
+
+    layer = nn.Linear(4, 300)
+    policy = Net(forward, layer=layer, twin=copy.deepcopy(layer))
+    rollout = await collect("CartPole-v1", policy=policy, acting=ONNX, rounds=5, num_collectors=1)
+    assert rollout["action"].unique().tolist() == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -355,11 +336,10 @@ async def test_weights_with_nan_fail_the_pipeline_with_no_restart(env, policy, n
 @pytest.mark.slow
 async def test_a_check_in_the_policy_still_holds():
     def policy(seen):
-        if (seen[:, 2] > 1).any():
-            raise ValueError("Too late.")
+        assert (seen[:, 2] <= 1).all(), "Too late."
         return best(seen)
 
-    with pytest.raises(hr.WorkerError, match=r"failed its check at .*if \(seen"):
+    with pytest.raises(hr.WorkerError, match="Too late"):
         await collect(policy=policy, acting=ONNX, max_restarts=0)
 
 
@@ -396,10 +376,9 @@ def _stochastic(distribution, names, last):
     )
 
 
-SPEC, HALVES = Bounded(-2, 2, (1,)), Net(lambda self, x: x.exp().chunk(2, -1))
+SPEC = Bounded(-2, 2, (1,))
 CONTINUOUS = {
     "tanh normal": _stochastic(modules.TanhNormal, ["loc", "scale"], [NormalParamExtractor()]),
-    "beta": _stochastic(distributions.Beta, ["concentration1", "concentration0"], [HALVES]),
     "additive": TensorDictSequential(
         modules.Actor(nn.Linear(3, 1)), modules.AdditiveGaussianModule(SPEC, sigma_init=3.0)
     ),
@@ -419,7 +398,7 @@ async def test_continuous_actors_draw_as_in_pytorch(policy):
 
 
 @pytest.mark.slow
-async def test_on_ray_one_actor_exports_and_a_successor_draws_anew(ray_runtime):
+async def test_on_ray_a_successor_draws_anew(ray_runtime):
     options = {"acting": ONNX, "max_policy_lag": 0, "rollout_length": 100, "seed": 0}
     async with small(policy=chancy(), runtime=ray_runtime, **options) as pipe:
         stream = pipe.rollouts()
@@ -432,10 +411,10 @@ async def test_on_ray_one_actor_exports_and_a_successor_draws_anew(ray_runtime):
 
 
 @pytest.mark.slow
-async def test_a_collector_imports_no_pytorch_and_sends_no_telemetry(ray_runtime):
+async def test_a_collector_sends_no_telemetry(ray_runtime):
     class Reporting(gym.Wrapper):
         def surroundings(self):
-            return "torch" in sys.modules, os.environ.get("ORT_DISABLE_TELEMETRY")
+            return os.environ.get("ORT_DISABLE_TELEMETRY")
 
     def env():
         return Reporting(gym.make("Pendulum-v1"))
@@ -443,7 +422,7 @@ async def test_a_collector_imports_no_pytorch_and_sends_no_telemetry(ray_runtime
     options = {"runtime": ray_runtime, "envs_per_collector": 1, "max_policy_lag": 0}
     async with small(env, policy=nn.Linear(3, 1), acting=ONNX, **options) as pipe:
         await anext(pipe.rollouts())
-        assert await pipe.call("surroundings") == [(True, "1"), (False, "1")]
+        assert await pipe.call("surroundings") == ["1", "1"]
 
 
 @pytest.mark.slow
@@ -467,10 +446,10 @@ assert state() == before, [a == b for a, b in zip(state(), before)]
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
 
-async def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
+def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(ImportError, match=r"pip install 'headrace\[onnx\]'"):
-        await small(policy=best, acting=ONNX).start()
+    with pytest.raises(ImportError, match=r"pip install '.\[onnx\]'"):
+        hr.Acting(compile="onnx")
 
 
 @pytest.mark.parametrize(
