@@ -6,6 +6,7 @@ PyTorch draws the numbers that the eager policy would draw, which lets the two b
 
 import contextlib
 import functools
+import io
 import logging
 import math
 import os
@@ -76,8 +77,9 @@ def quietly() -> Iterator[None]:
     level, validates = log.level, distribution._validate_args
     log.setLevel(logging.CRITICAL)
     distribution.set_default_validate_args(False)
+    silent = contextlib.redirect_stderr(io.StringIO())  # A failed export prints its graph.
     try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), silent:
             yield
     finally:
         log.setLevel(level)
@@ -150,7 +152,11 @@ def _capture(policy: TorchPolicy, inputs: dict[Key, Tensor]) -> tuple[Any, Any]:
         module, argument = _Function(policy.module), policy.observation_of(inputs)
     # Of a call that changes Python's objects, such as a counter or a deque, the export only warns.
     warnings.filterwarnings("error", category=UserWarning, module=r"torch\._dynamo\.output_graph")
+    # The one exception is tensordict's interaction type, which its modules set and put back.
+    warnings.filterwarnings("ignore", r""".*: \["[^,]*\._interaction_type(\._local)?"\]$""")
     program = torch.export.export(module, (argument,), strict=True)
+    if any(type(each) not in (Tensor, torch.nn.Parameter) for each in program.constants.values()):
+        raise refusal("it reads a tensor's `.data`, which the export loses. Use `.detach()`.")
     # ONNX Runtime's attention gives NaN where every key is masked, and PyTorch's gives 0.
     attention = _aten.scaled_dot_product_attention.default
     table = torch.export.default_decompositions().materialize()

@@ -123,7 +123,7 @@ def _ask_for_fork() -> None:
         worker = flags, {**os.environ, **variables}, resource.getrlimit(resource.RLIMIT_NOFILE)
         if _send(folder, [], worker):
             return
-    if context is not None:
+    if "--language=PYTHON" in given:
         given.insert(0, os.path.join(os.path.dirname(script), "setup_worker.py"))
     os.execv(sys.executable, [sys.executable, *given])
 

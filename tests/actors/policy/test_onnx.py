@@ -38,7 +38,7 @@ class Net(nn.Module):
         super().__init__()
         self.function = forward
         for name, value in attributes.items():
-            setattr(self, name, nn.Buffer(value) if torch.is_tensor(value) else value)
+            (self.register_buffer if torch.is_tensor(value) else self.__setattr__)(name, value)
 
     def forward(self, *inputs):
         return self.function(self, *inputs)
@@ -81,8 +81,8 @@ def pictures():
 
 async def test_every_weight_takes_effect_in_the_version_that_names_it(exports):
     def forward(self, seen):
-        values = self.tied(self.head(self.body(seen))) * self.scale.data.exp() + self.shift.item()
-        allowed = values.data.clone()
+        values = self.tied(self.head(self.body(seen))) * self.scale.exp() + self.shift.item()
+        allowed = values.clone()
         allowed[seen["mask"] == 0] = -torch.inf
         return allowed.argmax(-1) * self.on, values
 
@@ -279,6 +279,7 @@ FROZEN = {
     "memory": Net(remembers),
     "deque": Net(delays, frames=collections.deque(maxlen=1)),
     "own generator": lambda x: torch.randint(2, (len(x),), generator=torch.Generator()),
+    "data": lambda x: best((x * 1).data.clone()),
     "poisson": lambda x: torch.poisson(x[:, 0].float()) % 2,
 }
 
