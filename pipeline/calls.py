@@ -66,12 +66,18 @@ class SampleOptions(ReadOptions, total=False):
 
 @inherited
 class ReplayCalls(ABC):
-    _sampling: tuple[BufferService, Guard]  # What `_replay` last gave to `sample`.
-    _check_at = 0.0  # When `sample` asks it again, and gives other tasks a turn.
+    _sampling: tuple[BufferService, Guard]  # What `_replay` gave at the last check.
+    _check_at = 0.0
 
     @abstractmethod
     def _replay(self, call: str) -> tuple[BufferService, Guard]:
         """The buffer that serves this call, and what tells whether its pipeline has ended."""
+
+    async def _check(self, call: str) -> None:
+        """Give other tasks a turn, and raise if all has ended. Sampling does so every few ms."""
+        buffer, _ = self._sampling = self._replay(call)
+        await buffer.ready()
+        self._check_at = buffer.yield_at
 
     @cached_property
     def _collators(self) -> Callable[..., Collator]:
@@ -139,9 +145,7 @@ class ReplayCalls(ABC):
                 f"{type(self).__name__}.sample()", unknown, SampleOptions.__annotations__
             )
         if monotonic() >= self._check_at:
-            self._sampling = self._replay("sample")
-            await self._sampling[0].ready()
-            self._check_at = self._sampling[0].yield_at
+            await self._check("sample")
         buffer, guard = self._sampling
         collator = self._collator(
             buffer, device, keys, sequence_length, boundary, n_step, gamma, future
@@ -188,12 +192,12 @@ class ReplayCalls(ABC):
 
         async def step(check_open: Callable[[], None]) -> "TensorDict":
             nonlocal prefetcher
-            buffer, pipeline_guard = self._replay("batches")
-            if not buffer.running or monotonic() >= buffer.yield_at:
-                await buffer.ready()
+            if monotonic() >= self._check_at:
+                await self._check("batches")
+                check_open()
+            buffer, pipeline_guard = self._sampling
             if not buffer.client.current:
                 buffer.client.check()
-            check_open()
             if prefetcher is None:
                 prefetcher = begin(buffer, partial(_guard_both, check_open, pipeline_guard))
             try:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _MAX_DEPTH = 16  # Batches that are drawn together.
-_LOCAL_BYTES = 1 << 20  # Of those batches, which should still be in the caches when they are used.
+_LOCAL_BYTES = 1 << 19  # Of those batches, which should still be in the caches when they are used.
 _REMOTE_BYTES = 16 << 20
 _FIRST_LOOK = 0.5  # Seconds that a sample which names no obstacle gets, however short the timeout.
 
