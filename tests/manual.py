@@ -13,6 +13,8 @@ import torch
 
 import headrace as hr
 from headrace import cli
+from headrace.cli import config
+from headrace.cli.options import ServeOptions
 
 ROOT = Path(__file__).parent.parent
 MANUAL = sorted(ROOT.glob("docs/**/*.md"))
@@ -75,10 +77,20 @@ def run_page(name, blocks, request):
                 runpy.run_path("program.py", run_name="__main__")
             else:
                 for words in commands_in(code):
-                    assert cli.main(words + MORE_FLAGS.get(words[0], ["--help"])) == 0, words
+                    _run_command(*words)
     for service in services:
         with pytest.raises(hr.ClosedError):  # The program left nothing open.
             asyncio.run(service.sample(1, timeout=0))
+
+
+def _run_command(name, *flags):
+    """A command that would wait for a signal or a peer only has its flags read."""
+    if name in MORE_FLAGS:
+        assert cli.main([name, *flags, *MORE_FLAGS[name]]) == 0, flags
+    elif name == "serve":
+        ServeOptions(**config.gather(ServeOptions, flags).options)
+    else:
+        config.parse(name, flags)
 
 
 def _note_services(monkeypatch, default_runtime):

@@ -50,15 +50,15 @@ def _execute(words: list[str]) -> int:
             given = config.gather(RunOptions, flags)
             modules = "headrace.learners", "headrace.actors.collect.evaluator"
             with _warm_start(RunOptions(**given.options), "headrace.cli.run", *modules):
-                from headrace.cli.run import Run
+                from headrace.cli.run import RunCommand
 
-                return Run(given).execute()
+                return RunCommand(given).execute()
         case "serve":
             options = ServeOptions(**config.gather(ServeOptions, flags).options)
             with _warm_start(options, "headrace.cli.serve"):
-                from headrace.cli.serve import Serve
+                from headrace.cli.serve import ServeCommand
 
-                return Serve(options).execute()
+                return ServeCommand(options).execute()
         case "eval":
             from headrace.cli.evaluate import evaluate
 
@@ -72,9 +72,9 @@ def _execute(words: list[str]) -> int:
 
             scale(config.parse(name, flags))
         case "check":
-            from headrace.cli.check import Check
+            from headrace.cli.check import CheckCommand
 
-            return Check(config.parse(name, flags)).execute()
+            return CheckCommand(config.parse(name, flags)).execute()
     return 0
 
 

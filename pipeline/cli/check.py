@@ -35,7 +35,7 @@ class PathResult(NamedTuple):
     detail: Any
 
 
-class Check:
+class CheckCommand:
     """Each device's paths run in turn, and the devices side by side."""
 
     def __init__(self, options: CheckOptions) -> None:

@@ -23,7 +23,7 @@ from headrace.cli.terminal import (
     print_result,
     stdout_to_stderr,
 )
-from headrace.cli.view import REFRESH_INTERVAL, Progress, display
+from headrace.cli.view import REFRESH_INTERVAL, History, display
 
 Options = TypeVar("Options", RunOptions, ServeOptions)
 
@@ -36,7 +36,7 @@ class Command(ABC, Generic[Options]):
     name: str
     title: str
     pipe: hr.Pipeline
-    progress: Progress
+    progress: History
     folder: RunFolder | None = None
     _eager_on_cpu = False
 
@@ -84,7 +84,7 @@ class Command(ABC, Generic[Options]):
             if interruption.signal:
                 return None
             first = await self.pipe.stats()
-            self.progress = Progress(first, eager_on_cpu=self._eager_on_cpu)
+            self.progress = History(first, eager_on_cpu=self._eager_on_cpu)
             self.begin()
             await interruption.guard(self._watch())
             if interruption.signal and self.folder:

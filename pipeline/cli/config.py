@@ -58,6 +58,7 @@ class Given:
     old_format: bool = False
 
     def __or__(self, later: "Given") -> "Given":
+        """`later` wins. Flags come last of all, and a run's folder first."""
         options, keys = self.options | later.options, self.keys | later.keys
         return Given(options, keys, later.flags, self.old_format)
 

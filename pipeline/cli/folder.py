@@ -80,6 +80,7 @@ class BestPolicy:
         if beaten or math.isnan(mean_return):
             return
         self.mean_return = mean_return
+        self._folder.best_record.unlink(missing_ok=True)  # No kill may leave it beside new weights.
         save_weights(weights, self._folder.best)
         record = {"return": mean_return, "steps": steps, "task": self._task}
         with replacing(self._folder.best_record) as file:

@@ -12,6 +12,7 @@ from msgspec import Meta
 from tyro.conf import Positional, arg
 
 from headrace import OptionError
+from headrace.storage.checks import MAX_COLLECTORS
 
 Text = Annotated[str, Meta(pattern=r"^[^\x00]+$")]
 Whole = Annotated[int, Meta(ge=0)]
@@ -57,7 +58,7 @@ class PipelineOptions:
     """The env's arguments as JSON, such as '{"is_slippery": false}'."""
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     """Seeds the envs, the policy and sampling."""
-    num_collectors: Annotated[int, Meta(ge=1, le=10_000)] = 2
+    num_collectors: Annotated[int, Meta(ge=1, le=MAX_COLLECTORS)] = 2
     """Processes that step envs."""
     inference: Literal["local", "central"] = "local"
     """Run the policy in each collector, or batched in one actor."""

@@ -30,7 +30,7 @@ _UPDATES_PER_VERSION = 16
 _LEAST_PRIORITY = 1e-6
 
 
-class Run(Command[RunOptions]):
+class RunCommand(Command[RunOptions]):
     """Trains until the target, the budget or a signal. Keeps the best and the last policy."""
 
     name = "run"

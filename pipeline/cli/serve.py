@@ -11,7 +11,7 @@ from headrace.cli.options import ServeOptions
 from headrace.cli.terminal import Result
 
 
-class Serve(Command[ServeOptions]):
+class ServeCommand(Command[ServeOptions]):
     """Serves until a signal comes, and saves if there is a run folder."""
 
     name = "serve"

@@ -9,7 +9,7 @@ from rich.console import Console
 import headrace as hr
 from headrace.cli.options import ScaleOptions, StatusOptions
 from headrace.cli.terminal import Result, print_result, stdout_to_stderr
-from headrace.cli.view import REFRESH_INTERVAL, Progress, display, line, panel
+from headrace.cli.view import REFRESH_INTERVAL, History, display, line, panel
 
 _MEASURED_SECONDS = 1.0
 
@@ -49,11 +49,11 @@ async def _scale(name: str, count: int, address: str | None) -> hr.PipelineStats
         return await attached.stats()
 
 
-async def _observe(name: str, address: str | None, watch: bool) -> Progress | hr.BufferStats:
+async def _observe(name: str, address: str | None, watch: bool) -> History | hr.BufferStats:
     async with await hr.connect(name, address=address) as attached:
         if isinstance(attached, hr.ReplayBuffer):
             return await attached.stats()
-        progress = Progress(await attached.stats())
+        progress = History(await attached.stats())
         if not watch:
             await asyncio.sleep(_MEASURED_SECONDS)
             progress.add(await attached.stats())
@@ -66,7 +66,7 @@ async def _observe(name: str, address: str | None, watch: bool) -> Progress | hr
         return progress
 
 
-def _as_result(name: str, progress: Progress) -> Result:
+def _as_result(name: str, progress: History) -> Result:
     return {
         "name": name,
         "steps_per_second": progress.steps_per_second,

@@ -63,8 +63,15 @@ def print_result(result: Result, *, as_json: bool) -> None:
     width = max(map(len, result))
     for name, value in result.items():
         if value is not None:
-            text = f"{value:,.1f}" if isinstance(value, float) else value
+            text = rounded(value) if isinstance(value, float) else value
             print(f"{name:{width}}  {text}", flush=True)
+
+
+def rounded(value: float | None) -> str:
+    """A figure for people to read."""
+    if value is None:
+        return "-"
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.2f}"
 
 
 def note(message: str) -> None:

@@ -19,7 +19,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from headrace.cli.terminal import note
+from headrace.cli.terminal import note, rounded
 from headrace.stats import PipelineStats
 
 REFRESH_INTERVAL = 0.5
@@ -40,7 +40,7 @@ _WAITS = {
 }
 
 
-class Progress:
+class History:
     """A run's recent past.
 
     Attributes:
@@ -125,7 +125,7 @@ class Progress:
 
 
 @contextlib.contextmanager
-def display(title: str, progress: Progress) -> Iterator[Callable[[], None]]:
+def display(title: str, progress: History) -> Iterator[Callable[[], None]]:
     """Show `progress` on standard error. Yields a function to call whenever it has changed."""
     console = Console(stderr=True)
     if console.is_terminal and not console.is_dumb_terminal:
@@ -157,15 +157,15 @@ def display(title: str, progress: Progress) -> Iterator[Callable[[], None]]:
         note(line(progress))
 
 
-def line(progress: Progress) -> str:
+def line(progress: History) -> str:
     """The panel's main figures in one line."""
     stats = progress.stats
     figures = {
         "steps": f"{stats.steps:,}",
         "steps/s": f"{progress.steps_per_second:,.0f}",
         "samples/s": f"{progress.samples_per_second:,.0f}",
-        "return": _number(progress.mean_return),
-        "eval": _number(progress.eval_return),
+        "return": rounded(progress.mean_return),
+        "eval": rounded(progress.eval_return),
         "rows": f"{stats.buffer.size:,}" if stats.buffer else "-",
         "lag": stats.policy_lag,
         "restarts": stats.restarts,
@@ -174,7 +174,7 @@ def line(progress: Progress) -> str:
     return "  ".join([_clock(stats.elapsed), *(f"{k} {v}" for k, v in figures.items())])
 
 
-def panel(title: str, progress: Progress, width: int) -> Panel:
+def panel(title: str, progress: History, width: int) -> Panel:
     """Everything at a glance."""
     stats = progress.stats
     grid = Table.grid(padding=(0, 2), expand=True)
@@ -223,7 +223,7 @@ class Curve:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         values = self._values
         low, high = min(values), max(values)
-        labels = {_CURVE_HEIGHT - 1: _number(high), 0: _number(low)}
+        labels = {_CURVE_HEIGHT - 1: rounded(high), 0: rounded(low)}
         margin = max(map(len, labels.values()))
         columns = max(options.max_width - margin - 1, 1)
         eighths = []
@@ -238,18 +238,18 @@ class Curve:
             yield Text.assemble((blocks, "green"), (f" {labels.get(level, ''):>{margin}}", "dim"))
 
 
-def _returns(progress: Progress) -> str:
+def _returns(progress: History) -> str:
     episodes = len(progress.stats.recent_returns)
-    text = f"{_number(progress.mean_return)} over the last {episodes} episodes"
+    text = f"{rounded(progress.mean_return)} over the last {episodes} episodes"
     figures = [text if episodes else "no episode has ended yet"]
     if progress.eval_return is not None:
-        figures.append(f"greedy {_number(progress.eval_return)}")
+        figures.append(f"greedy {rounded(progress.eval_return)}")
     if progress.target_return not in (None, math.inf):
         figures.append(f"target {progress.target_return:g}")
     return "   ".join(figures)
 
 
-def _bottleneck(progress: Progress) -> Text:
+def _bottleneck(progress: History) -> Text:
     name, state = progress.stats.bottleneck, progress.stats.state
     if state != "running":
         return Text(f"none: collection is {state}", style="dim")
@@ -267,12 +267,6 @@ def _bar(count: int, total: int, colour: str) -> Table:
     bar = ProgressBar(total, count, complete_style=colour, finished_style=colour)
     grid.add_row(bar, Text(f"{count:,} / {total:,}"))
     return grid
-
-
-def _number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.2f}"
 
 
 def _clock(seconds: float) -> str:

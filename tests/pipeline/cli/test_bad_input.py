@@ -12,7 +12,7 @@ from rich.text import Text
         ("run --config .", "Is a directory"),
         ("run --config [red]x[/blue].toml", "[red]x[/blue].toml"),
         ("run --num-collectors 0", "num_collectors can't be 0. Expected `int` >= 1"),
-        ("run --num-collectors 100000", "num_collectors can't be 100000. Expected `int` <= 10000"),
+        ("run --num-collectors 100000", "num_collectors can't be 100000. Expected `int` <= 4096"),
         ("serve --name a --envs-per-collector 1000000000", "<= 1000000"),
         ("run --rollout-length 1000000000", "rollout_length can't be"),
         ("run --batch-size 1000000000000", "batch_size can't be"),

@@ -5,7 +5,7 @@ import pytest
 from rich.console import Console
 
 from headrace.cli.terminal import print_result
-from headrace.cli.view import Curve, Progress, display, panel
+from headrace.cli.view import Curve, History, display, panel
 from headrace.stats import BufferStats, PipelineStats, Times
 
 
@@ -30,7 +30,7 @@ def stats_at(seconds):
 
 
 def progress_at(seconds):
-    progress = Progress(stats_at(0))
+    progress = History(stats_at(0))
     for second in range(1, seconds + 1):
         progress.add(stats_at(second))
     return progress
@@ -106,7 +106,7 @@ def test_without_a_terminal_progress_is_a_plain_line_every_five_seconds(capsys, 
     ("eager", "share", "advised"), [(True, 0.4, True), (True, 0.1, False), (False, 0.4, False)]
 )
 def test_onnx_is_advised_where_it_pays_and_only_once_in_a_log(eager, share, advised, capsys):
-    progress = Progress(stats_at(0), eager_on_cpu=eager)
+    progress = History(stats_at(0), eager_on_cpu=eager)
     with display("lab", progress) as refresh:
         for second in range(1, 21):
             times = Times(envs=(1 - share) * second, inference=share * second)
