@@ -1,4 +1,8 @@
-"""Running a user's `postprocess` on a rollout, and putting the result in a queue slot."""
+"""Running a user's `postprocess` on a rollout, and putting the result in a queue slot.
+
+Invariant: a buffer links two rows of the result only if they are known to be consecutive steps.
+Each row goes in with its number, which moves with the row and so shows where it came from.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from headrace.actors.collect.order import Order, Witness
 from headrace.actors.collect.rollout import FLAGS, HIDDEN, TRACK, fill_time_major
 from headrace.actors.envs.checks import Warnings
 from headrace.actors.transport.queue import Slot
@@ -21,11 +24,14 @@ from headrace.storage.schema import (
     TRUNCATED,
     Array,
     Arrays,
+    Key,
     Schema,
+    schema_of,
 )
 from headrace.storage.tensordicts import with_agent_axes
 from headrace.storage.tensors import field_of, to_array
 
+_ROW: Key = ("collector", "row")
 _BOOKKEEPING = (IS_INIT, TRAJ_IDS, POLICY_VERSION)
 
 
@@ -40,30 +46,56 @@ def postprocess(
     """Returns whether the result is still `[envs, time]`, and so went in as `[time, envs]`."""
     hidden = {key: block.pop(key) for key in HIDDEN if key in block}
     given = hidden[FLAGS].shape
+    visible = {key: schema[key] for key in block}
     true = {key: block[key].copy() for key in _BOOKKEEPING}
-    witness = Witness(block) if buffered else None  # Only a buffer links rows.
+    numbers = np.arange(given[0] * given[1]).reshape(given)
+    if buffered:  # Only a buffer links rows.
+        block[_ROW] = numbers.copy()
     with torch.no_grad():
-        data = tensordicts.from_arrays(block, {key: schema[key] for key in block}, given)
+        data = tensordicts.from_arrays(block, schema_of(block) | visible, given)
         arrays, fields, shape = _leaves(function(with_agent_axes(data, (*block,))))
+    fields.pop(_ROW, None)
+    origins = arrays.pop(_ROW, None)
+    if origins is None and buffered and _holds_given_arrays(arrays, block):
+        origins = block[_ROW]
 
-    order = witness.order_of(arrays, shape) if witness and len(shape) == 2 else Order.UNKNOWN
-    if shape == given and order is Order.UNKNOWN:
+    if shape == given and (not buffered or _equal(origins, numbers)):
         if buffered and _are_transitions(arrays):
             hidden |= {key: array for key, array in true.items() if key not in arrays}
         hidden[FLAGS] = _flags(hidden[FLAGS], arrays)
         fill_time_major(slot, arrays | hidden, fields | {key: schema[key] for key in hidden})
         return True
-    if witness and len(shape) == 2 and (order is Order.BROKEN or TRACK in hidden):
+    if buffered and len(shape) == 2 and (TRACK in hidden or not _consecutive(origins, given[1])):
         warnings.once(
             "postprocess order",
-            "postprocess returned [envs, time] in which neighbours aren't one env's or player's "
-            "consecutive steps, so its rows are stored as independent ones, with no sequences or "
-            "n-step windows. If that is meant, return rollout.reshape(-1).",
+            "postprocess returned [envs, time] whose neighbours aren't known to be one env's or "
+            "player's consecutive steps, so its rows are stored as independent ones. If that is "
+            "meant, return rollout.reshape(-1). If not, keep their order, and their key "
+            "('collector', 'row').",
         )
         shape = (shape[0] * shape[1],)
     for key, array in slot.fit(fields, shape).items():
         array[...] = arrays[key].reshape(array.shape)
     return False
+
+
+def _equal(origins: Array | None, numbers: Array) -> bool:
+    return origins is not None and np.array_equal(origins, numbers)
+
+
+def _holds_given_arrays(result: Arrays, given: Arrays) -> bool:
+    """Whether a key of the result is the very array that was given, as after `select`."""
+    return any(
+        result[key].__array_interface__ == given[key].__array_interface__
+        for key in result.keys() & given.keys()
+    )
+
+
+def _consecutive(origins: Array | None, length: int) -> bool:
+    """Whether each line of these row numbers counts up within one env's `length` steps."""
+    if origins is None or origins.ndim != 2:
+        return False
+    return bool((np.diff(origins) == 1).all() and (origins[:, 1:] % length).all())
 
 
 def _leaves(result: Any) -> tuple[Arrays, Schema, tuple[int, ...]]:

@@ -15,8 +15,7 @@ from headrace.actors.policy.spec import Interface, Signature
 from headrace.actors.policy.weights import Address, WeightStore
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.heartbeat import Heartbeat
-from headrace.actors.transport.polling import Polling
-from headrace.actors.transport.queue import LocalReceiver, QueueAddress, Receiver, Slot
+from headrace.actors.transport.queue import LocalReceiver, Polling, QueueAddress, Receiver, Slot
 
 _TURN = 0.01  # Seconds of answering after which the actor's other calls get their turn.
 

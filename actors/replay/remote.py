@@ -15,8 +15,7 @@ from typing import Any, TypeVar, TypeVarTuple
 from headrace.actors.replay.state import Reply, ShardCalls, ShardLocation, SharedState
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.actors.runtime.runtime import Actor
-from headrace.actors.transport.direct import Channel
-from headrace.actors.transport.packing import unpack
+from headrace.actors.transport.direct import Channel, unpack
 from headrace.storage.errors import ClosedError
 from headrace.storage.shm.mutex import BusyError
 from headrace.storage.table import Table

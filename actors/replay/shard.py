@@ -15,8 +15,7 @@ from headrace.actors.replay.coordinator import Coordinator
 from headrace.actors.replay.owner import stamped_statuses
 from headrace.actors.replay.state import Config, EnvShards, Reply, Resumption, ShardCalls
 from headrace.actors.runtime.runtime import Actor, repeatable
-from headrace.actors.transport.direct import Listener, Port
-from headrace.actors.transport.packing import pack
+from headrace.actors.transport.direct import Listener, Port, pack
 from headrace.actors.transport.queue import QueueAddress
 from headrace.storage import allocation
 from headrace.storage.errors import ClosedError

@@ -11,11 +11,12 @@ time, and is closed if that call doesn't end, so an answer never reaches another
 import asyncio
 import contextlib
 import logging
+import pickle
 import secrets
 import socket
 import struct
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
@@ -24,7 +25,6 @@ import numpy as np
 
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.runtime import Answer
-from headrace.actors.transport.packing import pack, unpack
 from headrace.storage.errors import OptionError
 from headrace.storage.schema import Array
 from headrace.storage.threads import background
@@ -35,6 +35,7 @@ _STRANGER = 30.0  # Seconds that a listener waits for a password.
 _RETRY = 60.0  # Seconds until a port that was out of reach is tried again.
 _IDLE = 8  # Connections that a channel keeps for later calls.
 _TURN = 8 << 20  # Bytes received before the loop's other tasks get a turn.
+_LARGE = 1 << 16  # Bytes from which an array stays outside its message's pickle.
 _HEADER = struct.Struct("<QQ")  # The pickle's bytes, and the number of large arrays.
 
 _log = logging.getLogger("headrace")
@@ -186,6 +187,26 @@ def _tune(connection: socket.socket) -> None:
 async def _expect(connection: socket.socket, password: bytes) -> None:
     if not secrets.compare_digest((await _read(connection, _PASSWORD)).tobytes(), password):
         raise ConnectionError("the password is wrong")
+
+
+def pack(value: Any) -> tuple[bytes, list[pickle.PickleBuffer]]:
+    """A value as one pickle, with its large arrays left where they lie.
+
+    Calls through Ray use it too, as Ray takes longer over each small array than a copy does.
+    """
+    large: list[pickle.PickleBuffer] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if is_large := buffer.raw().nbytes >= _LARGE:
+            large.append(buffer)
+        return not is_large
+
+    return pickle.dumps(value, 5, buffer_callback=stays_inside), large
+
+
+def unpack(body: bytes | memoryview, large: Iterable[Any]) -> Any:
+    """The value. Its large arrays share the memory of `large`, which may be read-only."""
+    return pickle.loads(body, buffers=large)
 
 
 async def _send(connection: socket.socket, message: Any) -> None:

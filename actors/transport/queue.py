@@ -25,17 +25,20 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.actors.runtime.runtime import Actor, repeatable
-from headrace.actors.transport.polling import Polling
 from headrace.storage.schema import Arrays, Block, Schema
 from headrace.storage.shm.memory import Segment
 
 _LARGEST_MESSAGE = 1 << 17
 _POLL = 5.0  # Seconds that a remote consumer's call stays parked.
+_WINDOW = 0.001  # Seconds to look for.
+_CROWDED = 0.003  # A look that took this long lost the core to another program.
+_REST = 0.001, 1.0  # The least and the most seconds without looking, after a look that failed.
 
 
 @dataclass
@@ -62,6 +65,32 @@ class Slot:
             self.arrays = block.views(self.segment.bytes, shape)
             self.schema, self.shape, self.described = schema, shape, False
         return self.arrays
+
+
+class Polling:
+    """Looks for an answer for a moment, before its caller sleeps until the answer comes.
+
+    Collectors and inference actors answer each other within microseconds. Sleeping in between costs
+    more than the wait: the core halts, and wakes with cold caches. This gives the core to whoever
+    else can use it, and backs off while looking doesn't pay.
+    """
+
+    def __init__(self, *, enabled: bool) -> None:
+        self._resumes = 0.0 if enabled else float("inf")
+        self._rest = _REST[0]
+
+    def until(self, ready: Callable[[], bool]) -> bool:
+        """Call `ready` until it is true, or for a millisecond. Returns its last answer."""
+        if (began := monotonic()) < self._resumes:
+            return ready()
+        while not (found := ready()) and monotonic() - began < _WINDOW:
+            os.sched_yield()
+        if found and monotonic() - began < _CROWDED:
+            self._rest = max(_REST[0], self._rest / 2)
+        else:
+            self._resumes = monotonic() + self._rest
+            self._rest = min(_REST[1], self._rest * 2)
+        return found
 
 
 class _Signal:

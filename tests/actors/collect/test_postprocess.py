@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from tensordict import TensorDict
 
 import headrace as hr
 from tests.collecting import (
@@ -150,8 +151,19 @@ def flip_in_place(rollout):
         lambda rollout: rollout.transpose(0, 1),
         lambda rollout: rollout.reshape(1, -1),
         flip_in_place,
+        lambda rollout: flip_in_place(rollout).select("observation", "next"),
+        lambda rollout: rollout.set("observation", rollout["observation"] + 0.5)[:, [1, 0, 2, 3]],
     ],
-    ids=["shuffled", "without ids", "thinned", "transposed", "joined", "in place"],
+    ids=[
+        "shuffled",
+        "without ids",
+        "thinned",
+        "transposed",
+        "joined",
+        "in place",
+        "both",
+        "changed",
+    ],
 )
 async def test_steps_that_it_reorders_form_no_window(reorder, caplog):
     options = {"postprocess": reorder, "total_steps": 64, "num_collectors": 1}
@@ -160,6 +172,21 @@ async def test_steps_that_it_reorders_form_no_window(reorder, caplog):
         batch = await pipe.sample(200, n_step=3, gamma=1)
     assert (batch["steps_to_next_obs"] == 1).all()
     assert caplog.text.count("stored as independent") == 1
+
+
+def rebuilt(rollout):
+    kept = {key: rollout[key] for key in ("action", "next")}
+    return TensorDict({"observation": rollout["observation"] * 1, **kept}, rollout.batch_size)
+
+
+@pytest.mark.parametrize("keep", [rebuilt, TensorDict.clone, TensorDict.float])
+async def test_steps_that_it_keeps_in_place_stay_linked_across_rollouts(keep):
+    options = {"postprocess": keep, "total_steps": 64, "num_collectors": 1}
+    async with small(lambda: Counter(100), buffer=hr.ReplayBuffer(999), **options) as pipe:
+        await pipe.join()
+        windows = await pipe.sample(50, sequence_length=12, timeout=0)
+    assert (windows["observation"][..., 2].diff() == 1).all()
+    assert ("collector", "row") not in windows.keys(True)
 
 
 @pytest.mark.parametrize("scale", [1, 2])
