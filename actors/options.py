@@ -107,13 +107,19 @@ class Recording:
             `"next_step"`, `"same_step"`, `"disabled"`, or one of Gymnasium's `AutoresetMode`.
         final_fallback: What to store as an episode's last observation if a batched env resets in
             the same step and doesn't give it: the `"previous"` observation, or the `"reset"` one
-            that begins the next episode. None refuses such an env.
+            that begins the next episode. None refuses such an env. With either, the info of the
+            reset stands in for a `final_info` that is missing.
+        allow_nan: Store NaN and infinite values that the env gives, rather than refuse them.
+        noisy_resets: Accept that a reset of some envs of a batch changes what the others observe,
+            as sensor noise does. Otherwise that counts as a reset of them all, and is refused.
     """
 
     info_keys: Sequence[str | Key] | Mapping[Any, Any] = ()
     float64: bool = False
     autoreset: Any = None
     final_fallback: Literal["previous", "reset"] | None = None
+    allow_nan: bool = False
+    noisy_resets: bool = False
 
     def __post_init__(self) -> None:
         keys = self.info_keys
@@ -127,7 +133,8 @@ class Recording:
                     f"The default of {key_name(path)} in info_keys must be a number or an array "
                     f"of them, not {default!r}."
                 )
-        checks.instance("float64", self.float64, bool, "True or False")
+        for name in ("float64", "allow_nan", "noisy_resets"):
+            checks.instance(name, getattr(self, name), bool, "True or False")
         if self.autoreset is not None:
             checks.one_of("autoreset", autoreset_name(self.autoreset), _AUTORESET_MODES)
         if self.final_fallback is not None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from headrace.actors.collect.rollout import ID_BITS
-from headrace.actors.policy.spec import PLAYER
+from headrace.actors.envs.spaces import PLAYER
 from headrace.storage import checks
 from headrace.storage.errors import OptionError, SchemaError, missing_key
 from headrace.storage.schema import DONE, MASK, REWARD, TERMINATED, TRAJ_IDS, Array, Key, as_key

@@ -7,7 +7,6 @@ that an env or the policy is stuck, while a wait for a full queue answers as usu
 
 import asyncio
 import functools
-import logging
 import random
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -15,25 +14,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from headrace.actors.collect.filler import Filled, Filler
-from headrace.actors.collect.recorder import Recorder
-from headrace.actors.collect.rollout import (
-    HIDDEN,
-    Backlog,
-    EpisodeTracker,
-    Finished,
-    Header,
-)
-from headrace.actors.collect.stopwatch import Stopwatch
-from headrace.actors.collect.turns import group_of
-from headrace.actors.envs import kinds, steering
-from headrace.actors.envs.base import Envs, Settings
-from headrace.actors.envs.building import turn_to_build
+from headrace.actors.collect.rollout import Finished, Header
+from headrace.actors.collect.rollout_worker import Rollout, RolloutWorker, Stopwatch
+from headrace.actors.envs import steering
 from headrace.actors.envs.checks import Warnings
-from headrace.actors.envs.outside import OutsideLoop
-from headrace.actors.envs.source import EnvSource, OwnEnvs
+from headrace.actors.envs.env_set import EnvSet
+from headrace.actors.envs.source import EnvSource
+from headrace.actors.envs.spaces import Interface
 from headrace.actors.options import Context, PolicyRecipe, Recording, call, wants_context
-from headrace.actors.policy.spec import Interface, Signature
+from headrace.actors.policy.action_source import ActionSource, RemoteSource
+from headrace.actors.policy.spec import Signature
 from headrace.actors.policy.weights import PAUSED, ROUNDS, Address, WeightStore
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.heartbeat import HEARTBEAT, IDLE_HEARTBEAT, Heartbeat, Unheard
@@ -45,8 +35,6 @@ if TYPE_CHECKING:
     from headrace.actors.policy.torch_policy import TorchPolicy
 
 DEPTH = 2  # Slots of the rollout queue: one being filled, one being written.
-
-_log = logging.getLogger("headrace")
 
 
 @dataclass(frozen=True)
@@ -130,8 +118,8 @@ class Report:
 class Collector(Producer):
     def __init__(self, job: Job, context: Context) -> None:
         self._job, self._context = job, context
-        self._warnings, self._outside = job.warnings, OutsideLoop()
-        self._opened = OwnEnvs(self._warnings)
+        self._warnings = job.warnings
+        self._opened = EnvSet(job.recording, job.reset_options(), job.shares_process, job.warnings)
         self.senders = {"rollouts": Sender(DEPTH, self._stored)}
         self._policy: TorchPolicy | None = None
         self._clock = Stopwatch()
@@ -139,7 +127,7 @@ class Collector(Producer):
         self._over, self._news = asyncio.Event(), asyncio.Event()
         self._failure: Failure | None = None
         self._blocked_by = "shards" if job.buffered else "learner"
-        self._sent: dict[int, Filled] = {}
+        self._sent: dict[int, Rollout] = {}
         self._episodes: list[Finished] = []
         self._oldest_version: int | None = None
         self._position = self._committed = self._quota = 0
@@ -159,15 +147,15 @@ class Collector(Producer):
         if not job.shares_process:
             random.seed(self._context.seed)
             np.random.seed(self._context.seed)
-        with turn_to_build(), self._outside:
-            self._envs = self._build_envs(seeds, attributes)
-        first, self._count = self._envs[0], sum(envs.count for envs in self._envs)
-        self._interface = first.interface()
+        self._opened.build(job.env, self._context, seeds[: job.envs], attributes)
+        envs = self._envs = await self._opened.reset(seeds[: job.envs], seeds[job.envs])
+        self._count, self._interface = envs.count, envs.interface()
+        self._lanes = envs.lanes(job.overlap)
         signature = None
         if job.policy is None:
-            signature = Signature(first.observation.schema, first.action.unrounded)
+            signature = Signature(envs.observation.schema, envs.action.unrounded)
         elif job.central:
-            self.senders["requests"] = Sender(len(self._envs), eager=not job.shares_process)
+            self.senders["requests"] = Sender(len(self._lanes), eager=not job.shares_process)
         self._postprocess: Any = job.postprocess and job.postprocess()
         wants_policy = self._postprocess is not None and wants_context(self._postprocess)
         acts = job.policy and not job.central
@@ -178,29 +166,12 @@ class Collector(Producer):
             signature = self._policy.signature if acts else None
             self._scope = self._policy.scope
         elif self._postprocess is not None:
-            from headrace.actors.policy.randomness import seeded
+            from headrace.actors.randomness import seeded
 
             self._scope = seeded(self._context.seed, shares_process=job.shares_process)
         addresses = {name: sender.address for name, sender in self.senders.items()}
-        groups = [envs.count for envs in self._envs]
-        return Ready(self._count, groups, self._interface, signature, addresses)
-
-    def _build_envs(self, seeds: list[int], attributes: Sequence[steering.Request]) -> list[Envs]:
-        """One adapter for each group of envs that acts together."""
-        job, opened = self._job, self._opened.envs
-        for seed in seeds[: job.envs]:
-            self._opened.add(job.env().make(replace(self._context, seed=seed)))
-            if (kind := kinds.common_kind(opened)).batched:
-                break
-        for request in attributes:
-            self._assign(request)
-        settings = Settings(job.recording, job.reset_options(), job.shares_process, self._warnings)
-        half = len(opened) // 2 if job.overlap else 0
-        halves = [some for some in (slice(0, half), slice(half, len(opened))) if opened[some]]
-        return [
-            kind.adapter(opened[some], seeds[some], action_seed, settings)
-            for some, action_seed in zip(halves, seeds[job.envs :], strict=False)
-        ]
+        self._groups = [lane.stop - lane.start for lane in self._lanes]
+        return Ready(self._count, self._groups, self._interface, signature, addresses)
 
     async def plan(self, assignment: Assignment) -> Schema | None:
         """Get ready to collect. Returns what a row will hold, if that is known before a step."""
@@ -208,47 +179,38 @@ class Collector(Producer):
         self._quota = assignment.quota
         if self._job.central:
             assignment.signature.check_serves(self._interface, self._context.index)
-        store, groups, first = WeightStore.open(assignment.store), [], self._envs[0]
-        for envs, start in zip(self._envs, (0, first.count), strict=False):
-            places = slice(start, start + envs.count)
-            groups.append(
-                group_of(envs, places, assignment.first_env + start, assignment.signature)
-            )
-        self._store = store
-        policy = None if self._job.central else self._policy
-        for each in filter(None, (policy, self._policy)):
-            each.store = store
-        tracker = EpisodeTracker(
-            self._count, assignment.first_env, assignment.stream, list(first.rewards), first.players
-        )
-        self._recorder = Recorder(
-            groups,
+        store = self._store = WeightStore.open(assignment.store)
+        if self._policy:
+            self._policy.store = store
+        source: ActionSource | None = self._policy
+        if requests := self.senders.get("requests"):
+            source = RemoteSource(assignment.signature, requests, self._groups)
+        self._worker = RolloutWorker(
+            self._envs,
             assignment.signature,
-            policy,
-            self.senders.get("requests"),
-            store,
-            assignment.random_steps - assignment.position,
-            self._clock,
-            self._outside,
+            source,
+            lanes=self._lanes,
+            first_env=assignment.first_env,
+            stream=assignment.stream,
+            clock=self._clock,
+            on_yield=functools.partial(self._wait_until, lambda words: not words[PAUSED], "paused"),
         )
-        shape = self._job.rollout_length, self._count
-        self._filler = Filler(self._recorder, tracker, first, shape, self._warnings)
-        if self._postprocess or not first.settled:
-            return None
-        return {key: field for key, field in self._recorder.schema.items() if key not in HIDDEN}
+        self._worker.random_steps = assignment.random_steps - assignment.position
+        return None if self._postprocess else self._worker.schema
 
     async def steer(self, request: steering.Request) -> steering.Answer:
         """The loop only gets to this between two steps."""
-        with self._outside:
-            if not request.sets:
-                shared = self._job.shares_process
-                return steering.answer(request, self._opened.envs, self._count, shared)
-            self._assign(request)
-            return list
+        return self._opened.steer(request)
 
-    def _assign(self, request: steering.Request) -> None:
-        for env in self._opened.envs:
-            steering.assign(env, request, self._warnings)
+    async def _wait_until(self, condition: Callable[[memoryview], bool], activity: str) -> None:
+        notifier, before = self._store.notifier, self._clock.activity
+        while True:
+            mark = notifier.mark()
+            if condition(self._store.words):
+                self._clock.switch(before)
+                return
+            self._clock.switch(activity)
+            await notifier.wait(mark, 1.0)
 
     async def start(self) -> None:
         """A second call does nothing."""
@@ -266,7 +228,7 @@ class Collector(Producer):
         return self._quota
 
     async def act_at_random(self, steps: int) -> None:
-        self._recorder.act_at_random(steps)
+        self._worker.random_steps = steps
 
     async def retire(self) -> int:
         """Finish the rollout under way, unless paused, and begin no other. Returns the position."""
@@ -290,24 +252,25 @@ class Collector(Producer):
     async def _collect(self) -> None:
         job, sender = self._job, self.senders["rollouts"]
         size = self._count * job.rollout_length
-        skips, backlog = self._envs[0].skipped is not None, None
-        if self._postprocess or (skips and (job.in_rounds or not job.buffered)):
-            carry = 0 if job.in_rounds else job.rollout_length
-            backlog = Backlog(self._count, job.rollout_length, carry)
+        dense = self._postprocess or (not self._envs.dense and (job.in_rounds or not job.buffered))
         while self._committed < self._quota and not self._retiring:
             self._promised = min(self._committed + 2 * size, self._quota)
             self._clock.switch(self._blocked_by)
             slot = await sender.reserve()
-            await self._recorder.wait_until(
+            await self._wait_until(
                 functools.partial(_may_begin, self._committed // size), "learner"
             )
+            await self._wait_until(lambda words: not words[PAUSED], "paused")
             self._clock.switch("envs")
             self._filling = True
-            if backlog:
+            if dense:
                 postprocess = self._run_postprocess if self._postprocess else None
-                filled = await self._filler.densely(slot, backlog, postprocess)
+                filled = await self._worker.collect_dense(
+                    slot, job.rollout_length, not job.in_rounds, postprocess
+                )
             else:
-                filled = await self._filler.directly(slot, self._quota - self._committed)
+                room = self._quota - self._committed
+                filled = await self._worker.collect(slot, job.rollout_length, room)
             self._committed, self._filling = self._committed + filled.steps, False
             self._sent[slot.index] = filled
             sender.commit(slot, Header(self._committed, filled.time_major))
@@ -323,7 +286,7 @@ class Collector(Producer):
             policy.refresh()
         context = replace(self._context, policy=policy and policy.module)
         function = functools.partial(call, self._postprocess, context)
-        with self._scope(), self._outside:
+        with self._scope(), self._opened.scope:
             return postprocess(function, block, schema, slot, self._job.buffered, self._warnings)
 
     def _stored(self, slot: Slot) -> None:
@@ -376,17 +339,7 @@ class Collector(Producer):
 
     async def close(self) -> bool:
         """Close envs for about a second. Returns whether any is left."""
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + 1
-        while self._opened.envs and loop.time() < deadline:
-            try:
-                with self._outside:
-                    self._opened.close_one()
-            except Exception:
-                _log.warning("An env raised while it was closed.", exc_info=True)
-        if not self._opened.envs:
-            self._outside.close()
-        return bool(self._opened.envs)
+        return self._opened.close(1)
 
 
 def seeds_of(seed: int, count: int) -> list[int]:

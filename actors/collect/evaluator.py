@@ -7,38 +7,29 @@ first episode counts. Each match has new envs and a new policy, so none affects 
 
 import asyncio
 import contextlib
-import logging
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple
 
 import torch
 
 from headrace.actors.collect.collector import Job
-from headrace.actors.collect.recorder import Recorder
-from headrace.actors.collect.rollout import Backlog
+from headrace.actors.collect.rollout_worker import RolloutWorker
 from headrace.actors.collect.scores import Score, Scoreboard
-from headrace.actors.collect.stopwatch import Stopwatch
-from headrace.actors.collect.turns import group_of
 from headrace.actors.collect.video import Video, cannot_render
-from headrace.actors.envs import kinds, steering
-from headrace.actors.envs.base import Settings
-from headrace.actors.envs.building import turn_to_build
+from headrace.actors.envs import steering
+from headrace.actors.envs.env_set import EnvSet
 from headrace.actors.envs.layers import is_a
-from headrace.actors.envs.outside import OutsideLoop
-from headrace.actors.envs.source import OwnEnvs
 from headrace.actors.options import Context
-from headrace.actors.policy.randomness import seeded
 from headrace.actors.policy.spec import Signature
 from headrace.actors.policy.torch_policy import TorchPolicy
 from headrace.actors.policy.weights import Fields, WeightStore
-from headrace.storage.schema import Array, Arrays, Schema
+from headrace.actors.randomness import seeded
+from headrace.storage.schema import Array
 
 SEEDS = 2**31  # Some simulators take no larger one.
 _A_CALL = 0.1  # Seconds after which `play` returns, to show that nothing hangs.
-
-_log = logging.getLogger("headrace")
 
 
 @dataclass(frozen=True)
@@ -66,23 +57,24 @@ class Result(NamedTuple):
 
 class Evaluator:
     def __init__(self) -> None:
-        self._outside, self._turn = OutsideLoop(), asyncio.Lock()
+        self._turn = asyncio.Lock()
         self._undo = contextlib.ExitStack()
 
     async def setup(self, match: Match) -> Fields:
         """Build the envs and the policy. Returns the policy's weights."""
         job, self._match = match.job, match
         self._scores: list[Score] = []
-        self._resets, self._opened = 0, OwnEnvs(job.warnings)
-        self._undo.callback(self._close_envs)
+        self._resets = 0
+        self._opened = EnvSet(job.recording, job.reset_options(), job.shares_process, job.warnings)
+        self._undo.callback(self._opened.close)
         self._scope = seeded(match.context.seed, shares_process=job.shares_process)
-        with turn_to_build(), self._outside, self._scope():
+        with self._scope():
             self._build_envs()
         self._video = None
         if match.video:
             self._video = Video(self._opened.envs[0], match.video)
             self._undo.callback(self._video.close)
-        self._reset_envs()
+        await self._reset_envs()
         self._signature = Signature(self._envs.observation.schema, self._envs.action.unrounded)
         self._policy = None
         if job.policy:
@@ -92,20 +84,14 @@ class Evaluator:
 
     def _build_envs(self) -> None:
         match, job, envs = self._match, self._match.job, self._opened.envs
-        for seed in self._seeds(1 if match.video else min(job.envs, match.episodes)):
-            source = job.env().rendering() if match.video else job.env()
-            try:
-                self._opened.add(source.make(replace(match.context, seed=seed)))
-            except TypeError as error:
-                if match.video and "render_mode" in str(error):
-                    raise cannot_render("this one takes no render_mode") from error
-                raise
-            self._kind = kinds.common_kind(envs)
-            if self._kind.batched:
-                break
-        for request in match.attributes:
-            for env in envs:
-                steering.assign(env, request, job.warnings)
+        seeds = self._seeds(1 if match.video else min(job.envs, match.episodes))
+        source = (lambda: job.env().rendering()) if match.video else job.env
+        try:
+            self._opened.build(source, match.context, seeds, match.attributes)
+        except TypeError as error:
+            if match.video and "render_mode" in str(error):
+                raise cannot_render("this one takes no render_mode") from error
+            raise
         self._torchrl = is_a(envs[0], "torchrl.envs", "EnvBase")
         if not self._torchrl:  # The scope costs time, and other envs have generators of their own.
             self._scope = contextlib.nullcontext
@@ -113,18 +99,15 @@ class Evaluator:
     def _seeds(self, count: int) -> list[int]:
         return [(self._match.context.seed + self._resets + n) % SEEDS for n in range(count)]
 
-    def _reset_envs(self) -> None:
+    async def _reset_envs(self) -> None:
         job, left = self._match.job, self._match.episodes - len(self._scores)
-        settings = Settings(job.recording, job.reset_options(), job.shares_process, job.warnings)
-        envs = self._opened.envs[:left]
-        seeds = self._seeds(len(envs))
+        seeds = self._seeds(min(left, len(self._opened.envs)))
         # Seeding a TorchRL env seeds PyTorch, which would make a learner here repeat its draws.
         gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
         kept = torch.random.fork_rng(gpus, enabled=self._torchrl and job.shares_process)
-        with self._outside, self._scope(), kept:
-            self._envs = self._kind.adapter(envs, seeds, SEEDS - 1 - seeds[0], settings)
+        with self._scope(), kept:
+            self._envs = await self._opened.reset(seeds, SEEDS - 1 - seeds[0])
         self._resets += self._envs.count
-        self._board = Scoreboard(self._envs, left, self._match.max_steps)
 
     async def load(self, weights: dict[str, Array]) -> None:
         self._store = WeightStore(self._signature.weights)
@@ -134,48 +117,36 @@ class Evaluator:
         self._begin_wave()
 
     def _begin_wave(self) -> None:
-        count, first_env = self._envs.count, self._match.context.index * self._match.job.envs
-        group = group_of(self._envs, slice(0, count), first_env, self._signature)
-        self._recorder = Recorder(
-            [group], self._signature, self._policy, None, self._store, 0, Stopwatch(), self._outside
-        )
-        tape = Backlog(count, 1, 0)
-        self._fit: Callable[[Schema], Arrays] = lambda schema: tape.fit(schema, 1)
+        match = self._match
+        first_env = match.context.index * match.job.envs
+        self._worker = RolloutWorker(self._envs, self._signature, self._policy, first_env=first_env)
+        left = match.episodes - len(self._scores)
+        self._board = Scoreboard(self._envs, left, match.max_steps, first_env)
 
     async def play(self) -> Result | None:
         """Play on for a moment. Returns None if there is more to play."""
         match, until = self._match, monotonic() + _A_CALL
         async with self._turn:
             while monotonic() < until:
-                if self._board.playing() or self._recorder.unconfirmed:
+                if self._board.playing():
                     await self._step()
                     continue
                 self._scores += self._board.scores()
                 if len(self._scores) >= match.episodes:
                     video = self._video.encoded() if self._video else None
                     return Result(self._scores[: match.episodes], video, match.job.warnings.take())
-                self._reset_envs()
+                await self._reset_envs()
                 self._begin_wave()
         return None
 
     async def _step(self) -> None:
         if self._video and self._board.playing(1):
-            with self._outside:
+            with self._opened.scope:
                 self._video.add_frame(self._envs.count)
         with self._scope():
-            self._board.add(await self._recorder.record(self._fit, 0, 1))
+            self._board.add(await self._worker.play(1), self._worker.episodes)
 
     async def close(self, *, last: bool) -> None:
         """End the match. After the `last`, the actor is of no more use."""
         async with self._turn:
             self._undo.close()
-            if last:
-                self._outside.close()
-
-    def _close_envs(self) -> None:
-        while self._opened.envs:
-            try:
-                with self._outside:
-                    self._opened.close_one()
-            except Exception:
-                _log.warning("An env raised while it was closed.", exc_info=True)

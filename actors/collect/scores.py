@@ -4,10 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.actors.collect.rollout import FLAGS
+from headrace.actors.collect.episodes import EpisodeTracker
+from headrace.actors.collect.rollout import Finished
 from headrace.actors.envs.base import Envs
-from headrace.actors.policy.spec import PLAYER
-from headrace.storage.schema import SKIP, TERMINATED, TRUNCATED, Arrays
 
 
 class Score(NamedTuple):
@@ -21,49 +20,44 @@ class Score(NamedTuple):
 
 
 class Scoreboard:
-    """Follows the first `count` of `envs` from their reset. Arrays are `[count, players]`."""
+    """Follows the first `count` of `envs` from their reset."""
 
-    def __init__(self, envs: Envs, count: int, max_steps: int) -> None:
-        self._envs, self._max_steps = envs, max_steps
-        shape = min(count, envs.count), max(envs.players, 1)
-        self._returns, self._lengths = np.zeros(shape), np.zeros(shape, np.int64)
-        self._over = np.zeros(shape, bool)
-        self._infos: dict[tuple[int, int], dict[str, Any]] = {}
-        self._steps_left = (max_steps + 1) * shape[1]  # For a player whose turn never comes again.
+    def __init__(self, envs: Envs, count: int, max_steps: int, first_env: int) -> None:
+        self._players, self._max_steps, self._first_env = envs.players, max_steps, first_env
+        self._over = np.zeros((min(count, envs.count), max(envs.players, 1)), bool)
+        self._scores: dict[tuple[int, int], Score] = {}
+        self._steps_left = (max_steps + 1) * 2 * self._over.shape[1]  # For a turn that never comes.
 
     def playing(self, envs: int | None = None) -> bool:
         """Whether an episode is still under way in any env, or in the first so many."""
-        return self._steps_left > 0 and not self._over[:envs].all()
+        return not self._over[:envs].all()
 
-    def add(self, tape: Arrays) -> None:
-        """Count a tape of one step."""
-        envs, count = self._envs, len(self._over)
+    def add(self, finished: Finished, under_way: EpisodeTracker) -> None:
+        """Count the episodes that a step has ended, and cut off those that are too long."""
         self._steps_left -= 1
-        real = tape[FLAGS][0] < SKIP
-        done = (tape[TERMINATED] | tape[TRUNCATED])[0, :, 0] & real
-        infos = dict(zip(done.nonzero()[0].tolist(), envs.final_infos, strict=False))
-        envs.final_infos.clear()
-        rows = real[:count].nonzero()[0]
-        players = tape[PLAYER][0, rows] if envs.players else np.zeros_like(rows)
-        counts = ~self._over[rows, players]
-        if envs.players:  # The next game has begun, so whoever has had no turn isn't playing.
-            self._over[rows[~counts]] |= self._lengths[rows[~counts]] == 0
-        places = rows, players = rows[counts], players[counts]
-        for key in envs.rewards.keys() & tape.keys():
-            self._returns[places] += tape[key].reshape(envs.count, -1).sum(1, np.float64)[rows]
-        self._lengths[places] += 1
-        self._over[places] = done[rows] | (self._lengths[places] >= self._max_steps)
-        for place in done[rows].nonzero()[0]:
-            self._infos[rows[place], players[place]] = infos[rows[place]]
+        for n, env in enumerate((finished.envs - self._first_env).tolist()):
+            info = finished.infos[n] if finished.infos else {}
+            player = max(int(finished.players[n]), 0)
+            self._end(env, player, finished.returns[n], finished.lengths[n], info, cut=False)
+        shape = -1, self._over.shape[1]
+        returns, lengths = under_way.returns.reshape(shape), under_way.lengths.reshape(shape)
+        for env, player in np.argwhere((lengths >= self._max_steps) | (self._steps_left <= 0)):
+            self._end(env, player, returns[env, player], lengths[env, player], {}, cut=True)
+
+    def _end(
+        self, env: int, player: int, total: float, length: int, info: dict[str, Any], cut: bool
+    ) -> None:
+        if env >= len(self._over):
+            return
+        if self._over[env, player]:
+            if not cut and (env, player) in self._scores and not self._scores[env, player].cut:
+                # A second game is over, so whoever has had no turn in the first wasn't playing.
+                self._over[env] = True
+            return
+        self._over[env, player] = True
+        if length or not cut:
+            own = int(player) if self._players else None
+            self._scores[env, player] = Score(float(total), int(length), info, own, cut)
 
     def scores(self) -> list[Score]:
-        return [
-            Score(
-                float(self._returns[env, player]),
-                int(self._lengths[env, player]),
-                self._infos.get((env, player), {}),
-                player if self._envs.players else None,
-                (env, player) not in self._infos,
-            )
-            for env, player in np.argwhere(self._lengths).tolist()
-        ]
+        return [score for _, score in sorted(self._scores.items())]

@@ -1,23 +1,29 @@
-"""What a collector needs of its envs, whatever library they come from.
+"""What a rollout worker needs of its envs, whatever library they come from.
 
-An adapter is made with its envs, and resets them. From then on `inputs` has what the policy may
-read next. After `step`, `results` has what followed each action, with an episode's true final
-observation. The next step overwrites both.
+A *track* is whoever a row belongs to: an env, or one player of a turn-based env. An adapter is
+made with its envs, and resets them. From then on the worker calls it like this:
+
+    tracks = envs.ready(lane)   # Whose turn it is. `inputs` has what those tracks observe.
+    ...                         # It begins a row for each of them, and gets their actions.
+    envs.step(tracks, actions)  # What follows an action is written into its track's newest row.
+
+An outcome may come in a later call, as it does for a player. Its track is `waiting` until then.
+A row's next observation is its track's next one, so an adapter writes only an episode's last.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from headrace.actors.envs.checks import Warnings
 from headrace.actors.envs.info import InfoColumns, numeric_leaves
-from headrace.actors.envs.layers import layers, own
-from headrace.actors.envs.spaces import Shape, exact
+from headrace.actors.envs.layers import is_a, layers, own
+from headrace.actors.envs.random_actions import MASK, RandomActions, observed_masks
+from headrace.actors.envs.spaces import Interface, Shape, exact
 from headrace.actors.options import Recording
-from headrace.actors.policy.spec import Interface
 from headrace.storage.errors import SchemaError
 from headrace.storage.schema import (
     IS_INIT,
@@ -29,75 +35,127 @@ from headrace.storage.schema import (
     Field,
     Key,
     Schema,
-    bytes_of,
 )
+
+Tracks = slice | Array
+"""Some tracks: a slice of them that always step together, or an array of their numbers."""
+
+FLAG = Field((1,), "bool")
 
 
 @dataclass(frozen=True)
-class Settings:
-    """What the adapters of one collector share.
-
-    Attributes:
-        learned: The fields of the keys whose first value says what they hold.
-        final_infos: Gains the numbers in the info of each row that ends an episode, in order.
-    """
+class EnvSettings:
+    """The user's options for the envs. `shares_process` says that they run in the user's own."""
 
     recording: Recording
     reset_options: Mapping[str, Any] | None
     shares_process: bool
-    warnings: Warnings
-    learned: Schema = field(default_factory=dict)
-    final_infos: list[dict[str, Any]] = field(default_factory=list)
 
     def options(self) -> dict[str, Any]:
         """The arguments that pass `reset_options` to a reset, which may change its copy."""
         return {} if self.reset_options is None else {"options": dict(self.reset_options)}
 
 
+@dataclass(slots=True)
+class EpisodeNote:
+    """What an adapter knows about the episode of a row, beyond what the rows show.
+
+    Attributes:
+        info: The numbers in the info, if the row ends an episode.
+        score: The return and length that the env itself reports for that episode.
+        goes_on: Whether the game that is scored goes on past the row's end, as after a lost life.
+        after: Rewards that came after the row and belong to none. One that comes with an info
+            ends the game that is scored.
+    """
+
+    info: dict[str, Any]
+    score: tuple[float, int] | None = None
+    goes_on: bool = False
+    after: Sequence[tuple[float, dict[str, Any] | None]] = ()
+
+
 class Envs(ABC):
     """`count` envs. A subclass takes `(envs, seeds, action_seed, settings)`.
 
     Attributes:
-        rewards: The keys of `results` that add up to an episode's return, with their fields.
+        players: How many take turns in one env, or 0. Player `p` of env `e` is the track
+            `e * players + p`.
+        divisible: Whether some of the envs can step without the others.
+        dense: Whether each call of `step` completes one row of each env.
+        inputs: What each track's next action may depend on.
+        results: The fields that the adapter writes into a row.
+        rewards: Those of them that add up to an episode's return.
+        derived: The keys whose next value is that of the track's next row.
         agents: The size of each group of agents, whose keys have that axis after the envs'.
-        players: How many take turns in one env, or 0 if every step is the next row of the env.
-        skipped: Where a step may give no row: for which envs the last one gave none.
-        unconfirmed: Whether only another step can show that the last one's rows are true.
+        waiting: For each track, whether its newest row still lacks its outcome.
+        rows: The `[time, tracks]` arrays that the worker is filling. An adapter adds a key whose
+            first value shows its shape.
+        flags: The same for each row's SKIP bit, which an adapter sets if the row is no step.
+        time: For each track, where in `rows` its newest row is.
+        notes: Notes on rows, by their place in the flattened `rows`.
+        scope: The scope in which the envs' code has to run.
     """
 
-    players = 0
-    skipped: Array | None = None
-    unconfirmed = False
+    divisible = True
+    dense = True
+    flags: Array
+    scope: AbstractContextManager[Any]
+    _random: RandomActions
 
-    def __init__(self, count: int, observation: Shape, action: Shape, settings: Settings) -> None:
-        self.count, self.observation, self.action = count, observation, action
-        self._settings = settings
-        self.inputs: Arrays = {**observation.empty(count), IS_INIT: np.ones((count, 1), bool)}
-        self.results: Arrays = {("next", *k): a for k, a in observation.empty(count).items()}
-        self.results |= {key: np.zeros((count, 1), bool) for key in (TERMINATED, TRUNCATED)}
+    def __init__(
+        self, count: int, observation: Shape, action: Shape, settings: EnvSettings, players: int = 0
+    ) -> None:
+        self.count, self.players, self.tracks = count, players, count * max(players, 1)
+        self.observation, self.action, self.settings = observation, action, settings
+        self.inputs = observation.empty(self.tracks) | {IS_INIT: np.ones((self.tracks, 1), bool)}
+        self.is_init = self.inputs[IS_INIT][:, 0]
+        self.results: Schema = {("next", *key): f for key, f in observation.schema.items()}
+        self.results |= {TERMINATED: FLAG, TRUNCATED: FLAG}
         self.rewards: Schema = {}
+        self.derived = list(observation.schema)
         self.agents: dict[str, int] = {}
-        self.final_infos = settings.final_infos
-        self._is_init = self.inputs[IS_INIT][:, 0]
-        self._terminated, self._truncated = (self.results[k][:, 0] for k in (TERMINATED, TRUNCATED))
-        self._carries = [
-            (bytes_of(self.inputs[key]), bytes_of(self.results["next", *key]))
-            for key in observation.schema
-        ]
+        self.waiting = np.zeros(self.tracks, bool)
+        self.rows: Arrays = {}
+        self.time = np.full(self.tracks, -1)
+        self.notes: dict[int, EpisodeNote] = {}
+        self._all = np.arange(self.tracks)
         self._read: list[InfoColumns] = []
         self._stored: list[InfoColumns] = []
 
-    @abstractmethod
-    def step(self, actions: Arrays) -> None:
-        """Take the policy's outputs, and reset the envs that end."""
+    def lanes(self, overlap: bool) -> list[slice]:
+        """The ranges of envs that act together. With `overlap`, one steps while the other waits."""
+        half = self.count // 2 if overlap and self.divisible else 0
+        return [slice(0, half), slice(half, self.count)] if half else [slice(0, self.count)]
+
+    def ready(self, lane: slice) -> Tracks:
+        """The tracks of these envs that can act now."""
+        return lane
 
     @abstractmethod
-    def random_actions(self) -> Arrays:
-        """Actions that the masks allow, where there are any."""
+    def step(self, tracks: Tracks, actions: Arrays) -> None:
+        """Take the policy's outputs for these tracks, and reset the envs that end."""
 
-    def _infos(self) -> Iterable[tuple[InfoColumns, Any, Any]]:
-        """The info that came with each observation in `inputs`, and where its keys would go."""
-        return ()
+    def random_actions(self, tracks: Tracks) -> Arrays:
+        """Actions for these tracks, within the masks of their observations or else their infos."""
+        places = self._all[tracks]
+        masks = observed_masks(self.observation, self.inputs, places)
+        if masks is None:
+            masks = self._masks_in_infos(places)
+        return self._random.draw(places // max(self.players, 1), masks)
+
+    def _masks_in_infos(self, tracks: Array) -> list[Any] | None:
+        masks = [info.get(MASK) if info else None for _, _, info in self._infos(tracks)]
+        return masks if any(mask is not None for mask in masks) else None
+
+    def _infos(self, tracks: Array) -> list[tuple[InfoColumns, Any, Any]]:
+        """The infos that came with these tracks' observations, and where their keys would go."""
+        return []
+
+    def at(self, tracks: Tracks | int) -> tuple[Any, Any]:
+        """The index in `rows` of these tracks' newest rows."""
+        if isinstance(tracks, slice):
+            return self.time.item(tracks.start), tracks
+        return self.time[tracks], tracks
 
     @property
     def settled(self) -> bool:
@@ -105,82 +163,77 @@ class Envs(ABC):
         wanted = [*self.rewards, *(key for columns in self._stored for key in columns.keys)]
         return all(key in self.results for key in wanted)
 
+    def given(self) -> list[Key]:
+        """The keys of a row whose values come from the envs."""
+        infos = [key for columns in (*self._read, *self._stored) for key in columns.keys]
+        return list(dict.fromkeys([*self.results, *self.rewards, *self.observation.schema, *infos]))
+
     def interface(self) -> Interface:
         """The envs as a policy meets them, with every number of their first infos on offer."""
-        example = {key: array.copy() for key, array in self.inputs.items()}
+        ready = self._all[self.ready(slice(0, self.count))]
+        example = {key: array[ready] for key, array in self.inputs.items()}
         offered: dict[InfoColumns, Arrays] = {columns: {} for columns in self._read}
-        for columns, _, info in self._infos():
+        for columns, _, info in self._infos(ready):
             offered[columns] = numeric_leaves(info) | offered[columns]
         for columns, leaves in offered.items():
-            example |= columns.examples(leaves)
+            example |= columns.examples(leaves, len(ready))
         recorded = [*self.results, *self.rewards, *self.inputs]
         return Interface(
             self.observation, self.action, example, self.rewards, self.agents, recorded
         )
 
-    def offer(self, wanted: Schema) -> None:
-        """From now on, keep in `inputs` the keys of info that the policy reads."""
+    def offer(self, wanted: Schema, written: Schema) -> None:
+        """Keep the keys of info that the policy reads in `inputs`, and leave it those it writes."""
         for columns in self._read:
             columns.choose(wanted)
-        for columns, place, info in self._infos():
+        for columns, place, info in self._infos(self._all[self.ready(slice(0, self.count))]):
             columns.put(place, info)
 
-    def _add_info(self, group: Key = (), *axes: int) -> tuple[InfoColumns, InfoColumns]:
+    def _add_info(self, group: Key = (), *agents: int) -> tuple[InfoColumns, InfoColumns]:
         """The columns for the info that a policy reads, and for the info that is stored."""
-        shape, recording = (self.count, *axes), self._settings.recording
-        shared = shape, recording, self._settings.learned
-        read = InfoColumns(self.inputs, (*group, "info"), "The policy", *shared)
-        stored = InfoColumns(self.results, ("next", *group, "info"), "info_keys", *shared)
-        stored.choose_recorded()
+        recording = self.settings.recording
+        read = InfoColumns(self.inputs, (*group, "info"), "The policy", agents, recording)
+        stored = InfoColumns(self.rows, ("next", *group, "info"), "info_keys", agents, recording)
+        self.results |= stored.choose_recorded()
         self._read.append(read)
         self._stored.append(stored)
         return read, stored
 
-    def _carry(self) -> None:
-        """Make the observations that followed the step the next ones."""
-        for current, following in self._carries:
-            current[:] = following
+    def _note(self, track: int) -> EpisodeNote:
+        """The note on the track's newest row."""
+        return self.notes.setdefault(self.time.item(track) * self.tracks + track, EpisodeNote({}))
 
     def _add_reward(self, env: Any, agent: Any = None) -> None:
-        """A wrapper may add up a vector of rewards and still show its space, so a step decides."""
-        self._reward_shape = reward_shape(env, agent)
-        stack = list(layers(env))
-        declared = next((n for n, layer in enumerate(stack) if own(layer, "reward_space")), 0)
-        scalarized = any(map(_may_scalarize, stack[:declared]))
-        self.rewards[REWARD] = Field((1,) if scalarized else self._reward_shape, "float32")
-        if self._reward_shape == (1,):
-            self.results[REWARD] = np.zeros((self.count, 1), np.float32)
+        self.rewards[REWARD] = Field(reward_shape(env, agent), "float32")
+        if self.rewards[REWARD].shape == (1,):
+            self.results[REWARD] = self.rewards[REWARD]
 
-    def _put_reward(self, place: int | slice, value: Any) -> None:
-        axes = (self.count,) if isinstance(place, slice) else ()
-        scalar = np.shape(value) in (axes, (*axes, 1))
-        if REWARD not in self.results:
-            first = Field((1,) if scalar else self._reward_shape, "float32")
-            shape = self._settings.learned.setdefault(REWARD, first).shape
-            self.results[REWARD] = np.zeros((self.count, *shape), np.float32)
-        array = self.results[REWARD]
-        if scalar and array.shape[1:] == (1,):
+    def _record_reward(self, at: tuple[Any, Any], value: Any, batch: tuple[int, ...] = ()) -> None:
+        """A wrapper may add up a vector of rewards and keep its space, so the first one decides."""
+        declared, scalar = self.rewards[REWARD].shape, np.shape(value) in (batch, (*batch, 1))
+        if REWARD not in self.rows:
+            shape = (1,) if scalar else declared
+            self.rows[REWARD] = np.zeros(self.flags.shape + shape, np.float32)
+        array = self.rows[REWARD]
+        if scalar and array.shape[2:] == (1,):
             rewards = exact(value, tuple(np.shape(value)), array.dtype, REWARD, "The env")
-            array[place, 0] = rewards.reshape(axes)
-        elif self._reward_shape == (1,):
+            array[*at, 0] = rewards.reshape(batch)
+        elif declared == (1,):
             raise SchemaError(
                 f"The env gave ('next', 'reward') the shape {list(np.shape(value))}, but it must "
-                f"have the shape {list(axes)}. An env with a vector of rewards needs a "
+                f"have the shape {list(batch)}. An env with a vector of rewards needs a "
                 "reward_space."
             )
         else:
-            array[place] = exact(value, axes + array.shape[1:], array.dtype, REWARD, "The env")
+            array[at] = exact(value, batch + array.shape[2:], array.dtype, REWARD, "The env")
 
 
 def reward_shape(env: Any, agent: Any = None) -> tuple[int, ...]:
     """That of the env's `reward_space`, which a multi-agent env has for each agent, or `(1,)`."""
-    spaces = (layer.reward_space for layer in layers(env) if own(layer, "reward_space"))
-    space = next(spaces, None)
-    space = space(agent) if callable(space) else space
-    return getattr(space, "shape", None) or (1,)
-
-
-def _may_scalarize(wrapper: Any) -> bool:
-    kind = type(wrapper)
-    library = kind.__module__.partition(".")[0]
-    return "Reward" in kind.__name__ or library not in ("gymnasium", "mo_gymnasium", "pettingzoo")
+    for layer in layers(env):
+        if is_a(layer, "mo_gymnasium.wrappers", "LinearReward"):
+            break
+        if own(layer, "reward_space"):
+            space = layer.reward_space
+            return getattr(space(agent) if callable(space) else space, "shape", None) or (1,)
+    return (1,)

@@ -1,22 +1,27 @@
-"""Common mistakes of envs and policies, each named for what it is and who made it."""
+"""Checks of what envs return and are given, with errors that say who has to mend what.
+
+Shapes and types are checked as each value is copied, by `spaces.exact`. The form of a result is
+checked here at each call, and the values once a rollout.
+"""
 
 import inspect
 import logging
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from headrace.actors.envs.layers import layers
-from headrace.actors.envs.spaces import Shape
+from headrace.actors.envs.spaces import Shape, exact
 from headrace.storage.errors import SchemaError, key_name
 from headrace.storage.schema import Array, Arrays, Key
 
 _OLD_API = (
     "That is the old Gym interface. Update the env, or wrap it with Shimmy's GymV21Compatibility."
 )
+_BOOL = np.dtype(bool)
 
 _log = logging.getLogger("headrace")
 _telling = threading.Lock()
@@ -34,9 +39,6 @@ class Warnings:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Warnings, (True,)
-
-    def __contains__(self, cause: Hashable) -> bool:
-        return cause in self._told
 
     def once(self, cause: Hashable, message: str) -> None:
         with _telling:
@@ -84,17 +86,54 @@ def checked_reset(result: Any) -> tuple[Any, Any]:
     )
 
 
-def explain_step(error: Exception, action: Shape, actions: Arrays) -> None:
-    """Raise a better error for one from a step, if a restart would only repeat it."""
-    # Python's own words are all there is to go by, as a wrapper may have done the unpacking.
-    if isinstance(error, ValueError) and "values to unpack (expected 5" in str(error):
-        raise SchemaError(
-            "The env's step() must return 5 values: (observation, reward, terminated, truncated, "
-            f"info), but there were {error}. {_OLD_API if 'got 4' in str(error) else ''}"
-        ) from error
+def checked_step(result: Any) -> tuple[Any, Any, Any, Any, Any]:
+    is_sequence = isinstance(result, (tuple, list))
+    if is_sequence and len(result) == 5:
+        info = result[4]
+        if type(info) is dict or info is None or isinstance(info, Mapping | list):
+            return result  # type: ignore[no-any-return]
+    raise SchemaError(
+        "The env's step() must return 5 values: (observation, reward, terminated, truncated, "
+        f"info), of which info is a dict. It returned {result!r:.120}. "
+        + (_OLD_API if is_sequence and len(result) == 4 else "")
+    )
+
+
+def checked_flag(value: Any, key: Key) -> bool:
+    """One env's `terminated` or `truncated`, which may be a number or an array of one."""
+    if type(value) is bool or type(value) is np.bool_:
+        return bool(value)
+    return bool(exact(value, (1,) if np.shape(value) else (), _BOOL, key, "The env").item())
+
+
+def checked_flags(values: Any, count: int, key: Key) -> Array:
+    """A batch's `terminated` or `truncated`, which may be a column."""
+    if type(values) is np.ndarray and values.dtype is _BOOL and values.shape == (count,):
+        return values
+    shape = (count, 1) if np.ndim(values) == 2 else (count,)
+    return exact(values, shape, _BOOL, key, "The env").reshape(count).astype(bool)
+
+
+def check_finite(rows: Arrays, kept: Array, keys: Iterable[Key]) -> None:
+    """Refuse NaN and infinite values under `keys`, in the rows that `kept` marks."""
+    for key in keys:
+        array = rows[key]
+        if array.dtype.kind != "f" or np.isfinite(array).all():
+            continue
+        if len(odd := array[kept][~np.isfinite(array[kept])]):
+            raise SchemaError(
+                f"The env gave {odd[0]} for {key_name(key)}, or a number too large for "
+                f"{array.dtype}. Mend the env, or wrap it to replace such values. To store them, "
+                "pass recording=hr.Recording(allow_nan=True)."
+            )
+
+
+def check_actions(action: Shape, actions: Arrays, kept: Any = ...) -> None:
+    """Refuse discrete actions outside their space, in the rows that `kept` marks."""
     for key, space in action.leaves.items():
-        if stray := _stray_action(key, space, actions[key]):
-            raise SchemaError(f"{stray} The env raised {error!r:.200}.") from error
+        suspect = _stray_action(key, space, actions[key])
+        if suspect and (stray := _stray_action(key, space, actions[key][kept])):
+            raise SchemaError(stray)
 
 
 def _stray_action(key: Key, space: Any, chosen: Array) -> str | None:
@@ -115,23 +154,3 @@ def _stray_action(key: Key, space: Any, chosen: Array) -> str | None:
         f"The policy gave {chosen[outside].flat[0]} for {key_name(key)}, which is outside the "
         f"action space {space}. Give the policy one output for each choice."
     )
-
-
-def warn_of_values(
-    tape: Arrays, kept: Array, from_env: list[Key], action: Shape, warnings: Warnings
-) -> None:
-    """Look over a rollout's real rows. Once a rollout costs far less than once a step."""
-    for key in from_env:
-        array = tape[key]
-        suspect = array.dtype.kind == "f" and "NaN" not in warnings and not np.isfinite(array).all()
-        if suspect and len(odd := array[kept][~np.isfinite(array[kept])]):
-            warnings.once(
-                "NaN",
-                f"The env gave {odd[0]} for {key_name(key)}, or a number too large for "
-                f"{array.dtype}, and the row is stored with it. NaN and infinite values spoil most "
-                "losses: mend the env, or wrap it to replace them.",
-            )
-    for key, space in action.leaves.items():
-        suspect = key not in warnings and bool(_stray_action(key, space, tape[key]))
-        if suspect and (stray := _stray_action(key, space, tape[key][kept])):
-            warnings.once(key, stray)

@@ -12,15 +12,19 @@ import numpy as np
 from headrace.actors.envs.spaces import exact, on_host, put, stored_type
 from headrace.actors.options import Recording
 from headrace.storage.errors import MissingKeyError, missing_key
-from headrace.storage.schema import Array, Arrays, Field, Key, Schema, under
+from headrace.storage.schema import IS_INIT, Array, Arrays, Field, Key, Schema, under
 
 _PLAIN = (bool, int, float)
 
 
 class InfoColumns:
-    """Keeps keys of info in `arrays`, under `prefix` and with the leading axes `shape`.
+    """Copies chosen keys of info into `arrays`, under `prefix`.
 
-    A key's default fixes its field, or else its first value, which `learned` remembers.
+    A key's default fixes its shape and type. A key with no default is added to `arrays` when its
+    first value comes.
+
+    Attributes:
+        keys: Each chosen key, with its path in an info.
     """
 
     def __init__(
@@ -28,70 +32,66 @@ class InfoColumns:
         arrays: Arrays,
         prefix: Key,
         needed_by: str,
-        shape: tuple[int, ...],
+        agents: tuple[int, ...],
         recording: Recording,
-        learned: Schema,
     ) -> None:
-        self.keys: dict[Key, Key] = {}  # Each chosen key, with its path in an info.
-        self._arrays, self._prefix, self._needed_by, self._shape = arrays, prefix, needed_by, shape
+        self.keys: dict[Key, Key] = {}
+        self._arrays, self._prefix, self._needed_by = arrays, prefix, needed_by
+        self._agents = agents
         self._defaults, self._float64 = recording.info_defaults(), recording.float64
-        self._learned = learned
 
-    def choose_recorded(self) -> None:
-        for path, default in self._defaults.items():
-            self.keys[self._prefix + path] = path
-            if default is not None:
-                self._column(self._prefix + path, default)
+    def choose_recorded(self) -> Schema:
+        """Choose `info_keys`. Returns the fields of those that have a default."""
+        self.keys = {self._prefix + path: path for path in self._defaults}
+        given = {key: self._defaults[path] for key, path in self.keys.items()}
+        return {key: self._field(key, value) for key, value in given.items() if value is not None}
 
     def choose(self, wanted: Schema) -> None:
         for key, field in wanted.items():
             if under(key, self._prefix) and key not in self._arrays:
                 self.keys[key] = key[len(self._prefix) :]
-                self._arrays[key] = np.zeros((self._shape[0], *field.shape), field.numpy)
+                self._add(key, field)
 
-    def examples(self, leaves: Arrays) -> Arrays:
+    def examples(self, leaves: Arrays, count: int) -> Arrays:
         """A batch of each of one env's `leaves`, and of each default, as a policy would get it."""
         given = {path: np.asarray(v) for path, v in self._defaults.items() if v is not None}
         batches = {}
         for path, typed in (leaves | given).items():
             value = leaves.get(path, typed)
             value = value if value.shape == typed.shape else typed
-            batch = np.broadcast_to(value, self._shape + value.shape)
-            batches[self._prefix + path] = batch.astype(
-                stored_type(typed.dtype.name, self._float64)
-            )
+            batch = np.broadcast_to(value, (count, *self._agents, *value.shape))
+            dtype = stored_type(typed.dtype.name, self._float64)
+            batches[self._prefix + path] = batch.astype(dtype)
         return batches
 
-    def clear(self) -> None:
+    def clear(self, place: Any) -> None:
         for key in self.keys.keys() & self._arrays.keys():
-            self._arrays[key][:] = 0
+            self._arrays[key][place] = 0
 
     def put(self, place: Any, info: Any) -> None:
         """Take one env's info."""
         for key, path in self.keys.items():
             self._put(key, place, _find(info, path), info)
 
-    def put_batch(self, info: Any, unless: Array | None = None) -> None:
-        """Take a batched env's info, but for the envs that `unless` marks."""
-        count = self._shape[0]
+    def put_batch(self, place: tuple[Array, ...], info: Any, chosen: Array) -> None:
+        """Take a batched info for the envs that `chosen` marks. `place` has an index for each."""
+        count = len(chosen)
         for key, path in self.keys.items():
-            places = np.arange(count) if unless is None else np.flatnonzero(~unless)
-            values = _find(info, path)
-            if _is_column(values, count):
+            values, left = _find(info, path), chosen
+            if batched := _is_column(values, count):
                 present = _find(info, (*path[:-1], f"_{path[-1]}"))
-                has = np.ones(len(places), bool) if present is None else np.asarray(present)[places]
-                if len(given := places[has]):
-                    column = self._column(key, values[given[0]])
-                    put(column, given, values[given], key)
-                places = places[~has]
-            if (default := self._defaults.get(path)) is not None and (
-                _is_column(values, count) or (values is None and isinstance(info, Mapping))
-            ):
-                self._arrays[key][places] = default
+                given = chosen if present is None else chosen & np.asarray(present)
+                if given.any():
+                    column = self._column(key, values[0])
+                    put(column, tuple(index[given] for index in place), values[given], key)
+                left = chosen & ~given
+            lacking = batched or (values is None and isinstance(info, Mapping))
+            if lacking and (default := self._defaults.get(path)) is not None:
+                self._arrays[key][tuple(index[left] for index in place)] = default
                 continue
-            for place in places.tolist():
-                one = of_env(info, place, count)
-                self._put(key, place, _find(one, path), one)
+            for number in left.nonzero()[0].tolist():
+                one = of_env(info, number, count)
+                self._put(key, tuple(index[number] for index in place), _find(one, path), one)
 
     def _put(self, key: Key, place: Any, value: Any, info: Any) -> None:
         if value is None and (value := self._defaults.get(self.keys[key])) is None:
@@ -105,11 +105,16 @@ class InfoColumns:
 
     def _column(self, key: Key, value: Any) -> Array:
         if key not in self._arrays:
-            first = exact(value, tuple(np.shape(value)), np.dtype(float), key, "The env")
-            own = Field(first.shape, stored_type(first.dtype.name, self._float64))
-            field = self._learned.setdefault(key, own)
-            self._arrays[key] = np.zeros(self._shape + field.shape, field.numpy)
+            self._add(key, self._field(key, value))
         return self._arrays[key]
+
+    def _field(self, key: Key, value: Any) -> Field:
+        array = exact(value, tuple(np.shape(value)), np.dtype(float), key, "The env")
+        return Field(self._agents + array.shape, stored_type(array.dtype.name, self._float64))
+
+    def _add(self, key: Key, field: Field) -> None:
+        leading = self._arrays[IS_INIT].shape[:-1]
+        self._arrays[key] = np.zeros(leading + field.shape, field.numpy)
 
 
 def _find(info: Any, path: Key) -> Any:
@@ -177,8 +182,8 @@ def _item(value: Any) -> Any:
 
 def numbers_of_batch(info: Any, places: Array, count: int) -> list[dict[str, Any]]:
     """`numbers` of each of these envs. It goes column by column, as many may end at once."""
-    if not len(places) or info is None or not len(info):
-        return [{}] * len(places)
+    if info is None or not len(info):
+        return [{} for _ in places]
     if not isinstance(info, Mapping):
         return [numbers(info[place]) for place in places.tolist()]
     found: list[dict[str, Any]] = [{} for _ in places]
@@ -198,3 +203,16 @@ def numbers_of_batch(info: Any, places: Array, count: int) -> list[dict[str, Any
             if present and value is not None:
                 own[name] = value
     return found
+
+
+def statistics_key(wrapper: Any) -> str:
+    """Where in info Gymnasium's episode statistics, or Stable-Baselines3's Monitor, report."""
+    return str(getattr(wrapper, "__dict__", {}).get("_stats_key", "episode"))
+
+
+def reported_score(wrapper: Any, last: dict[str, Any]) -> tuple[float, int] | None:
+    """The return and length that such a wrapper has put among the numbers of a last info."""
+    reported = last.get(statistics_key(wrapper))
+    if isinstance(reported, dict) and {"r", "l"} <= reported.keys():
+        return reported["r"], int(reported["l"])
+    return None

@@ -58,9 +58,36 @@ def members(layer: Any) -> list[Any]:
     return list(serial) if isinstance(serial, list) and all(map(_steps, serial)) else []
 
 
-def every_layer(env: Any, *, held: bool = False) -> Iterator[Any]:
+def every_layer(env: Any) -> Iterator[Any]:
     """The env's layers, and those of its members."""
-    for layer in layers(env, held=held):
+    for layer in layers(env):
         yield layer
         for member in members(layer):
-            yield from every_layer(member, held=held)
+            yield from every_layer(member)
+
+
+def parts(env: Any) -> list[Any]:
+    """Every env that this one may step. One that several of its members have is listed for each."""
+    found, inner = {id(env): env}, []
+    queue = [env]
+    for layer in queue:
+        inner += members(layer)
+        attributes = getattr(layer, "__dict__", {}).values()
+        for held in (*layers(layer, held=True), *(a for a in attributes if isinstance(a, _ENVS))):
+            if id(held) not in found:
+                found[id(held)] = held
+                queue.append(held)
+    own = [layer for layer in queue if not any(layer is member for member in inner)]
+    return own + [part for member in inner for part in parts(member)]
+
+
+def statistics_wrapper(env: Any) -> Any:
+    """The innermost layer that reports whole episodes in their last info, or None."""
+    recorders = (gym.wrappers.RecordEpisodeStatistics, gym.wrappers.vector.RecordEpisodeStatistics)
+    found = [
+        layer
+        for layer in every_layer(env)
+        if isinstance(layer, recorders)
+        or is_a(layer, "stable_baselines3.common.monitor", "Monitor")
+    ]
+    return found[-1] if found else None

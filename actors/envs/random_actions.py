@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from headrace.actors.envs.checks import Warnings
 from headrace.actors.envs.spaces import Shape, on_host
+from headrace.storage.errors import SchemaError
 from headrace.storage.schema import OBSERVATION, Array, Arrays, under
 
 MASK = "action_mask"
@@ -17,33 +17,33 @@ _OBSERVED = (*OBSERVATION, MASK)
 
 
 class RandomActions:
-    """Draws one action of each of `each`, which all have the fields of `shape`.
+    """Draws actions from the spaces in `each`, which all have the fields of `shape`.
 
     Equal spaces of Gymnasium's own classes are drawn as a batch, which is many times faster.
     """
 
-    def __init__(self, shape: Shape, each: Sequence[Any], seed: int, warnings: Warnings) -> None:
-        self._shape, self._warnings = shape, warnings
+    def __init__(self, shape: Shape, each: Sequence[Any], seed: int) -> None:
+        self._shape = shape
         first, self._generator = each[0], np.random.default_rng(seed)
-        self._batch, self._each = None, list(each)
-        if all(space is first or (_is_stock(space) and space == first) for space in each):
-            if _is_stock(first):
-                self._each = [_finite(first)] * len(each)
-                self._batch = batch_space(self._each[0], len(each))
-                self._batch.seed(seed)
+        self._batch = None
+        if _is_stock(first) and all(s is first or (_is_stock(s) and s == first) for s in each):
+            self._each = [_finite(first)] * len(each)
+            self._batch = batch_space(self._each[0], len(each))
+            self._batch.seed(seed)
         else:
             self._each = [_finite(space) if _is_stock(space) else space for space in each]
         self._seeded = False
 
-    def draw(self, masks: Sequence[Any] | Array | None) -> Arrays:
-        """`masks` has one for each action, or None for an action that has none."""
+    def draw(self, places: Array, masks: Sequence[Any] | Array | None) -> Arrays:
+        """An action from each of these spaces. `masks` has a mask or None for each, or is None."""
         if masks is None and self._batch is not None:
-            leaves = self._shape.split(self._batch.sample(), "The action space")
+            drawn = self._shape.split(self._batch.sample(), "The action space")
+            leaves = {key: leaf[: len(places)] for key, leaf in drawn.items()}
         elif (allowed := self._discrete_masks(masks)) is not None:
             scores = (1 + self._generator.random(allowed.shape)) * allowed
             leaves = {self._shape.root: scores.argmax(1) + self._each[0].start}
         else:
-            leaves = self._one_by_one([None] * len(self._each) if masks is None else masks)
+            leaves = self._one_by_one(places, [None] * len(places) if masks is None else masks)
         return {key: np.asarray(leaves[key], f.numpy) for key, f in self._shape.unrounded.items()}
 
     def _discrete_masks(self, masks: Any) -> Array | None:
@@ -56,40 +56,37 @@ class RandomActions:
             return None
         return allowed != 0 if allowed.shape[1:] == (space.n,) else None
 
-    def _one_by_one(self, masks: Sequence[Any] | Array) -> dict[Any, Any]:
+    def _one_by_one(self, places: Array, masks: Sequence[Any] | Array) -> dict[Any, Any]:
         if not self._seeded:
             self._seeded = True
             for space in {id(space): space for space in self._each}.values():
                 space.seed(int(self._generator.integers(2**31)))
         drawn = [
-            self._shape.split(self._sample(space, mask), "The action space")
-            for space, mask in zip(self._each, masks, strict=True)
+            self._shape.split(_sample(self._each[place], mask), "The action space")
+            for place, mask in zip(places, masks, strict=True)
         ]
         return {key: [one[key] for one in drawn] for key in self._shape.schema}
 
-    def _sample(self, space: Any, mask: Any) -> Any:
-        if mask is not None:
-            try:
-                return space.sample(mask=_as_gymnasium_takes(space, mask))
-            except (AssertionError, LookupError, TypeError, ValueError) as error:
-                self._warnings.once(
-                    MASK,
-                    "Random steps ignore the env's action_mask, which doesn't fit its action "
-                    f"space {space} ({error}). A mask has a flag for each choice.",
-                )
+
+def _sample(space: Any, mask: Any) -> Any:
+    if mask is None:
         return space.sample()
+    try:
+        return space.sample(mask=_as_gymnasium_takes(space, mask))
+    except (AssertionError, LookupError, TypeError, ValueError) as error:
+        raise SchemaError(
+            f"Random steps obey the env's action_mask, but it doesn't fit the action space {space} "
+            f"({error}). Give the mask a flag for each choice, or another name."
+        ) from error
 
 
-def masks_of(observation: Shape, inputs: Arrays, infos: Sequence[Any]) -> Any:
-    """Each env's mask from its observation, or else from its info. None if no env has one."""
+def observed_masks(observation: Shape, inputs: Arrays, places: Array) -> Any:
+    """The mask in the observation of each of these envs, or None if observations have none."""
     if _OBSERVED in observation.schema:
-        return inputs[_OBSERVED]
-    if not observation.plain and any(under(key, _OBSERVED) for key in observation.schema):
-        count = len(inputs[next(iter(observation.schema))])
-        return [observation.for_env(inputs, place)[MASK] for place in range(count)]
-    if not any(infos) or not any(MASK in info for info in infos if info):
-        return None
-    return [info.get(MASK) if info else None for info in infos]
+        return inputs[_OBSERVED][places]
+    if any(under(key, _OBSERVED) for key in observation.schema):
+        return [observation.for_env(inputs, place)[MASK] for place in places]
+    return None
 
 
 def flat_mask(mask: Any) -> Array:

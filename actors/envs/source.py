@@ -1,24 +1,60 @@
 """What the user gave as `env`, from which each collector makes envs of its own."""
 
-import contextlib
-import copy
 import functools
-import threading
-import weakref
-from collections.abc import Mapping
-from types import CellType, FunctionType
-from typing import Any
+import io
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import cloudpickle
 import gymnasium as gym
+from gymnasium.utils import EzPickle
 
-from headrace.actors.envs import ezpickle, kinds
-from headrace.actors.envs.checks import Warnings
-from headrace.actors.envs.layers import every_layer
+from headrace.actors.envs.base import Envs, EnvSettings
+from headrace.actors.envs.layers import is_a
+from headrace.actors.envs.pettingzoo import ParallelEnvs, TurnBasedEnvs
+from headrace.actors.envs.pools import AleEnvs, EnvPoolEnvs
+from headrace.actors.envs.single import SingleEnvs, unpack_sync
+from headrace.actors.envs.vector import VectorEnvs, is_batched
 from headrace.actors.options import Context, call, takes
 from headrace.storage.errors import OptionError
 
-_holders: "weakref.WeakValueDictionary[int, OwnEnvs]" = weakref.WeakValueDictionary()  # By env.
-_lock = threading.Lock()
+TAKEN = (
+    "a Gymnasium env or vector env; a batched env with num_envs, single_observation_space, "
+    "single_action_space, reset and step; a PettingZoo env, parallel or turn-based; or a "
+    "TorchRL env"
+)
+
+
+class EnvKind(NamedTuple):
+    """`batched` says that one such env is all of a collector's envs."""
+
+    adapter: Callable[[Sequence[Any], Sequence[int], int, EnvSettings], Envs]
+    batched: bool
+
+
+def kind_of(env: Any) -> EnvKind | None:
+    """The adapter for `env`, or None if it fits none."""
+    if isinstance(env, type):
+        return None
+    if is_a(env, "torchrl.envs", "EnvBase"):
+        from headrace.actors.envs.torchrl import TorchRLEnvs
+
+        return EnvKind(TorchRLEnvs, batched=bool(env.batch_size))
+    if is_a(env, "pettingzoo", "ParallelEnv"):
+        return EnvKind(ParallelEnvs, batched=False)
+    if is_a(env, "pettingzoo", "AECEnv"):
+        return EnvKind(TurnBasedEnvs, batched=False)
+    if type(env) is gym.vector.SyncVectorEnv:
+        return EnvKind(unpack_sync, batched=True)
+    if not is_batched(env):
+        return EnvKind(SingleEnvs, batched=False) if isinstance(env, gym.Env) else None
+    inner = getattr(env, "unwrapped", env)
+    if is_a(inner, "envpool.python.envpool", "EnvPoolMixin"):
+        return EnvKind(EnvPoolEnvs, batched=True)
+    if is_a(inner, "ale_py.vector_env", "AtariVectorEnv"):
+        return EnvKind(AleEnvs, batched=True)
+    return EnvKind(VectorEnvs, batched=True)
 
 
 class EnvSource:
@@ -26,8 +62,7 @@ class EnvSource:
 
     def __init__(self, env: Any, kwargs: Mapping[str, Any]) -> None:
         self._env, self._kwargs = env, kwargs
-        self._is_env = kinds.kind_of(env) is not None
-        self._changes: ezpickle.Changes | None = None
+        self._is_env = kind_of(env) is not None
 
     def make(self, context: Context) -> Any:
         if self._is_env:
@@ -35,8 +70,8 @@ class EnvSource:
         if isinstance(self._env, str | gym.envs.registration.EnvSpec):
             return gym.make(self._env, **self._kwargs)
         env = call(functools.partial(self._env, **self._kwargs), context)
-        if kinds.kind_of(env) is None:
-            raise OptionError(f"The env factory returned {env!r:.80}, but an env is {kinds.TAKEN}.")
+        if kind_of(env) is None:
+            raise OptionError(f"The env factory returned {env!r:.80}, but an env is {TAKEN}.")
         return env
 
     def rendering(self) -> "EnvSource":
@@ -45,91 +80,54 @@ class EnvSource:
             return self
         return EnvSource(self._env, {**self._kwargs, "render_mode": "rgb_array"})
 
-    def _with_changes(self) -> tuple[Any, Mapping[str, Any], ezpickle.Changes]:
-        if self._changes is None:
-            self._changes = ezpickle.changes_in(self._env)
-        return self._env, self._kwargs, self._changes
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, self._with_changes()
+        return _unpickled, (_EnvPickler(None).pickled((self._env, self._kwargs)), [])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "EnvSource":
+        """Unlike `deepcopy`, pickling gives a wrapper's function the copy of the env it names."""
         if not self._is_env:  # A factory may hold what can't be copied, and is shared as it is.
             return self
+        classes: list[type] = []
         try:
-            copies: dict[int, Any] = {}
-            env, kwargs, changes = copy.deepcopy(self._with_changes(), copies)
+            return _unpickled(_EnvPickler(classes).pickled((self._env, self._kwargs)), classes)
         except Exception as error:
             raise OptionError(
                 f"The env can't be copied for the collectors ({type(error).__name__}: {error}). "
                 "Pass a factory that builds it."
             ) from error
-        originals = {id(layer) for layer in every_layer(self._env, held=True)}
-        layer_copies = {number: copies[number] for number in originals & copies.keys()}
-        for attributes in (getattr(layer, "__dict__", {}) for layer in layer_copies.values()):
-            attributes |= {
-                name: _rebound(value, layer_copies)
-                for name, value in attributes.items()
-                if isinstance(value, FunctionType)
-            }
-        return _restored(env, kwargs, changes)
 
 
-def _rebound(function: FunctionType, copies: Mapping[int, Any]) -> FunctionType:
-    """The function for a copy of an env. `deepcopy` leaves it referring to the original."""
-    scope, cells = function.__globals__, list(function.__closure__ or ())
-    named = {
-        n: copies[id(scope[n])] for n in function.__code__.co_names if id(scope.get(n)) in copies
-    }
-    for place, cell in enumerate(cells):
-        with contextlib.suppress(KeyError, ValueError):  # No env, or nothing yet.
-            cells[place] = CellType(copies[id(cell.cell_contents)])
-    defaults = tuple(copies.get(id(value), value) for value in function.__defaults__ or ())
-    new = FunctionType(
-        function.__code__, scope | named if named else scope, None, defaults, (*cells,)
-    )
-    new.__kwdefaults__ = function.__kwdefaults__
-    return functools.update_wrapper(new, function)  # type: ignore[return-value]
+class _EnvPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Given `classes`, it lists them there. Unpickling one in its own process would change it."""
+
+    def __init__(self, classes: list[type] | None) -> None:
+        self._file, self._classes = io.BytesIO(), classes
+        super().__init__(self._file)
+
+    def pickled(self, value: Any) -> bytes:
+        self.dump(value)
+        return self._file.getvalue()
+
+    def persistent_id(self, value: Any) -> int | None:
+        if self._classes is None or not isinstance(value, type):
+            return None
+        self._classes.append(value)
+        return len(self._classes) - 1
+
+    def reducer_override(self, value: Any) -> Any:
+        # EzPickle calls the constructor again, which would lose whatever has changed since.
+        if isinstance(value, EzPickle) and type(value).__getstate__ is EzPickle.__getstate__:
+            return object.__new__, (type(value),), vars(value), None, None, _set_attributes
+        return super().reducer_override(value)
 
 
-def _restored(env: Any, kwargs: Mapping[str, Any], changes: ezpickle.Changes) -> EnvSource:
-    ezpickle.apply(changes)
-    source = EnvSource(env, kwargs)
-    source._changes = changes
-    return source
+def _set_attributes(env: Any, attributes: dict[str, Any]) -> None:
+    vars(env).update(attributes)
 
 
-class OwnEnvs:
-    """The envs that one collector has open. No two in a process may step the same object."""
+def _unpickled(data: bytes, classes: list[type]) -> EnvSource:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> type:
+            return classes[number]
 
-    def __init__(self, warnings: Warnings) -> None:
-        self.envs: list[Any] = []
-        self._warnings = warnings
-        self._layers: list[list[Any]] = []
-
-    def add(self, env: Any) -> None:
-        own, wrapped = list(every_layer(env, held=True)), list(every_layer(env))
-        with _lock:
-            if len({id(layer) for layer in wrapped}) < len(wrapped) or any(
-                id(layer) in _holders for layer in wrapped
-            ):
-                raise OptionError(
-                    "The env factory returned the same env twice, or wrappers around the same env, "
-                    "so its steps would mix. Make a new one in each call."
-                )
-            if shared := [layer for layer in own if id(layer) in _holders]:
-                self._warnings.once(
-                    "same env",
-                    f"Several envs hold the same env, a {type(shared[0]).__name__}. If they step "
-                    "it, the stored steps are false. Make a new one in each call of the factory.",
-                )
-            _holders.update(dict.fromkeys(map(id, own), self))
-        self.envs.append(env)
-        self._layers.append(own)
-
-    def close_one(self) -> None:
-        with _lock:
-            for layer in self._layers.pop():
-                _holders.pop(id(layer), None)
-        if close := getattr(self.envs.pop(), "close", None):
-            close()
+    return EnvSource(*Unpickler(io.BytesIO(data)).load())

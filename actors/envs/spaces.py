@@ -1,6 +1,10 @@
-"""Gymnasium spaces as flat fields, and values of them as rows of arrays."""
+"""Gymnasium spaces as flat fields, and values of them as rows of arrays.
+
+Every value that an env returns reaches an array through `exact`, which checks its shape and type.
+"""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,6 +12,9 @@ from gymnasium import spaces
 
 from headrace.storage.errors import SchemaError, key_name, missing_key
 from headrace.storage.schema import Array, Arrays, Field, Key, Schema, under
+
+ENV_INDEX: Key = ("env_index",)
+PLAYER: Key = ("player",)
 
 _FIXED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -95,6 +102,34 @@ class Shape:
         return visit(self.space, self.root)
 
 
+@dataclass
+class Interface:
+    """A collector's envs as a policy meets them.
+
+    Attributes:
+        example: Real first values of all that the envs offer a policy.
+        rewards: The keys of the rewards, with their fields.
+        agents: The size of each group of agents, whose keys have that axis after the envs'.
+        recorded: The keys that the envs fill in.
+    """
+
+    observation: Shape
+    action: Shape
+    example: Arrays
+    rewards: Schema
+    agents: dict[str, int]
+    recorded: list[Key]
+
+    def previous(self) -> dict[Key, tuple[Key, Field]]:
+        """`previous_action` and the like, each with the key that it repeats and its field."""
+        found = {}
+        for source, own in (self.action.schema | self.rewards).items():
+            key = source[1:] if source in self.rewards else source
+            at = key.index("action") if "action" in key else len(key) - 1
+            found[*key[:at], f"previous_{key[at]}", *key[at + 1 :]] = source, own
+        return found
+
+
 def _children(space: Any) -> Any:
     return space.spaces.items() if isinstance(space.spaces, Mapping) else enumerate(space.spaces)
 
@@ -121,7 +156,7 @@ def on_host(value: Any) -> Any:
 
 
 def put(array: Array, place: Any, value: Any, key: Key) -> None:
-    """Copy what an env gave for `key` to `place`, which is an index or a slice."""
+    """Copy what an env gave for `key` to `place`, which is any index of the array."""
     array[place] = exact(value, array[place].shape, array.dtype, key, "The env")
 
 

@@ -7,19 +7,16 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from headrace.actors.envs.base import Settings
-from headrace.actors.envs.checks import checked_reset
+from headrace.actors.envs.checks import checked_reset, checked_step
 from headrace.actors.envs.layers import attribute
 from headrace.actors.envs.spaces import Shape, on_host
-from headrace.storage.schema import Key
 
 
-def bridged(env: Any, observation: Shape, first: Any, seed: int, settings: Settings) -> Any:
+def bridged(env: Any, observation: Shape, first: Any) -> Any:
     """`env` as one that takes and gives arrays. Its `first` observation shows which it is."""
-    torch, leaves = sys.modules.get("torch"), observation.split(first, "the env")
-    if not any(torch and torch.is_tensor(leaf) for leaf in leaves.values()):
-        return env
-    return _Bridge(env, observation, leaves, seed, settings)
+    torch, leaves = sys.modules.get("torch"), observation.split(first, "the env").values()
+    tensors = [leaf for leaf in leaves if torch and torch.is_tensor(leaf)]
+    return _Bridge(env, attribute(env, "device") or tensors[0].device) if tensors else env
 
 
 def arrays_in(value: Any) -> Any:
@@ -49,16 +46,8 @@ class _OnHost(Mapping[Any, Any]):
 
 
 class _Bridge:
-    def __init__(
-        self, env: Any, observation: Shape, first: Mapping[Key, Any], seed: int, settings: Settings
-    ) -> None:
-        self._env, self._observation, self._seed, self._settings = env, observation, seed, settings
-        self._first = {key: np.array(on_host(leaf)) for key, leaf in first.items()}
-        seen_on = next(leaf.device for leaf in first.values() if hasattr(leaf, "detach"))
-        self._device = attribute(env, "device") or seen_on
-        # Gymnasium's own interface has arrays for actions, and a subclass may rely on that.
-        self._may_want_arrays = isinstance(env, gym.vector.VectorEnv)
-        self._wants_arrays = False
+    def __init__(self, env: Any, device: Any) -> None:
+        self._env, self._device = env, device
 
     def _tensors_in(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -68,19 +57,7 @@ class _Bridge:
         return sys.modules["torch"].as_tensor(value, device=self._device)
 
     def step(self, actions: Any) -> Any:
-        first, self._may_want_arrays = self._may_want_arrays, False
-        try:
-            results = self._env.step(actions if self._wants_arrays else self._tensors_in(actions))
-        except (TypeError, AttributeError, AssertionError):
-            if not first:
-                raise
-            # The failed step may have moved it, which a reset with the same seed undoes.
-            seen, _ = self._env.reset(seed=self._seed, **self._settings.options())
-            leaves = self._observation.split(seen, "the env")
-            if not all(np.array_equal(on_host(leaves[k]), a) for k, a in self._first.items()):
-                raise
-            results, self._wants_arrays = self._env.step(actions), True
-        return arrays_in(tuple(results))
+        return arrays_in(tuple(checked_step(self._env.step(self._tensors_in(actions)))))
 
     def reset(self, *, options: dict[str, Any]) -> Any:
         """Reset the envs in `reset_mask`, which ManiSkill wants as `env_idx`."""

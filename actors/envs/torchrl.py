@@ -9,20 +9,30 @@ import torch
 from gymnasium import spaces
 from torchrl.envs import EnvBase, ParallelEnv
 
-from headrace.actors.envs.base import Envs, Settings
+from headrace.actors.envs.base import Envs, EnvSettings, Tracks
 from headrace.actors.envs.info import numbers
 from headrace.actors.envs.random_actions import MASK
 from headrace.actors.envs.spaces import Shape, box_of, on_host, put, stored_type
-from headrace.actors.policy.randomness import seeded
+from headrace.actors.randomness import seeded
 from headrace.storage.errors import OptionError, SchemaError, key_name
-from headrace.storage.schema import DONE, IS_INIT, Arrays, Field, Key, as_key
+from headrace.storage.schema import (
+    DONE,
+    IS_INIT,
+    TERMINATED,
+    TRUNCATED,
+    Arrays,
+    Field,
+    Key,
+    Schema,
+    as_key,
+)
 
 
 class TorchRLEnvs(Envs):
-    """Each env has `size` rows of the batch: one, unless it is batched and the only one."""
+    """Each env has `size` tracks: one, unless it is batched and the only one."""
 
     def __init__(
-        self, envs: Sequence[Any], seeds: Sequence[int], action_seed: int, settings: Settings
+        self, envs: Sequence[Any], seeds: Sequence[int], action_seed: int, settings: EnvSettings
     ) -> None:
         env, recording = envs[0], settings.recording
         if recording.info_keys:
@@ -44,6 +54,8 @@ class TorchRLEnvs(Envs):
         self._actions = self._leaves(env.full_action_spec)
         shapes = (self._shape(specs, recording.float64) for specs in (seen, self._actions))
         super().__init__(len(envs) * self._size, next(shapes), next(shapes), settings)
+        self.divisible = len(envs) > 1
+        self.derived = []  # A transform, or a reset of one group of agents, may change them.
 
         rewards, flags = self._leaves(env.full_reward_spec), self._leaves(env.full_done_spec)
         self._ends = [key for key in flags if key[-1] == "done"]
@@ -53,7 +65,7 @@ class TorchRLEnvs(Envs):
         for key, spec in others.items():
             dtype = stored_type(_dtype(key, spec).name, recording.float64)
             field = Field(tuple(spec.shape[len(self._batch) :]), dtype)
-            self.results["next", *key] = np.zeros((self.count, *field.shape), field.numpy)
+            self.results["next", *key] = field
             if key in rewards:
                 self.rewards["next", *key] = field
         self._before, self._following = [*seen, *flags], [*seen, *others]
@@ -61,7 +73,7 @@ class TorchRLEnvs(Envs):
             if hasattr(spec, "keys") and len(spec.shape) > len(self._batch):
                 self.agents[name] = spec.shape[len(self._batch)]
         for number in range(len(envs)):
-            self._copy(self._current[number], self._before, number, self.inputs, ())
+            self._observe(number)
 
     def _leaves(self, spec: Any) -> dict[Key, Any]:
         return {as_key("A spec", key): leaf for key, leaf in spec.items(True, True)}
@@ -75,36 +87,44 @@ class TorchRLEnvs(Envs):
             level[key[-1]] = box_of(tuple(spec.shape[len(self._batch) :]), _dtype(key, spec))
         return Shape(space, (), float64)
 
-    def _rows(self, number: int) -> slice:
+    def _tracks_of(self, number: int) -> slice:
         return slice(number * self._size, (number + 1) * self._size)
+
+    def _numbers(self, tracks: Tracks) -> range:
+        assert isinstance(tracks, slice)
+        return range(tracks.start // self._size, tracks.stop // self._size)
 
     def _flat(self, tensor: torch.Tensor) -> Any:
         return on_host(tensor).reshape(self._size, *tensor.shape[len(self._batch) :])
 
-    def _copy(self, data: Any, keys: Any, number: int, arrays: Arrays, prefix: Key) -> None:
-        for key in keys:
-            put(arrays[prefix + key], self._rows(number), self._flat(data[key]), key)
+    def _observe(self, number: int) -> None:
+        for key in self._before:
+            value = self._flat(self._current[number][key])
+            put(self.inputs[key], self._tracks_of(number), value, key)
 
-    def step(self, actions: Arrays) -> None:
-        for number, env in enumerate(self._envs):
-            data, rows = self._current[number], self._rows(number)
+    def offer(self, wanted: Schema, written: Schema) -> None:
+        """A policy's state takes the place of the env's own, which primers declare."""
+        self._before = [key for key in self._before if ("next", *key) not in written]
+        self._following = [key for key in self._following if ("next", *key) not in written]
+
+    def step(self, tracks: Tracks, actions: Arrays) -> None:
+        for place, number in enumerate(self._numbers(tracks)):
+            data = self._current[number]
             for key, array in actions.items():  # A transform may read the policy's other outputs.
                 if key[0] != "next":
-                    value = torch.tensor(array[rows], device="cpu").reshape(
-                        self._batch + array.shape[1:]
-                    )
+                    value = torch.tensor(array[self._tracks_of(place)], device="cpu")
+                    value = value.reshape(self._batch + array.shape[1:])
                     spec = self._actions.get(key)
                     data[key] = value if spec is None else value.to(spec.device, spec.dtype)
-            stepped, self._current[number] = env.step_and_maybe_reset(data)
-            following = stepped["next"]
-            kept = [key for key in self._following if key in following.keys(True)]
-            self._copy(following, kept, number, self.results, ("next",))
-            unchanged = [key for key in self._following if key not in kept]
-            self._copy(stepped, unchanged, number, self.results, ("next",))
-            self._copy(self._current[number], self._before, number, self.inputs, ())
-            self._put_flags(following, rows)
+            stepped, self._current[number] = self._envs[number].step_and_maybe_reset(data)
+            following, at = stepped["next"], self.at(self._tracks_of(number))
+            for key in self._following:
+                source = following if key in following.keys(True) else stepped
+                put(self.rows["next", *key], at, self._flat(source[key]), key)
+            self._observe(number)
+            self._record_flags(following, self._tracks_of(number))
 
-    def _put_flags(self, following: Any, rows: slice) -> None:
+    def _record_flags(self, following: Any, tracks: slice) -> None:
         """The root's flags, or if it has none, whether all the nested ones are set."""
         levels = [()] if DONE[1:] in self._ends else [key[:-1] for key in self._ends]
 
@@ -113,26 +133,28 @@ class TorchRLEnvs(Envs):
             each = [self._flat(flag).reshape(self._size, -1) for flag in found if flag is not None]
             return np.hstack(each).all(1) if each else False
 
-        done, terminated = everywhere("done"), everywhere("terminated")
-        self._is_init[rows], self._terminated[rows] = done, done & terminated
-        self._truncated[rows] = done & (everywhere("truncated") | np.logical_not(terminated))
-        for place in (done.nonzero()[0] + rows.start).tolist():
-            self.final_infos.append(numbers(self._beside_observation(place)))
+        done, terminated, at = everywhere("done"), everywhere("terminated"), self.at(tracks)
+        self.is_init[tracks] = done
+        self.rows[TERMINATED][*at, 0] = done & terminated
+        self.rows[TRUNCATED][*at, 0] = done & (everywhere("truncated") | np.logical_not(terminated))
+        for track in (done.nonzero()[0] + tracks.start).tolist():
+            self._note(track).info = numbers(self._beside_observation(track))
 
-    def _beside_observation(self, place: int) -> dict[str, Any]:
+    def _beside_observation(self, track: int) -> dict[str, Any]:
         """What stands for the info: a step's other keys, such as `episode_reward`."""
         info: dict[str, Any] = {}
         for key in self.observation.schema:
             if "observation" not in key:
                 level = functools.reduce(lambda at, name: at.setdefault(name, {}), key[:-1], info)
-                level[key[-1]] = self.results["next", *key][place]
+                level[key[-1]] = self.rows["next", *key][self.at(track)]
         return info
 
-    def random_actions(self) -> Arrays:
+    def random_actions(self, tracks: Tracks) -> Arrays:
         drawn: dict[Key, list[Any]] = {key: [] for key in self._actions}
-        for env, data in zip(self._envs, self._current, strict=True):
+        for number in self._numbers(tracks):
             for key, draws in drawn.items():
-                spec, mask = env.full_action_spec[key], data.get((*key[:-1], MASK), None)
+                spec = self._envs[number].full_action_spec[key]
+                mask = self._current[number].get((*key[:-1], MASK), None)
                 if mask is not None and hasattr(spec, "update_mask"):
                     spec = spec.clone()
                     spec.update_mask(mask.bool() | ~mask.bool().any(-1, keepdim=True))
@@ -141,7 +163,7 @@ class TorchRLEnvs(Envs):
         return {key: np.concatenate(draws) for key, draws in drawn.items()}
 
 
-def _adjust(env: Any, settings: Settings) -> None:
+def _adjust(env: Any, settings: EnvSettings) -> None:
     """Leave resets to the env's own `step_and_maybe_reset`, with two changes to what it calls."""
     step, reset = vars(env).setdefault("_unadjusted", (env.step, env.reset))  # It may be reused.
     if isinstance(env, ParallelEnv):  # Its own has the workers reset, out of reach of both.

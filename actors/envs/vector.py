@@ -1,208 +1,347 @@
-"""One env that steps a batch: Gymnasium's vector envs, and simulators with the same methods."""
+"""One env that steps a batch: Gymnasium's vector envs, and simulators with the same methods.
+
+A wrong autoreset mode would store resets as steps, so the mode is never inferred. `Recording`
+states it, or the env declares it, or a final observation in its info declares it to be same-step.
+"""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from headrace.actors.envs import autoreset, tensors
-from headrace.actors.envs.base import Envs, Settings
-from headrace.actors.envs.checks import checked_reset, first_reset
-from headrace.actors.envs.info import InfoColumns, numbers_of_batch, of_env
-from headrace.actors.envs.layers import attribute, layers
-from headrace.actors.envs.random_actions import MASK, RandomActions, masks_of
-from headrace.actors.envs.spaces import Shape, exact
-from headrace.storage.schema import ACTION, OBSERVATION, REWARD, Array, Arrays
+from headrace.actors.envs import tensors
+from headrace.actors.envs.base import Envs, EnvSettings, EpisodeNote, Tracks
+from headrace.actors.envs.checks import checked_flags, checked_reset, checked_step, first_reset
+from headrace.actors.envs.info import (
+    InfoColumns,
+    numbers_of_batch,
+    of_env,
+    reported_score,
+    statistics_key,
+)
+from headrace.actors.envs.layers import attribute, layers, own, statistics_wrapper
+from headrace.actors.envs.random_actions import MASK, RandomActions
+from headrace.actors.envs.spaces import Shape, exact, on_host
+from headrace.actors.options import autoreset_name
+from headrace.storage.errors import MissingKeyError, OptionError, SchemaError, missing_key
+from headrace.storage.schema import ACTION, OBSERVATION, SKIP, TERMINATED, TRUNCATED, Array, Arrays
 
-_ALL = slice(None)
-_FLOAT = np.dtype(np.float32)
+_STATE_THE_MODE = (
+    "State its mode with recording=hr.Recording(autoreset=...): 'same_step' if step() resets the "
+    "envs that end, 'next_step' if the following step() does, or 'disabled' if none does."
+)
 
 
 def is_batched(env: Any) -> bool:
     """Isaac Lab's and ManiSkill's envs are a `gym.Env`, whose own spaces are those of the batch."""
     if isinstance(env, gym.vector.VectorEnv):
         return True
-    names = "num_envs", "single_action_space", "single_observation_space", "reset", "step"
-    count, single, *rest = (attribute(env, name) for name in names)
-    if any(found is None for found in (count, single, *rest)):
+    names = "num_envs", "single_observation_space", "single_action_space", "reset", "step"
+    count, seen, chosen, *methods = (attribute(env, name) for name in names)
+    if any(found is None for found in (count, seen, chosen, *methods)):
         return False
     # A wrapper may turn a batch of one into an ordinary env, and then has its spaces.
-    own = attribute(env, "action_space")
-    if count > 1 or own is None or not isinstance(env, gym.Env):
+    spaces = [(attribute(env, "observation_space"), seen), (attribute(env, "action_space"), chosen)]
+    if count > 1 or not isinstance(env, gym.Env) or any(whole is None for whole, _ in spaces):
         return True
-    return bool(own != single and own.shape == batch_space(single, 1).shape)
+    return any(_shapes(whole) == _shapes(batch_space(single, 1)) for whole, single in spaces)
+
+
+def _shapes(space: Any) -> list[tuple[int, ...]]:
+    return [field.shape for field in Shape(space, (), False).schema.values()]
 
 
 class VectorEnvs(Envs):
-    """With next-step autoreset, the step that an env spends on its reset is `skipped`."""
+    """With next-step autoreset, the step that an env spends on its reset is a skipped row."""
+
+    divisible = False
 
     def __init__(
-        self, envs: Sequence[Any], seeds: Sequence[int], action_seed: int, settings: Settings
+        self, envs: Sequence[Any], seeds: Sequence[int], action_seed: int, settings: EnvSettings
     ) -> None:
         env, float64 = envs[0], settings.recording.float64
-        observation = Shape(attribute(env, "single_observation_space"), OBSERVATION, float64)
-        action = Shape(attribute(env, "single_action_space"), ACTION, float64)
+        observation = Shape(_single_space(env, "observation"), OBSERVATION, float64)
+        action = Shape(_single_space(env, "action"), ACTION, float64)
         super().__init__(int(attribute(env, "num_envs")), observation, action, settings)
         self._add_reward(env)
         self._read_info, self._stored_info = self._add_info()
-        spaces = [action.space] * self.count
-        self._random = RandomActions(action, spaces, action_seed, settings.warnings)
-        self._mode = autoreset.declared(env, settings)
-        if self._mode in (None, "next_step"):
-            self.skipped = np.zeros(self.count, bool)
-        if self._mode == "same_step":
-            _copy_final_observations(env)
+        self._random = RandomActions(action, [action.space] * self.count, action_seed)
+        self._statistics = statistics_wrapper(env) or _statistics_in_workers(env)
+        self._mode = _declared_mode(env, settings)
+        self.dense = self._mode != "next_step"
+        if self._mode != "disabled":
+            _prepare_autoresets(env, self._mode, settings)
+        self._resetting = np.zeros(self.count, bool)  # Whose next step is its reset.
+        self._reset_info: Any = None  # The info of the last reset of some envs, and their mask.
+        self._info: Any = None
+        self._start(env, seeds[0])
 
-        seen, info = self._first_reset(env, seeds[0])
-        self._env = tensors.bridged(env, observation, seen, seeds[0], settings)
-        observation.put(self.inputs, _ALL, seen)
-        self._ended = np.zeros(self.count, bool)
-        self._info = tensors.arrays_in(info)
-        self._reset_info: Any = None
-        self._next = {key: self.results["next", *key] for key in observation.schema}
-        self._check: autoreset.Check | None = autoreset.Check(self._current(), settings.warnings)
-        self._previous: Arrays = {}  # A policy may change `inputs`, so they are kept apart.
-        if settings.recording.final_fallback == "previous":
-            self._previous = {key: array.copy() for key, array in self._current().items()}
-
-    def _first_reset(self, env: Any, seed: int) -> tuple[Any, Any]:
-        return first_reset(env, seed=seed, **self._settings.options())
-
-    def _current(self) -> Arrays:
-        return {key: self.inputs[key] for key in self.observation.schema}
-
-    def step(self, actions: Arrays) -> None:
-        seen, rewards, terminated, truncated, info = self._env.step(
-            self.action.for_env(actions, _ALL)
+    def _start(self, env: Any, seed: int) -> None:
+        seen, info = first_reset(env, seed=seed, **self.settings.options())
+        self._env, self._info = (
+            tensors.bridged(env, self.observation, seen),
+            tensors.arrays_in(info),
         )
-        if self._reward_shape == (1,) and getattr(rewards, "shape", None) == (self.count,):
-            self.results[REWARD][:, 0] = exact(rewards, rewards.shape, _FLOAT, REWARD, "The env")
-        else:
-            self._put_reward(_ALL, rewards)
-        if getattr(terminated, "ndim", 0) != 1 or getattr(truncated, "ndim", 0) != 1:
-            terminated, truncated = np.ravel(terminated), np.ravel(truncated)
-        self._terminated[:], self._truncated[:] = terminated, truncated
-        ended = self._terminated | self._truncated
-        self._info, self._reset_info = info, None
-        if self._mode is None and ended.any() and _final_observations(info) is not None:
-            self._mode = "same_step"
-        if self._mode == "same_step":
-            self._after_same_step(seen, ended, ended.nonzero()[0])
-            return
-        self.observation.put(self.results, _ALL, seen, ("next",))
-        self._carry()
-        if self._mode == "disabled":
-            self._reset_ended(ended, ended.nonzero()[0])
-        else:
-            self._skip_resets(ended)
+        self.observation.put(self.inputs, slice(None), seen)
 
-    def _skip_resets(self, ended: Array) -> None:
-        assert self.skipped is not None
-        self._is_init[:] = self.skipped[:] = self._ended
-        if self._check:
-            self._check_next_step(self._check, ended)
-        self._ended = ended > self.skipped
-        self.final_infos += numbers_of_batch(self._info, self._ended.nonzero()[0], self.count)
-        if self._stored_info.keys or self._read_info.keys:
-            self._stored_info.put_batch(self._info, unless=self.skipped)
-            self._read_info.put_batch(self._info, unless=self._ended)
+    def step(self, tracks: Tracks, actions: Arrays) -> None:
+        self._record(tracks, self._env.step(self.action.for_env(actions, slice(None))))
 
-    def _check_next_step(self, check: autoreset.Check, ended: Array) -> None:
-        if self._mode is None:
-            if check.next_step(self._next, self.results[REWARD], ended):
-                self._mode, self._check = "next_step", None
-            self.unconfirmed = check.waits
-        elif ended.any():
-            self._check = None
-            if _final_observations(self._info) is not None:
-                returned = {key: array.copy() for key, array in self._next.items()}
-                self._put_final(ended.nonzero()[0])
-                check.not_same_step(returned, self._next)
-
-    def _reset_ended(self, ended: Array, places: Array) -> None:
-        self._is_init[:] = self._ended = ended
-        self._stored_info.put_batch(self._info)
-        self._read_info.put_batch(self._info, unless=ended)
-        if not len(places):
-            return
-        self.final_infos += numbers_of_batch(self._info, places, self.count)
-        self._info = copy.copy(self._info)  # The reset may fill the same dict anew.
-        options = {**(self._settings.reset_options or {}), "reset_mask": ended.copy()}
-        seen, self._reset_info = checked_reset(self._env.reset(options=options))
-        fresh = self._leaves(seen)
-        if self._check and not ended.all():
-            self._check.masked_reset(self._next, fresh, ~ended)
-            self._check = None
-        for key, array in fresh.items():
-            self.inputs[key][places] = array[places]
-        self._read_info.put_batch(self._reset_info, unless=~ended)
-
-    def _after_same_step(self, seen: Any, ended: Array, places: Array) -> None:
-        self.observation.put(self.results, _ALL, seen, ("next",))
-        self._carry()
-        self._is_init[:] = ended
-        self._read_info.put_batch(self._info)
-        last_info = None
+    def _record(self, tracks: Tracks, result: Any) -> None:
+        """Take the result of a step of these envs."""
+        seen, rewards, terminated, truncated, info = checked_step(result)
+        rows, at, numbers = self.rows, self.at(tracks), self._all[tracks]
+        count, self._info, self._reset_info = len(numbers), info, None
+        self._record_reward(at, rewards, (count,))
+        rows[TERMINATED][*at, 0] = terminated = checked_flags(terminated, count, TERMINATED)
+        rows[TRUNCATED][*at, 0] = truncated = checked_flags(truncated, count, TRUNCATED)
+        self.observation.put(self.inputs, tracks, seen)
+        ended, resets = terminated | truncated, self._resets(tracks, info)
+        self.is_init[tracks] = ended if resets is None else ended | resets
+        if resets is not None:
+            self.flags[at] = resets.view(np.uint8) * SKIP
+            ended &= ~resets
+            self._resetting[tracks] = ended & (self._mode == "next_step")
+        places, last_info = ended.nonzero()[0], info
         if len(places):
-            self._put_final(places)
-            last_info = _listed(self._info, "final_info")
-            ending = self._info if last_info is None else last_info
-            self.final_infos += numbers_of_batch(ending, places, self.count)
-        if last_info is None:
-            self._stored_info.put_batch(self._info)
-        else:
-            self._stored_info.put_batch(self._info, unless=ended)
-            self._stored_info.put_batch(last_info, unless=~ended)
-        for key, array in self._previous.items():
-            array[:] = self.inputs[key]
+            last_info = self._record_ends(numbers, places, seen, info)
+        if self._stored_info.keys:
+            real = np.ones(count, bool) if resets is None else ~resets
+            self._stored_info.put_batch(self.at(numbers), info, real & ~ended)
+            self._stored_info.put_batch(self.at(numbers), last_info, ended)
+        if self._read_info.keys:
+            self._read_info.put_batch((numbers,), info, ~ended | (self._mode == "same_step"))
+        if len(places) and self._mode == "disabled":
+            self._reset_ended(ended)
 
-    def _put_final(self, places: Array) -> None:
-        """Replace the observations of the reset in `results` by those that came before it."""
-        final = _final_observations(self._info)
-        if final is None:
-            if self._settings.recording.final_fallback is None:
-                raise autoreset.no_final_observation(self._info)
-            for key, array in self._previous.items():
-                self._next[key][places] = array[places]
-            return
-        if self._by_env(final):
-            for place in places.tolist():
-                self.observation.put(self.results, place, final[place], ("next",))
-        else:
-            for key, array in self._leaves(final).items():
-                self._next[key][places] = array[places]
-        if self._check:
-            self._check.final_observations(self._next, self._current(), places)
-            self._check = None
+    def _resets(self, tracks: Tracks, info: Any) -> Array | None:
+        """Which of these envs spent their step on a reset, or None if none ever does."""
+        return None if self.dense else self._resetting[tracks].copy()
 
-    def _by_env(self, final: Any) -> bool:
-        """Whether final observations are listed env by env, rather than batched as others are."""
-        if isinstance(final, np.ndarray):
-            return bool(final.dtype == object)
+    def _record_ends(self, numbers: Array, places: Array, seen: Any, info: Any) -> Any:
+        """Keep the last observation and info of the envs at `places`. Returns that info."""
+        final = _listed(info, "final_obs", "final_observation")  # ManiSkill has the older name.
+        self._check_mode(final)
+        tracks = numbers[places]
+        at = self.at(tracks)
+        if self._mode == "same_step" and final is not None:
+            self._record_final(tracks, places, final, seen, len(numbers))
+        elif self._mode == "same_step" and self.settings.recording.final_fallback is None:
+            raise _lacks(
+                "final_obs", info, "as Isaac Lab does with compute_final_obs", "observation"
+            )
+        else:
+            earlier = (
+                self._mode == "same_step" and self.settings.recording.final_fallback != "reset"
+            )
+            for key in self.derived:
+                last = self.rows[key][at] if earlier else self.inputs[key][tracks]
+                self.rows["next", *key][at] = last
+        last_info = self._last_info(info) if self._mode == "same_step" else info
+        if last_info or self._statistics:
+            self._note_ends(tracks, numbers_of_batch(last_info, places, len(numbers)))
+        return last_info
+
+    def _check_mode(self, final: Any) -> None:
+        if self._mode is None and final is None:
+            raise SchemaError(
+                "The batched env declares no autoreset mode, and the info of an episode's end has "
+                f"no final_obs, so its resets can't be told from its steps. {_STATE_THE_MODE}"
+            )
+        if (
+            self._mode == "next_step"
+            and final is not None
+            and not self.settings.recording.autoreset
+        ):
+            raise SchemaError(
+                "The batched env declares next-step autoreset, but its info has a final_obs, as "
+                f"after a reset in the same step. {_STATE_THE_MODE}"
+            )
+        self._mode = self._mode or "same_step"
+
+    def _record_final(
+        self, tracks: Array, places: Array, final: Any, seen: Any, count: int
+    ) -> None:
         nesting = tuple if isinstance(self.observation.space, gym.spaces.Tuple) else Mapping
-        return self.observation.plain or not isinstance(final, nesting)
+        batched = final.dtype != object if isinstance(final, np.ndarray) else False
+        if batched or (isinstance(final, nesting) and not self.observation.plain):
+            fresh = self.observation.split(seen, "the env")
+            for key, array in self._leaves(final, count).items():
+                if np.shares_memory(array, on_host(fresh[key])):
+                    raise SchemaError(
+                        "The batched env's final_obs is the same array as its observation, so the "
+                        "reset has overwritten it. Return a copy from before the reset."
+                    )
+                self.rows["next", *key][self.at(tracks)] = array[places]
+        else:
+            for track, place in zip(tracks.tolist(), places.tolist(), strict=True):
+                self.observation.put(self.rows, self.at(track), final[place], ("next",))
 
-    def _leaves(self, batch: Any) -> Arrays:
+    def _last_info(self, info: Any) -> Any:
+        """With same-step autoreset, the info proper is that of the reset."""
+        last = _listed(info, "final_info")
+        if last is None and self.settings.recording.final_fallback:
+            return info
+        if not isinstance(info, Mapping):
+            key = statistics_key(self._statistics)
+            outer = [{key: one[key]} if key in (one or ()) else {} for one in info or ()]
+            return [((last and last[n]) or {}) | own for n, own in enumerate(outer)]
+        if last is not None and not isinstance(last, Mapping):
+            return last
+        key = statistics_key(self._statistics)  # A vector wrapper reports beside the final info.
+        outer = {name: info[name] for name in (key, f"_{key}") if name in info}
+        if last is None and any(path[0] != key for path in self._stored_info.keys.values()):
+            raise _lacks("final_info", info, "as Gymnasium's do", "info")
+        return {**(last or {}), **outer}
+
+    def _note_ends(self, tracks: Array, infos: list[dict[str, Any]]) -> None:
+        notes = [EpisodeNote(info) for info in infos]
+        places = self.time[tracks] * self.tracks + tracks
+        self.notes.update(zip(places.tolist(), notes, strict=True))
+        if self._statistics:
+            for note, truncated in zip(notes, self.rows[TRUNCATED][self.at(tracks)], strict=True):
+                note.score = reported_score(self._statistics, note.info)
+                note.goes_on = note.score is None and not truncated[0]
+
+    def _reset_ended(self, ended: Array) -> None:
+        self._info = copy.copy(self._info)  # The reset may fill the same dict anew.
+        options = {**(self.settings.reset_options or {}), "reset_mask": ended.copy()}
+        seen, info = checked_reset(self._env.reset(options=options))
+        for key, array in self._leaves(seen, self.count).items():
+            current = self.inputs[key]
+            others = array[~ended].astype(current.dtype)
+            if not (
+                self.settings.recording.noisy_resets
+                or np.array_equal(others, current[~ended], equal_nan=True)
+            ):
+                raise SchemaError(
+                    "reset(options={'reset_mask': ...}) changed the observations of envs that had "
+                    "not ended. With autoreset disabled, a batched env must reset only those in "
+                    "the mask. If it does, and only observes the others anew, pass "
+                    "recording=hr.Recording(noisy_resets=True)."
+                )
+            current[ended] = array[ended]
+        self._reset_info = info, ended
+        self._read_info.put_batch((self._all,), info, ended)
+
+    def _leaves(self, batch: Any, count: int) -> Arrays:
+        fields = self.observation.schema
         return {
-            key: exact(leaf, self.inputs[key].shape, self.inputs[key].dtype, key, "The env")
+            key: exact(leaf, (count, *fields[key].shape), fields[key].numpy, key, "The env")
             for key, leaf in self.observation.split(batch, "the env").items()
         }
 
-    def random_actions(self) -> Arrays:
-        masked = any(
-            isinstance(i, list) or MASK in (i or ()) for i in (self._info, self._reset_info)
-        )
-        infos = [info for _, _, info in self._infos()] if masked else ()
-        return self._random.draw(masks_of(self.observation, self.inputs, infos))
+    def _masks_in_infos(self, tracks: Array) -> list[Any] | None:
+        infos = self._info, self._reset_info and self._reset_info[0]
+        masked = any(isinstance(info, list) or MASK in (info or ()) for info in infos)
+        return super()._masks_in_infos(tracks) if masked else None
 
-    def _infos(self) -> Iterable[tuple[InfoColumns, Any, Any]]:
-        for place in range(self.count):
-            was_reset = self._reset_info is not None and self._ended[place]
-            info = self._reset_info if was_reset else self._info
-            yield self._read_info, place, of_env(info, place, self.count)
+    def _infos(self, tracks: Array) -> list[tuple[InfoColumns, Any, Any]]:
+        fresh, was_reset = self._reset_info or (None, np.zeros(len(tracks), bool))
+        return [
+            (self._read_info, track, of_env(fresh if was_reset[n] else self._info, n, len(tracks)))
+            for n, track in enumerate(tracks.tolist())
+        ]
+
+
+def _single_space(env: Any, name: str) -> Any:
+    if (space := attribute(env, f"single_{name}_space")) is None:
+        raise SchemaError(
+            f"The vector env has no single_{name}_space. Set it to the {name} space of one env."
+        )
+    return space
+
+
+def _declared_mode(env: Any, settings: EnvSettings) -> str | None:
+    """`"next_step"`, `"same_step"`, `"disabled"`, or None if nothing says."""
+    mode = autoreset_name(settings.recording.autoreset or _own_mode(env))
+    if mode not in (None, "next_step", "same_step", "disabled"):
+        raise SchemaError(
+            f"The env declares the unknown autoreset mode {mode!r}. {_STATE_THE_MODE}"
+        )
+    # These workers forget their own reset when asked for one, which wastes no step. With pipes for
+    # their observations they don't, and would reset a second time.
+    bare = type(env) is gym.vector.AsyncVectorEnv
+    if mode == "next_step" and bare and env.shared_memory and env.worker is None:
+        return "disabled"
+    return mode  # type: ignore[no-any-return]
+
+
+def _own_mode(env: Any) -> Any:
+    """The outermost word on it, as an attribute or in the metadata."""
+    stack = list(layers(env))
+    # ALE's vector env writes its mode into the metadata that all vector envs inherit.
+    unsafe = gym.vector.VectorEnv.metadata if "ale_py.vector_env" in sys.modules else None
+    metadata = [getattr(layer, "metadata", None) for layer in stack]
+    modes = [
+        each.get("autoreset_mode") if each and each is not unsafe else None for each in metadata
+    ]
+    for layer, mode, inner in zip(stack, modes, [*modes[1:], None], strict=True):
+        if own(layer, "autoreset_mode") and layer.autoreset_mode:
+            return layer.autoreset_mode
+        if mode and mode != inner:
+            return mode
+    return None
+
+
+def _prepare_autoresets(env: Any, mode: str | None, settings: EnvSettings) -> None:
+    """See that the env's own resets keep final observations and get the options, or refuse it."""
+    *_, inner = layers(env)
+    if type(inner) is gym.vector.SyncVectorEnv:
+        if mode == "same_step" or settings.reset_options is not None:
+            inner.envs = [e if type(e) is _Member else _Member(e, settings) for e in inner.envs]
+    elif settings.reset_options is not None:
+        raise OptionError(
+            "reset_options would reach only the first reset of a batched env that resets itself. "
+            "Give it autoreset_mode=AutoresetMode.DISABLED, or pass a factory of single envs."
+        )
+    elif isinstance(inner, gym.vector.AsyncVectorEnv) and mode == "same_step":
+        _check_keeps_observations(inner.env_fns[0]())
+
+
+class _Member(gym.Wrapper[Any, Any, Any, Any]):
+    """`SyncVectorEnv` resets an env with no options, and over its uncopied final observation."""
+
+    def __init__(self, env: Any, settings: EnvSettings) -> None:
+        super().__init__(env)
+        self._options = settings.options
+
+    def reset(self, **arguments: Any) -> Any:
+        return self.env.reset(**self._options() | arguments)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        seen, reward, terminated, truncated, info = checked_step(self.env.step(action))
+        if terminated or truncated:
+            seen, info = copy.deepcopy(seen), copy.copy(info)
+        return seen, reward, terminated, truncated, info
+
+
+def _check_keeps_observations(env: Any) -> None:
+    """A worker's reset overwrites a reused array out of reach, so a spare env is asked."""
+    with env:
+        shape = Shape(env.observation_space, OBSERVATION, True)
+        env.reset(seed=0)
+        stepped = shape.split(env.step(env.action_space.sample())[0], "the env")
+        kept, fresh = copy.deepcopy(stepped), shape.split(env.reset()[0], "the env")
+    for key, leaf in stepped.items():
+        shared = np.may_share_memory(leaf, fresh[key]) and np.asarray(leaf).flags.writeable
+        if shared or not np.array_equal(leaf, kept[key], equal_nan=True):
+            raise SchemaError(
+                "The envs in the AsyncVectorEnv reuse the array of their observation, so with "
+                "same-step autoreset each reset overwrites its final_obs. Return a copy, or use "
+                "another autoreset mode."
+            )
+
+
+def _statistics_in_workers(env: Any) -> bool:
+    """Whether an `AsyncVectorEnv`'s envs have episode statistics or a Monitor."""
+    *_, inner = layers(env)
+    workers = isinstance(inner, gym.vector.AsyncVectorEnv)
+    return workers and all(inner.call("has_wrapper_attr", "episode_returns"))
 
 
 def _listed(info: Any, *names: str) -> Any:
@@ -213,20 +352,11 @@ def _listed(info: Any, *names: str) -> Any:
     return listed if any(one is not None for one in listed) else None
 
 
-def _final_observations(info: Any) -> Any:
-    return _listed(info, "final_obs", "final_observation")  # ManiSkill keeps the older name.
-
-
-def _copy_final_observations(env: Any) -> None:
-    """`SyncVectorEnv` keeps a final observation uncopied while the env resets over it."""
-    for layer in layers(env):
-        if type(layer) is gym.vector.SyncVectorEnv:
-            layer.envs = [e if type(e) is _CopyFinal else _CopyFinal(e) for e in layer.envs]
-
-
-class _CopyFinal(gym.Wrapper[Any, Any, Any, Any]):
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        seen, reward, terminated, truncated, info = self.env.step(action)
-        if terminated or truncated:
-            seen = copy.deepcopy(seen)
-        return seen, reward, terminated, truncated, info
+def _lacks(name: str, info: Any, example: str, what: str) -> MissingKeyError:
+    present = info if isinstance(info, Mapping) else ()
+    error = missing_key(name, "The info of a vector env with same-step autoreset", present)
+    return MissingKeyError(
+        f"{error} Have the env give it, {example}, or use another autoreset mode. To store a "
+        f"stand-in as an episode's last {what}, pass "
+        "recording=hr.Recording(final_fallback='previous') or 'reset'."
+    )

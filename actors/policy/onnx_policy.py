@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from headrace.actors.envs.spaces import Interface
 from headrace.actors.options import Context, PolicyRecipe
 from headrace.actors.policy import onnx_export
-from headrace.actors.policy.spec import Interface
 from headrace.actors.policy.torch_policy import TorchPolicy, is_finite
 from headrace.storage.errors import HeadraceError, OptionError, key_name
 from headrace.storage.schema import Array, Arrays

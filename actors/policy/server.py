@@ -10,8 +10,9 @@ from time import monotonic
 
 import numpy as np
 
+from headrace.actors.envs.spaces import Interface
 from headrace.actors.options import Central, Context, PolicyRecipe
-from headrace.actors.policy.spec import Interface, Signature
+from headrace.actors.policy.spec import Signature
 from headrace.actors.policy.weights import Address, WeightStore
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.heartbeat import Heartbeat

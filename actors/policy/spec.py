@@ -2,40 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from headrace.actors.envs.spaces import Shape
+from headrace.actors.envs.spaces import Interface
 from headrace.storage.errors import SchemaError, key_name
 from headrace.storage.schema import Array, Arrays, Field, Key, Schema
-
-ENV_INDEX: Key = ("env_index",)
-PLAYER: Key = ("player",)
-
-
-@dataclass
-class Interface:
-    """A collector's envs as a policy meets them.
-
-    Attributes:
-        example: Real first values of all that the envs offer a policy.
-        rewards: The keys of the rewards, with their fields.
-        agents: The size of each group of agents, whose keys have that axis after the envs'.
-        recorded: The keys that the envs fill in.
-    """
-
-    observation: Shape
-    action: Shape
-    example: Arrays
-    rewards: Schema
-    agents: dict[str, int]
-    recorded: list[Key]
-
-    def previous(self) -> dict[Key, tuple[Key, Field]]:
-        """`previous_action` and the like, each with the key that it repeats and its field."""
-        found = {}
-        for source, own in (self.action.schema | self.rewards).items():
-            key = source[1:] if source in self.rewards else source
-            at = key.index("action") if "action" in key else len(key) - 1
-            found[*key[:at], f"previous_{key[at]}", *key[at + 1 :]] = source, own
-        return found
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from headrace.actors.envs.spaces import exact
+from headrace.actors import randomness
+from headrace.actors.envs.spaces import ENV_INDEX, Interface, exact
 from headrace.actors.options import Context, PolicyRecipe, call
-from headrace.actors.policy import randomness
 from headrace.actors.policy.action_source import ActionSource
-from headrace.actors.policy.spec import ENV_INDEX, Interface, Signature, TiedWeight
+from headrace.actors.policy.spec import Signature, TiedWeight
 from headrace.actors.policy.weights import VERSION, WeightStore
 from headrace.storage.columns import cuda
 from headrace.storage.errors import MissingKeyError, OptionError, SchemaError, key_name, missing_key

@@ -12,9 +12,8 @@ import torch
 from gymnasium.envs import registration
 
 from headrace.actors.collect.collector import Job
-from headrace.actors.envs import kinds
 from headrace.actors.envs.checks import Warnings
-from headrace.actors.envs.source import EnvSource
+from headrace.actors.envs.source import TAKEN, EnvSource, kind_of
 from headrace.actors.options import Acting, Central, PolicyRecipe, Recording
 from headrace.actors.runtime.runtime import Runtime
 from headrace.storage import checks
@@ -157,13 +156,13 @@ def env_sources(env: Any, num_collectors: int | None, kwargs: Any = None) -> lis
 def _source(env: Any, kwargs: dict[str, Any]) -> EnvSource:
     if isinstance(env, str):  # "module:Id" is imported where it is made.
         return EnvSource(env if ":" in env else _spec(env), kwargs)
-    if kinds.kind_of(env):
+    if kind_of(env):
         if kwargs:
             raise OptionError("env_kwargs are for an id or a factory, but env is already made.")
     elif not callable(env) and not isinstance(env, registration.EnvSpec):
         raise OptionError(
             f"env must be a Gymnasium id, a factory, an env or a list, not {env!r:.80}. An env is "
-            f"{kinds.TAKEN}."
+            f"{TAKEN}."
         )
     return EnvSource(env, kwargs)
 

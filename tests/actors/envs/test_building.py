@@ -4,7 +4,7 @@ import time
 import gymnasium as gym
 
 import headrace as hr
-from headrace.actors.envs import building
+from headrace.actors.envs import env_set
 
 
 async def test_inline_collectors_never_run_their_factories_at_once():
@@ -22,13 +22,13 @@ async def test_inline_collectors_never_run_their_factories_at_once():
 
 
 def test_a_factory_that_hangs_loses_its_turn(monkeypatch):
-    monkeypatch.setattr(building, "LONGEST_TURN", 0.05)
+    monkeypatch.setattr(env_set, "LONGEST_TURN", 0.05)
     built = threading.Event()
 
     def build():
-        with building.turn_to_build():
+        with env_set._turn_to_build():
             built.set()
 
-    with building.turn_to_build():
+    with env_set._turn_to_build():
         threading.Thread(target=build, daemon=True).start()
         assert built.wait(60)

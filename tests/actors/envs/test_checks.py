@@ -38,7 +38,7 @@ class Unseeded(Counter):
 
 @pytest.mark.parametrize(
     "env",
-    [Four, lambda: gym.wrappers.TimeLimit(Four(), 9), lambda: gym.vector.SyncVectorEnv([Four])],
+    [Four, lambda: gym.vector.SyncVectorEnv([Four])],
 )
 async def test_an_old_step_is_named(env):
     assert "must return 5" in await failure(env)
@@ -106,18 +106,16 @@ async def test_weights_with_nan_are_named_when_the_policy_raises():
         (Scripted(spaces.Discrete(4), int, reward=lambda t: np.inf), "inf for ('next', 'reward')"),
     ],
 )
-async def test_nan_that_nothing_trips_over_is_pointed_out_once(env, message, caplog):
-    await collect(env, rounds=3, num_collectors=1)
-    assert len(caplog.records) == caplog.text.count(message) == 1
+async def test_nan_is_refused_unless_it_is_allowed(env, message):
+    assert message in await failure(env)
+    rollout = await collect(env, recording=hr.Recording(allow_nan=True))
+    assert not (rollout["next", "observation"].sum() + rollout["next", "reward"].sum()).isfinite()
 
 
-async def test_an_action_outside_its_space_is_put_down_to_the_policy(caplog):
-    def seven(seen):
-        return torch.full((len(seen),), 7)
-
-    await collect(policy=seven, rounds=2, num_collectors=1)
-    assert caplog.text.count("The policy gave 7 for 'action'") == 1
-    assert "The policy gave 7 for 'action'" in await failure("CartPole-v1", policy=seven)
+@pytest.mark.parametrize("env", [Counter, "CartPole-v1"], ids=["takes it", "raises"])
+async def test_an_action_outside_its_space_is_put_down_to_the_policy(env):
+    message = await failure(env, policy=lambda seen: torch.full((len(seen),), 7))
+    assert "The policy gave 7 for 'action'" in message
 
 
 @pytest.mark.parametrize("space", [spaces.MultiBinary(2), spaces.MultiDiscrete([9, 2])], ids=str)

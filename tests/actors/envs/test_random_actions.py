@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 from scipy.stats import chisquare
 
+import headrace as hr
 from tests.collecting import Scripted, collect
 from tests.envs import Counter
 from tests.kinds import vector
@@ -74,10 +75,9 @@ async def test_a_mask_in_the_observation_may_have_a_part_for_each_action():
     assert rollout["action", "say"].all()
 
 
-async def test_a_mask_that_does_not_fit_is_ignored_with_a_warning(caplog):
-    rollout = await collect(Masking(spaces.Discrete(2), [1, 0, 0]), num_collectors=1)
-    assert rollout["action"].any()
-    assert caplog.text.count("ignore the env's action_mask") == 1
+async def test_a_mask_that_does_not_fit_is_refused():
+    with pytest.raises(hr.SchemaError, match="action_mask, but it doesn't fit"):
+        await collect(Masking(spaces.Discrete(2), [1, 0, 0]), num_collectors=1)
 
 
 class Simplex(spaces.Box):

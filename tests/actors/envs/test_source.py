@@ -6,7 +6,6 @@ import subprocess
 import threading
 
 import gymnasium as gym
-import numpy as np
 import pytest
 import torch
 from gymnasium.utils import EzPickle
@@ -38,16 +37,17 @@ async def test_an_env_is_free_again_once_its_pipeline_has_closed():
         assert_transitions(await collect(lambda: env, num_collectors=1, envs_per_collector=1), 3)
 
 
-async def test_envs_that_hold_the_same_env_are_pointed_out(caplog):
-    model = Counter()
+@pytest.mark.parametrize("name", ["env", "simulator"])
+async def test_envs_that_hold_the_same_env_are_refused(name):
+    shared = Counter()
 
     def make():
         env = Counter()
-        env.env = model
+        setattr(env, name, shared)
         return env
 
-    assert_transitions(await collect(make, num_collectors=1), 3)
-    assert caplog.text.count("hold the same env") == 1
+    with pytest.raises(hr.OptionError, match="hold the same env"):
+        await small(make, num_collectors=1).start()
 
 
 async def test_a_wrapper_s_function_refers_to_its_own_copy_of_the_env():
@@ -56,53 +56,38 @@ async def test_a_wrapper_s_function_refers_to_its_own_copy_of_the_env():
 
 
 class Rebuilt(Counter, EzPickle):
-    """Copied through its constructor, as MuJoCo's envs are. Each has a port of its own."""
-
-    ports = iter(range(10**6))
+    """Pickling would copy it through its constructor, as it does MuJoCo's envs."""
 
     def __init__(self):
         Counter.__init__(self)
         EzPickle.__init__(self)
-        self.port, self.lock, self.model = next(self.ports), threading.Lock(), Counter()
-
-    def step(self, action):
-        *results, _ = super().step(action)
-        return *results, {"port": self.port, "bonus": self.bonus}
 
 
 def changed():
     env = gym.wrappers.TimeLimit(Rebuilt(), 9)
-    env.unwrapped.length, env.unwrapped.bonus = 5, np.array([1, 2])
+    env.unwrapped.length = 5
     return env
 
 
-async def test_an_env_that_is_rebuilt_keeps_what_was_set_on_it(caplog):
-    rollout = await collect(changed(), recording=hr.Recording(info_keys=["port", "bonus"]))
-    assert_transitions(rollout, 5)
-    assert rollout["next", "info", "bonus"][:, 0].tolist() == [[1, 2]] * 4
-    assert len(rollout["next", "info", "port"].unique()) == 4
-    assert not caplog.records
+async def test_an_env_that_pickling_would_rebuild_keeps_what_was_set_on_it():
+    assert_transitions(await collect(changed()), 5)
 
 
-async def test_a_change_that_a_copy_cannot_keep_is_named(caplog):
-    env = changed()
-    env.unwrapped.model.length = 7
-    await collect(env)
-    assert caplog.text.count("changed since in 'model'") == 1
+async def test_a_changed_mujoco_model_is_copied():
+    env = gym.make("InvertedPendulum-v5")
+    env.unwrapped.model.opt.gravity[2] = -1
+    async with small(env, num_collectors=1) as pipe:
+        assert [model.opt.gravity[2] for model in await pipe.call("model")] == [-1, -1]
+        rollout = await anext(pipe.rollouts())
+    assert not torch.equal(rollout["observation"][0], rollout["observation"][1])
 
 
-async def test_real_envs_that_are_rebuilt_are_copied_without_a_word(caplog):
+async def test_an_atari_game_asks_for_a_factory_as_its_emulator_cannot_be_copied():
     import ale_py  # Here, as Ray's actors import this file too.
-    from mpe2 import simple_spread_v4
 
     gym.register_envs(ale_py)
-    atari, spread = gym.make("ALE/Pong-v5", obs_type="ram"), simple_spread_v4.parallel_env()
-    atari.reset()
-    spread.unwrapped.max_cycles = 2
-    options = {"num_collectors": 1, "envs_per_collector": 1}
-    assert (await collect(atari, **options))["observation"].any()
-    assert (await collect(spread, **options))["next", "done"][0, 1::2].all()
-    assert not caplog.records
+    with pytest.raises(hr.OptionError, match=r"ALEInterface.*Pass a factory"):
+        await small(gym.make("ALE/Pong-v5")).start()
 
 
 async def test_an_env_that_cannot_be_copied_asks_for_a_factory():

@@ -1,4 +1,4 @@
-"""A batched env's autoreset mode is known or checked, and its tensors are taken as they come."""
+"""A batched env's autoreset mode is declared or stated, and its tensors are taken as they come."""
 
 import envpool
 import gymnasium as gym
@@ -14,66 +14,42 @@ from tests.kinds import Simulator, Single, vector
 
 
 class Silent(gym.vector.VectorEnv):
-    """Declares no mode. It observes the step, or `start` at first, and pays `pay(step)`."""
+    """Declares no mode, and resets in the step after an end."""
 
     num_envs = 2
     single_observation_space = gym.spaces.Box(0, 9, (1,))
     single_action_space = gym.spaces.Discrete(2)
 
-    def __init__(self, resets, pay=np.sign, start=lambda: 0):
-        self.resets, self.pay, self.start = resets, pay, start
-
-    def observe(self):
-        return np.array([[time or self.start()] for time in self.time], "f4")
-
     def reset(self, *, seed=None, options=None):
-        self.time = np.zeros(2)
-        return self.observe(), {}
+        self.time = np.zeros(2, "f4")
+        return self.time[:, None], {}
 
     def step(self, actions):
-        self.time = (self.time + 1) * ((self.time < 3) | (self.resets != "next"))
-        reward, done = self.pay(self.time), self.time >= 3
-        self.time *= ~done | (self.resets != "same")
-        return self.observe(), reward, done, np.zeros(2, bool), {}
-
-
-def sparse(time):
-    return 1.0 * (time == 3)
-
-
-def noise():
-    return np.random.default_rng().random()
+        self.time = (self.time + 1) * (self.time < 3)
+        return self.time[:, None], np.ones(2), self.time == 3, np.zeros(2, bool), {}
 
 
 @pytest.mark.parametrize("buffered", [False, True])
-@pytest.mark.parametrize(
-    "arguments",
-    [("same",), ("same", sparse), ("same", np.sign, noise), ("never", sparse)],
-    ids=["same step", "sparse rewards", "random starts", "no resets"],
-)
-async def test_an_undeclared_mode_that_is_not_next_step_fails_before_a_row_is_false(
-    arguments, buffered
-):
+async def test_an_undeclared_mode_is_refused_before_an_end_is_stored(buffered):
+    from ale_py.vector_env import AtariVectorEnv
+
+    AtariVectorEnv("pong", 1)  # It declares its own mode for every vector env.
     buffer = hr.ReplayBuffer(99) if buffered else None
     options = {"rollout_length": 3, "total_steps": 6, "num_collectors": 1, "buffer": buffer}
-    async with small(lambda: Silent(*arguments), **options) as pipe:
+    async with small(Silent, **options) as pipe:
         with pytest.raises(hr.SchemaError, match=r"no autoreset mode.*Recording\(autoreset"):
             await (pipe.join() if buffered else anext(pipe.rollouts()))
         stats = await pipe.stats()
     assert (stats.steps, stats.restarts) == (0, 0)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "warns"),
-    [((), False), ((np.ones_like,), False), ((np.sign, noise), False), ((sparse, noise), True)],
-)
-async def test_an_undeclared_next_step_env_loses_no_step(arguments, warns, caplog):
+async def test_an_env_that_is_stated_to_be_next_step_loses_no_step():
     options = {"rollout_length": 3, "total_steps": 36, "num_collectors": 1}
-    async with small(lambda: Silent("next", *arguments), buffer=listing_buffer(), **options) as p:
-        rows = await stored(p)
-    pairs = torch.cat([rows["observation"].floor(), rows["next", "observation"]], 1)
+    recording = hr.Recording(autoreset="next_step")
+    async with small(Silent, buffer=listing_buffer(), recording=recording, **options) as pipe:
+        rows = await stored(pipe)
+    pairs = torch.cat([rows["observation"], rows["next", "observation"]], 1)
     assert sorted(pairs.tolist()) == [[0, 1]] * 12 + [[1, 2]] * 12 + [[2, 3]] * 12
-    assert len(caplog.records) == caplog.text.count("autoreset=") == warns
 
 
 @pytest.mark.parametrize("final", ["final_obs", "final_observation"])
@@ -171,14 +147,6 @@ async def test_with_autoreset_disabled_only_the_ended_envs_are_reset():
         await collect(lambda: Manual(chosen="nothing"), **options)
 
 
-async def test_a_vector_env_that_gives_tensors_may_still_take_arrays():
-    class Mixed(Simulator, gym.vector.VectorEnv):
-        def step(self, actions):
-            return super().step(torch.from_numpy(actions))
-
-    assert_transitions(await collect(Mixed, max_restarts=0), 3)
-
-
 async def test_a_batch_of_one_that_a_wrapper_makes_single_is_single():
     class Unbatched(Counter):
         num_envs = 1
@@ -208,14 +176,14 @@ async def test_infos_may_come_as_a_list(mode):
     assert torch.equal(rollout["next", "info", "time"], rollout["next", "observation"][..., 2])
 
 
-async def test_final_observations_that_a_reset_overwrote_are_pointed_out(caplog):
+async def test_final_observations_that_a_reset_overwrote_are_refused():
     class Aliasing(Simulator):
         def step(self, actions):
             *results, info = super().step(actions)
             return *results, info | {"final_obs": self.seen}
 
-    await collect(Aliasing, num_collectors=1)
-    assert "If the env reuses one array" in caplog.text
+    with pytest.raises(hr.SchemaError, match="final_obs is the same array"):
+        await collect(Aliasing, num_collectors=1)
 
 
 async def test_envpool_stores_no_reset_as_a_step(caplog):
@@ -232,8 +200,16 @@ async def test_envpool_stores_no_reset_as_a_step(caplog):
     assert not caplog.records
 
 
-async def test_an_envpool_must_answer_in_order_and_should_be_seeded(caplog):
+async def test_an_envpool_must_answer_in_order():
     with pytest.raises(hr.OptionError, match="Leave batch_size out"):
         await collect(lambda: envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2))
-    await collect(lambda: envpool.make_gymnasium("CartPole-v1", num_envs=2))
-    assert "seed=context.seed" in caplog.text
+
+
+@pytest.mark.parametrize("wrap", [lambda pool: pool, gym.vector.VectorWrapper])
+async def test_each_collector_s_envpool_follows_the_pipeline_s_seed(wrap):
+    def make():
+        return wrap(envpool.make_gymnasium("CartPole-v1", num_envs=2))
+
+    first, again, other = [(await collect(make, seed=n))["observation"][:, 0] for n in (0, 0, 1)]
+    assert torch.equal(first, again)
+    assert len(torch.cat([first, other]).unique(dim=0)) == 8
