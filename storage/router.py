@@ -20,8 +20,9 @@ import numpy as np
 from headrace.storage.bookkeeping import Continuity, Prepared
 from headrace.storage.ids import NO_IDS
 from headrace.storage.ring import kernels
+from headrace.storage.ring.column import Write
 from headrace.storage.ring.layout import Spec
-from headrace.storage.ring.ring import Status, Write
+from headrace.storage.ring.ring import Status
 from headrace.storage.schema import IS_INIT, SKIP, TRAJ_IDS, Array
 
 _ENDED_KEPT = 4096  # Finished episodes that are remembered, in case their name comes again.

@@ -18,11 +18,12 @@ from typing import Any, TypeVar, TypeVarTuple
 import numpy as np
 
 from headrace.storage.ring import kernels
+from headrace.storage.ring.column import Write
 from headrace.storage.ring.layout import Layout
 from headrace.storage.ring.queue import Queue
-from headrace.storage.ring.ring import Ring, Write, write_all
+from headrace.storage.ring.ring import Ring, write_all
 from headrace.storage.ring.rows import Rows
-from headrace.storage.sample.batch import Batch, join
+from headrace.storage.sample.batch import Batch, join, writable
 from headrace.storage.sample.rejection import RejectionSampler
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.rings import Rings
@@ -47,10 +48,23 @@ class Update:
 
     def select(self, places: Array) -> "Update":
         """A copy of some of the rows."""
+        if len(places) * sum(leaf.field.nbytes for leaf in self.rows.leaves.values()) > QUICK_BYTES:
+            may_block()
         leaves = {
             key: leaf.some(places, (1, len(places))) for key, leaf in self.rows.leaves.items()
         }
         return Update(self.ids[places], Rows(leaves, (1, len(places))))
+
+
+@dataclass(frozen=True)
+class PriorityUpdate:
+    """New masses, which are `priority ** alpha`, for the rows that `ids` names."""
+
+    ids: Array
+    masses: Array
+
+    def select(self, places: Array) -> "PriorityUpdate":
+        return PriorityUpdate(self.ids[places], self.masses[places])
 
 
 @dataclass(frozen=True)
@@ -78,7 +92,7 @@ class Table:
         self._sampler, self._seeds = sampler, seeds
         self._rejection = RejectionSampler(self.rings, sampler, seeds)
         self._queues = [Queue.of(ring) for ring in rings.values() if layout.spec.queue]
-        self._gathers: dict[Any, Any] = {}
+        self.quick_rows = QUICK_BYTES // (layout.row_bytes + _ROW_OVERHEAD)  # Of a write.
         self._slow = True  # A user's sampler may take any time, so the last draw's is the guide.
 
     def size(self) -> int:
@@ -96,8 +110,7 @@ class Table:
 
     def insert(self, writes: Mapping[int, Write]) -> None:
         """Store each shard's write, or raise and store none."""
-        rows = sum([len(write.select) for write in writes.values()])
-        if rows * (self.layout.row_bytes + _ROW_OVERHEAD) > QUICK_BYTES:
+        if sum([len(write.select) for write in writes.values()]) > self.quick_rows:
             may_block()
         write_all([(self.rings.by_shard[shard], write) for shard, write in writes.items()])
 
@@ -107,14 +120,14 @@ class Table:
         if len(update.ids) * (row_bytes + _ROW_OVERHEAD) > QUICK_BYTES:
             may_block()
         for ring in self.rings.by_shard.values():
-            ring.rewrite(update.ids, update.rows)
+            ring.rewrite(writable(update.ids), update.rows)
 
-    def set_priorities(self, ids: Array, masses: Array) -> None:
-        """Give those of the rows that are here these masses, which are `priority ** alpha`."""
-        if len(ids) * 2 * _ROW_OVERHEAD > QUICK_BYTES:
+    def set_priorities(self, update: PriorityUpdate) -> None:
+        """Set the masses of those of the rows that are here."""
+        if len(update.ids) * 2 * _ROW_OVERHEAD > QUICK_BYTES:
             may_block()
         for priorities in self.rings.priorities.values():
-            priorities.set_masses(ids, masses)
+            priorities.set_masses(writable(update.ids), writable(update.masses))
 
     def sample(self, request: Request, count: int, device: Any) -> Batch | None:
         """Draw `count` items with replacement, or return None if no row can anchor one."""
@@ -146,7 +159,9 @@ class Table:
         """The items at these anchors, in their order, less those that can't be had."""
         if len(ids) * request.item_work > QUICK_BYTES:
             may_block()
-        if not len(ids := ids[self.can_anchor(request, ids)]):
+        if request.window.selective or self.rings.valid(ids)[1]:
+            ids = ids[self.can_anchor(request, ids)]
+        if not len(ids):
             return Batch.empty(request.empty())
         return self._read(request, Drawn(ids), device)
 
@@ -170,7 +185,7 @@ class Table:
         """Claim and copy up to `claim.count` of a queue's items. If it raises, it claims none."""
         if claim.count * request.item_work > QUICK_BYTES:
             may_block()
-        gather, claimed = self._gather(device), list[tuple[Queue, Array]]()
+        gather, claimed = self.rings.gathers.to(device), list[tuple[Queue, Array]]()
         try:
             self._claim(request, claim, claimed)
             if not claimed:
@@ -205,14 +220,10 @@ class Table:
         for queue in self._queues:
             queue.settle(token, read)
 
-    def _gather(self, device: Any) -> Any:
-        gather = self._gathers[device] = self.rings.gathers.to(device)
-        return gather
-
     def _read(self, request: Request, drawn: Drawn, device: Any) -> Batch:
         """The items at the drawn anchors, less those that a writer overtook."""
         rings, oldest = self.rings, drawn.ids
-        gather = self._gathers.get(device) or self._gather(device)
+        gather = rings.gathers.to(device)
         if request.plain:
             leaves = self.unchanged(gather, drawn.ids, request.keys)
         else:

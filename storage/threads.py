@@ -159,6 +159,13 @@ async def together(*work: Awaitable[T]) -> list[T]:
         raise
 
 
+async def finish_all(*work: Awaitable[object]) -> None:
+    """Let all of the work end, so that none of it still runs when its first error is raised."""
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+
+
 class LoopThread:
     """An event loop of its own, which goes on while the caller computes without awaiting."""
 

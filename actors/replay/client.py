@@ -8,7 +8,8 @@ never gets it, `give_back` undoes the sample. A batch that is drawn ahead isn't 
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from itertools import starmap
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,7 +22,7 @@ from headrace.actors.replay.writer import Writer
 from headrace.actors.runtime.deadline import Deadline
 from headrace.storage.errors import CapacityError, EvictedError, FinishedError
 from headrace.storage.ids import NO_IDS
-from headrace.storage.ring.priorities import Priorities, masses_of
+from headrace.storage.ring.priorities import masses_of
 from headrace.storage.ring.ring import Ring
 from headrace.storage.ring.rows import Rows
 from headrace.storage.sample.batch import Batch, join
@@ -32,18 +33,20 @@ from headrace.storage.schema import Array
 from headrace.storage.shm.machine import free_memory
 from headrace.storage.shm.memory import size
 from headrace.storage.shm.mutex import BusyError
-from headrace.storage.table import Table, Update
+from headrace.storage.table import PriorityUpdate, Table, Update
 from headrace.storage.threads import (
     QUICK_BYTES,
     WouldBlockError,
     after_fork,
+    finish_all,
     in_thread,
+    run_blocking,
     shielded,
     together,
     try_on_loop,
 )
 
-T = TypeVar("T")
+Change = TypeVar("Change", Update, PriorityUpdate)
 
 Guard = Callable[[], bool]
 """Raises if the caller's pipeline has failed. Returns whether collection has finished."""
@@ -86,16 +89,21 @@ class Client(BufferConnection):
     ) -> Batch | None:
         """`sample`, if that takes no wait, no thread and no other machine."""
         table, words, min_size = self.table, self.state.words, self.config.min_size
-        if table is None or self.remote or self._queue or self._epochs:
+        if table is None or self.remote or not self.limiter.may_sample():
             return None
         if words[state.ENDED] or words[state.EPOCH] != self.directory.epoch:
             return None
-        if not self.limiter.may_sample() or (min_size > 1 and table.size() < min_size):
+        if min_size > 1 and table.size() < min_size:
             return None
         if not request.fitted:
             request.fit(table.layout)
         try:
-            batch = try_on_loop(table.sample, request, count, device)
+            if self._queue:
+                batch = self._queue.try_take(request, count, device)
+            elif self._epochs:
+                batch = self._try_next(self._epochs, request, count, device)
+            else:
+                batch = try_on_loop(table.sample, request, count, device)
         except WouldBlockError:
             return None
         if counted and batch is not None:
@@ -114,6 +122,8 @@ class Client(BufferConnection):
             self.check()
             if self._queue:
                 self._queue.check(request, count)
+            if batch := self.try_sample(request, count, device):
+                return batch
             if not (allowed := self.limiter.may_sample()):
                 reason = self.limiter.why_learners_wait()
             elif batch := await self._counted(request, count, device, deadline, last):
@@ -253,6 +263,17 @@ class Client(BufferConnection):
         masses.update(zip(unknown, answers, strict=True))
         return {node: mass for node, mass in masses.items() if mass}
 
+    def _try_next(self, epochs: Epochs, request: Request, count: int, device: Any) -> Batch | None:
+        """The next items of this caller's epoch, if each of its next rows anchors one."""
+        ids, batch = epochs.take(count), None
+        try:
+            batch = self.on_loop(Table.get, request, ids, device)
+        finally:
+            if batch is None or len(batch.ids) < count:
+                batch = None
+                epochs.give_back(ids)
+        return batch
+
     async def _draw_in_order(
         self, epochs: Epochs, request: Request, count: int, device: Any
     ) -> Batch | None:
@@ -315,6 +336,9 @@ class Client(BufferConnection):
 
     async def get(self, request: Request, ids: Array, device: Any, deadline: Deadline) -> Batch:
         """The items at these anchors, in their order, less those that can't be had."""
+        if request.fitted and self.current:
+            with contextlib.suppress(WouldBlockError):
+                return self.on_loop(Table.get, request, ids, device)
 
         async def attempt() -> Batch:
             if not self._fit(request, len(ids)):
@@ -326,9 +350,7 @@ class Client(BufferConnection):
             if len(unread):
                 raise BusyError(to_answer(self._absent()))
             if len(parts) > 1:
-                found = np.concatenate([part.ids for part in parts])
-                by_id, wanted = np.argsort(found, kind="stable"), ids[np.isin(ids, found)]
-                return join(parts).select(by_id[found[by_id].searchsorted(wanted)])
+                return await in_thread(_in_order, parts, ids)
             return await self._joined(request, parts) if parts else Batch.empty(request.empty())
 
         return await self.retry(attempt, deadline, self.check_open)
@@ -337,7 +359,7 @@ class Client(BufferConnection):
         """For each machine that holds some of these rows, their places among the ids."""
         if not self.remote:
             return dict.fromkeys(self.nodes, slice(None))
-        shards = self.config.spec.ids.shards(ids)
+        shards = np.where(ids < 0, -1, self.config.spec.ids.shards(ids))
         places = {node: np.flatnonzero(np.isin(shards, node.shards)) for node in self.nodes}
         return {node: own for node, own in places.items() if len(own)}
 
@@ -371,17 +393,13 @@ class Client(BufferConnection):
 
     async def write(self, rows: Rows, deadline: Deadline, *, counted: bool) -> None:
         """Store rows, once the rate limit allows, if they are `counted`."""
-        self.check()
         self._edits += 1
         prepared = await self._writer.prepare(rows, deadline)
         await self._writer.write(prepared, deadline, counted=counted)
 
     async def update(self, update: Update) -> None:
         """Rewrite those of the rows that the buffer still holds."""
-        if shards := await self._change_here(Table.update, update):
-            work = self._change_shards(_rewrite, shards, update.ids, update.select)
-            await shielded(work, grace=_GRACE)
-        self._edits += 1
+        await self._change(Table.update, update)
 
     async def update_priority(self, ids: Array, priorities: Array) -> None:
         """Set the priorities of those rows that the buffer still holds, or refuse them all."""
@@ -391,40 +409,33 @@ class Client(BufferConnection):
             masses = await in_thread(masses_of, priorities, alpha)
         else:
             masses = masses_of(priorities, alpha)
-        if shards := await self._change_here(Table.set_priorities, ids, masses):
-            await shielded(
-                self._change_shards(_set_masses, shards, ids, lambda own: (ids[own], masses[own]))
-            )
-        self._edits += 1
+        await self._change(Table.set_priorities, PriorityUpdate(ids, masses))
 
-    async def _change_here(self, change: Callable[..., None], *args: Any) -> Collection[int]:
-        """Make a change on this machine if that is quick. Returns the shards that are left."""
+    async def _change(self, operation: Callable[[Table, Change], None], change: Change) -> None:
         if not self.current:
             await self.refresh()
             self.check()
-        if (table := self.table) is None:
-            return ()
         try:
-            try_on_loop(change, table, *args)
+            self.on_loop(operation, change)
         except WouldBlockError:
-            return range(self.config.spec.shards)
-        return self.remote
+            await shielded(self._change_everywhere(operation, change), grace=_GRACE)
+        self._edits += 1
 
-    async def _change_shards(
-        self,
-        change: Callable[[Ring, T], None],
-        shards: Collection[int],
-        ids: Array,
-        select: Callable[[Array], T],
+    async def _change_everywhere(
+        self, operation: Callable[[Table, Change], None], change: Change
     ) -> None:
-        """Call `change` on each of these shards, with what `select` gives for its rows' places."""
+        deadline = Deadline("A call to the buffer")
 
-        def split() -> dict[int, T]:
-            owners = np.where(ids < 0, -1, self.config.spec.ids.shards(ids))
-            places = {shard: np.flatnonzero(owners == shard) for shard in shards}
-            return {shard: select(own) for shard, own in places.items() if len(own)}
+        async def on(node: Node, places: Any) -> None:
+            own = change
+            if not node.local:
+                own = await run_blocking(change.select, places)
+            await deadline.wait(node.run(operation, own), to_answer(list(node.shards)))
 
-        await self.on_rings(change, await in_thread(split))
+        async def attempt() -> None:
+            await finish_all(*starmap(on, self._by_node(change.ids).items()))
+
+        await self.retry(attempt, deadline, self.check_open)
 
     async def clear(self) -> None:
         """Drop every row."""
@@ -435,15 +446,11 @@ class Client(BufferConnection):
         await self.add(state.CLEARS, 1)
 
 
-# What comes through Ray is read-only, which the kernels don't take, so these copy their ids.
-
-
-def _rewrite(ring: Ring, update: Update) -> None:
-    ring.rewrite(update.ids.copy(), update.rows)
-
-
-def _set_masses(ring: Ring, update: tuple[Array, Array]) -> None:
-    Priorities.of(ring).set_masses(update[0].copy(), update[1].copy())
+def _in_order(parts: list[Batch], ids: Array) -> Batch:
+    """Several machines' items as one batch, in the order of the ids that they were asked for."""
+    found = np.concatenate([part.ids for part in parts])
+    by_id, wanted = np.argsort(found, kind="stable"), ids[np.isin(ids, found)]
+    return join(parts).select(by_id[found[by_id].searchsorted(wanted)])
 
 
 def _held_rows(ring: Ring, _: None) -> range | Array:

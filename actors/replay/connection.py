@@ -33,6 +33,7 @@ from headrace.storage.table import Table
 from headrace.storage.threads import (
     WouldBlockError,
     background,
+    finish_all,
     in_thread,
     may_block,
     settled,
@@ -327,14 +328,14 @@ class BufferConnection:
                     raise BusyError(busy)
 
         async def attempt() -> dict[int, T]:
-            # Every node finishes its turn, so that none still reads `work` when this raises.
-            ends = await asyncio.gather(*map(on, self.nodes), return_exceptions=True)
-            for error in ends:
-                if error and not isinstance(error, BusyError):
-                    raise error
-            if len(done) == len(work) or given_up():
-                return done
-            raise next(filter(None, ends), BusyError("a shard to be placed again."))
+            try:
+                await finish_all(*map(on, self.nodes))
+                if len(done) < len(work):
+                    raise BusyError("a shard to be placed again.")
+            except BusyError:
+                if not given_up():
+                    raise
+            return done
 
         return await self.retry(attempt, deadline, self.check_open)
 

@@ -3,7 +3,6 @@
 Invariant: a claim is settled however its call ends, so only a learner that dies loses rows.
 """
 
-import asyncio
 import contextlib
 import logging
 from concurrent.futures import Future
@@ -21,7 +20,7 @@ from headrace.storage.sample.request import Request
 from headrace.storage.schema import Array
 from headrace.storage.shm.mutex import BusyError
 from headrace.storage.table import Claim, Table
-from headrace.storage.threads import WouldBlockError, background, settled, shielded
+from headrace.storage.threads import WouldBlockError, background, finish_all, settled, shielded
 
 _TO_TURN = 3.0  # Seconds that a writer gets to turn from a full shard to one with room.
 
@@ -52,6 +51,19 @@ class QueueReader:
         wanted = f"{count:,} whole sequences of {length}" if length else f"{count:,} rows"
         return f"writers to insert {wanted}: the queue holds {size:,} unread rows."
 
+    def try_take(self, request: Request, count: int, device: Any) -> Batch | None:
+        """`take` for a whole batch from this machine, on the caller's loop."""
+        connection, claim, batch = self._connection, Claim(new_token(), count), None
+        self.check(request, count)
+        if connection.size() < count or connection.busy_behind:
+            return None
+        self._open[claim.token] = monotonic()
+        try:
+            batch = connection.on_loop(Table.take, request, claim, device)
+        finally:
+            batch = self._kept(claim, batch, count)
+        return batch
+
     async def take(self, request: Request, count: int, device: Any, last: bool) -> Batch | None:
         """`count` items. There may be fewer if `last` says that no more rows will come."""
         connection = self._connection
@@ -79,22 +91,23 @@ class QueueReader:
 
     async def _claim(self, request: Request, claim: Claim, least: int, device: Any) -> Batch | None:
         """At least `least` items, or else none."""
-        connection, batch, taking = self._connection, None, None
-        self._open[claim.token] = monotonic()
+        self._open[claim.token], batch = monotonic(), None
+        taking = background().submit(self._take_everywhere(request, claim, device))
         try:
-            try:
-                batch = connection.on_loop(Table.take, request, claim, device)
-            except WouldBlockError:
-                taking = background().submit(self._take_everywhere(request, claim, device))
-            if taking:
-                reason = to_answer(connection.remote)
-                batch = await Deadline("A learner").wait(shielded(taking), reason)
+            reason = to_answer(self._connection.remote)
+            batch = await Deadline("A learner").wait(shielded(taking), reason)
         finally:
-            if batch is None or len(batch) < least:
-                batch = None
-                self._end(claim.token, False, taking)
-        if batch:
-            batch.token = claim.token
+            batch = self._kept(claim, batch, least, taking)
+        return batch
+
+    def _kept(
+        self, claim: Claim, batch: Batch | None, least: int, taking: Future[Any] | None = None
+    ) -> Batch | None:
+        """The batch, if it has `least` items. Otherwise the claim is undone, after `taking`."""
+        if batch is None or len(batch.ids) < least:
+            self._end(claim.token, False, taking)
+            return None
+        batch.token = claim.token
         return batch
 
     async def _take_everywhere(self, request: Request, claim: Claim, device: Any) -> Batch | None:
@@ -117,10 +130,7 @@ class QueueReader:
 
         total = sum(sizes.values()) or 1
         shares = [(node, int(claim.count * size // total)) for node, size in sizes.items()]
-        calls = [take(node, share, False) for node, share in shares if share]
-        for error in await asyncio.gather(*calls, return_exceptions=True):
-            if error:
-                raise error
+        await finish_all(*(take(node, share, False) for node, share in shares if share))
         for flush in sorted({False, claim.flush}):
             for node in sorted(nodes, key=sizes.__getitem__, reverse=True):
                 if wanted := claim.count - sum(map(len, parts)):

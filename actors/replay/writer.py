@@ -19,7 +19,8 @@ from headrace.actors.replay.remote import to_answer
 from headrace.actors.runtime.deadline import Deadline
 from headrace.storage import bookkeeping
 from headrace.storage.bookkeeping import Prepared
-from headrace.storage.ring.ring import Ring, Write
+from headrace.storage.ring.column import Write
+from headrace.storage.ring.ring import Ring
 from headrace.storage.ring.rows import Rows
 from headrace.storage.ring.writers import WriteId
 from headrace.storage.router import EpisodePlacer, QueuePlacer, Route, Router
@@ -73,12 +74,8 @@ class Writer:
         connection = self._connection
         if not connection.current:
             await connection.refresh(deadline)
-        options = (
-            rows,
-            connection.config.spec.alpha,
-            connection.config.store_keys,
-            connection.directory.schema,
-        )
+        config = connection.config
+        options = rows, config.spec.alpha, config.store_keys, connection.directory.schema
         if len(rows) > _QUICK_ROWS:
             data = await in_thread(bookkeeping.prepare, *options, flags=flags, collected=collected)
         else:
@@ -127,7 +124,7 @@ class Writer:
     def _write_on_loop(self, data: Prepared, counted: bool, id: WriteId | None) -> bool:
         """Write now, unless that takes a thread or another machine."""
         table = self._connection.table
-        if table is None or len(data.rows) > _QUICK_ROWS:
+        if table is None or len(data.rows) > min(_QUICK_ROWS, table.quick_rows):
             return False
         self._take_turn()
         try:

@@ -64,9 +64,9 @@ def join(parts: Sequence[Batch], order: Array | None = None) -> Batch:
     """One batch that can be written to. With `order`, the parts' nth item goes to `order[n]`."""
     if len(parts) == 1 and order is None:
         only = parts[0]
-        masses = None if only.masses is None else _writable(only.masses)
-        leaves = {key: _writable(leaf) for key, leaf in only.leaves.items()}
-        return Batch(_writable(only.ids), masses, leaves, only.claimed)
+        masses = None if only.masses is None else writable(only.masses)
+        leaves = {key: writable(leaf) for key, leaf in only.leaves.items()}
+        return Batch(writable(only.ids), masses, leaves, only.claimed)
     places = np.arange(sum(map(len, parts))) if order is None else order
     targets = np.split(places, np.cumsum([len(part) for part in parts[:-1]], dtype=np.int64))
     if not all(part.on_gpu for part in parts):
@@ -97,8 +97,8 @@ def on_host(leaf: Any) -> Array:
     return to_array(leaf)
 
 
-def _writable(leaf: Any) -> Any:
-    """What comes through Ray is read-only."""
+def writable(leaf: Any) -> Any:
+    """What comes through Ray is read-only, which neither learners nor the kernels take."""
     return leaf.copy() if isinstance(leaf, np.ndarray) and not leaf.flags.writeable else leaf
 
 

@@ -62,7 +62,10 @@ class Machine(RuleBasedStateMachine):
             tempfile.TemporaryDirectory(),
             None,
         )
-        self.run, self.path = self.runner.run, Path(self.folder.name) / "saved"
+        self.run, self.path = (
+            self.runner.get_loop().run_until_complete,
+            Path(self.folder.name) / "saved",
+        )
 
     def teardown(self):
         if self.replay:
