@@ -172,7 +172,7 @@ class Model(Machine):
         found = [counts(seen[mask]) for seen, mask in zip(batch[SEEN], real, strict=True)]
         assert found == [[row.count for row in rows] for rows in expected]
 
-        states = torch.arange(batch.numel()).view(batch.shape) + 100 * self.clock
+        states = torch.arange(batch.shape.numel()).view(batch.shape) + 100 * self.clock
         self.run(self.replay.update(batch["index"], {"state": states}, mask=states % 3 > 0))
         self.run(self.replay.update(index, {"state": torch.tensor(index)}))
         for rows, values in zip(expected, states.tolist(), strict=True):
