@@ -20,7 +20,7 @@ from headrace.storage.sample.future import Future
 from headrace.storage.sample.hindsight import Hindsight
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.samplers import Prioritized
-from headrace.storage.schema import INDEX, PRIORITY_WEIGHT, Key
+from headrace.storage.schema import INDEX, PRIORITY_WEIGHT, Key, agent_groups
 from headrace.storage.tensors import to_tensor
 
 if TYPE_CHECKING:
@@ -140,9 +140,9 @@ class Collator:
         from headrace.storage import tensordicts  # See `import_tensordict`.
 
         nest = tensordicts.nester(keys, shape, None if self.device is HOST else self.device)
-        if not tensordicts.agent_groups(keys):
+        if not (groups := agent_groups(self.request.fields)):
             return nest
-        return lambda leaves: tensordicts.with_agent_axes(nest(leaves), keys)
+        return lambda leaves: tensordicts.set_agent_axes(nest(leaves), groups)
 
     def _on_gpu(self, leaves: dict[Key, Any]) -> dict[Key, Any]:
         if self._staging is None:

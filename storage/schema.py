@@ -1,5 +1,6 @@
 """The keys of a row, and the shape and type of each."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -48,10 +49,15 @@ DTYPES = {
 
 @dataclass(frozen=True)
 class Field:
-    """The shape and type of one key in one row. The type's name is PyTorch's and numpy's."""
+    """The shape and type of one key in one row. The type's name is PyTorch's and numpy's.
+
+    With `agents`, the key's first name, or the one after "next", is that of a group of agents, and
+    its first axis is theirs.
+    """
 
     shape: tuple[int, ...]
     dtype: str
+    agents: bool = dataclasses.field(default=False, compare=False, kw_only=True, repr=False)
 
     @classmethod
     def of(cls, array: Array, batch_dims: int = 1) -> "Field":
@@ -74,6 +80,22 @@ Schema = dict[Key, Field]
 
 def schema_of(arrays: Mapping[Key, Array], batch_dims: int = 1) -> Schema:
     return {key: Field.of(array, batch_dims) for key, array in arrays.items()}
+
+
+def with_agents(schema: Schema, groups: Collection[str]) -> Schema:
+    """The schema in which these names are groups of agents."""
+    return {
+        key: dataclasses.replace(field, agents=True) if _group_of(key) in groups else field
+        for key, field in schema.items()
+    }
+
+
+def agent_groups(schema: Schema) -> set[str]:
+    return {_group_of(key) for key, field in schema.items() if field.agents}
+
+
+def _group_of(key: Key) -> str:
+    return key[1] if key[0] == "next" and len(key) > 1 else key[0]
 
 
 def as_key(name: str, key: object) -> Key:

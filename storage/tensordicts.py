@@ -28,7 +28,15 @@ from headrace.storage import checks
 from headrace.storage.columns.device_rows import DeviceLeaf, settle, stays
 from headrace.storage.errors import SchemaError, key_name, missing_key
 from headrace.storage.ring.rows import Leaf, Rows
-from headrace.storage.schema import Arrays, Field, Key, Schema, check_keys
+from headrace.storage.schema import (
+    Arrays,
+    Field,
+    Key,
+    Schema,
+    agent_groups,
+    check_keys,
+    with_agents,
+)
 from headrace.storage.tensors import field_of, to_array, to_tensor
 from headrace.storage.threads import may_block
 
@@ -82,15 +90,13 @@ def nester(
 
 def from_arrays(arrays: Arrays, schema: Schema, shape: Sequence[int]) -> TensorDict:
     """A TensorDict that shares the arrays' memory."""
-    return nest({key: to_tensor(arrays[key], field) for key, field in schema.items()}, shape)
+    data = nest({key: to_tensor(arrays[key], field) for key, field in schema.items()}, shape)
+    return set_agent_axes(data, agent_groups(schema))
 
 
-def with_agent_axes(data: T, keys: tuple[Key, ...]) -> T:
-    """`data`, whose leaves are `keys`, after setting the batch size of each group in it.
-
-    In TorchRL's layout, the agents' axis is part of their group's batch size.
-    """
-    for name in agent_groups(keys):
+def set_agent_axes(data: T, groups: Iterable[str]) -> T:
+    """Make the agents' axis part of each group's batch size, as it is in TorchRL's layout."""
+    for name in groups:
         levels = [data[at] for at in (name, ("next", name)) if at in data.keys(True)]
         shapes = {leaf.shape[: data.ndim + 1] for at in levels for leaf in at.values(True, True)}
         if len(shapes) == 1 and len(shape := shapes.pop()) > data.ndim:
@@ -99,11 +105,14 @@ def with_agent_axes(data: T, keys: tuple[Key, ...]) -> T:
     return data
 
 
-@lru_cache(64)
-def agent_groups(keys: tuple[Key, ...]) -> list[str]:
-    """The groups that have an action, and a reward or a mask."""
-    acting = dict.fromkeys(key[0] for key in keys if key[1:2] == ("action",))
-    return [name for name in acting if {(name, "mask"), ("next", name, "reward")} & {*keys}]
+def groups_in(data: Any) -> list[str]:
+    """The groups of agents in a user's rows: TensorDicts with more batch axes than the rows."""
+    while isinstance(data, LazyStackedTensorDict):
+        data = data.tensordicts[0]
+    if type(data) is not TensorDict:
+        return []
+    axes, entries = len(data._batch_size), data._tensordict.items()
+    return [n for n, v in entries if type(v) is TensorDict and len(v._batch_size) > axes]
 
 
 def flatten(data: Any, prefix: Key = ()) -> dict[Key, torch.Tensor]:
@@ -207,6 +216,14 @@ def as_rows(data: Any, *, single: bool = False, kept: str | None = None) -> Rows
         single: It is one row, with no batch axis.
         kept: The type of device whose tensors stay there, as the rings are on one too.
     """
+    rows = _rows(data, single, kept)
+    if rows.leaves and (groups := groups_in(data)):
+        for key, field in with_agents(rows.schema, groups).items():
+            rows.leaves[key].field = field
+    return rows
+
+
+def _rows(data: Any, single: bool, kept: str | None) -> Rows:
     _check_rows(data)
     shape = None if isinstance(data, dict) else getattr(data, "batch_size", None)
     if shape is not None and len(shape) not in ((0,) if single else (1, 2)):

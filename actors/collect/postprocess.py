@@ -27,8 +27,8 @@ from headrace.storage.schema import (
     Key,
     Schema,
     schema_of,
+    with_agents,
 )
-from headrace.storage.tensordicts import with_agent_axes
 from headrace.storage.tensors import field_of, to_array
 
 _ROW: Key = ("collector", "row")
@@ -53,7 +53,7 @@ def postprocess(
         block[_ROW] = numbers.copy()
     with torch.no_grad():
         data = tensordicts.from_arrays(block, schema_of(block) | visible, given)
-        arrays, fields, shape = _leaves(function(with_agent_axes(data, (*block,))))
+        arrays, fields, shape = _leaves(function(data))
     fields.pop(_ROW, None)
     origins = arrays.pop(_ROW, None)
     if origins is None and buffered and _holds_given_arrays(arrays, block):
@@ -106,6 +106,7 @@ def _leaves(result: Any) -> tuple[Arrays, Schema, tuple[int, ...]]:
         )
     leaves = tensordicts.flatten(result)
     fields = {key: field_of(key, value, len(shape)) for key, value in leaves.items()}
+    fields = with_agents(fields, tensordicts.groups_in(result))
     return {key: to_array(value) for key, value in leaves.items()}, fields, shape
 
 

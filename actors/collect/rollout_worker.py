@@ -26,7 +26,16 @@ from headrace.actors.policy.action_source import ActionSource, RandomSource
 from headrace.actors.policy.spec import Signature
 from headrace.actors.transport.queue import Slot
 from headrace.storage.errors import HeadraceError, SchemaError, key_name
-from headrace.storage.schema import POLICY_VERSION, SKIP, Arrays, Field, Key, Schema, schema_of
+from headrace.storage.schema import (
+    POLICY_VERSION,
+    SKIP,
+    Arrays,
+    Field,
+    Key,
+    Schema,
+    schema_of,
+    with_agents,
+)
 
 _YIELD_EVERY = 0.01  # Seconds of stepping after which the actor's other calls get their turn.
 _NUMBER = Field((), "int64")
@@ -111,6 +120,7 @@ class RolloutWorker:
         self._add_inputs(first_env)
         schema = schema_of(self._inputs) | signature.inputs | envs.results
         schema |= signature.outputs | envs.action.schema | DERIVED
+        schema = with_agents(schema, envs.agents)
         self._buffer = RolloutBuffer(envs, schema | ({TRACK: _NUMBER} if envs.players else {}))
         self._backlog: Backlog | None = None
         self._moves = 0
@@ -181,7 +191,8 @@ class RolloutWorker:
             lines = -(-lines // max(envs.players, 1))
             episodes.append(await self._record(backlog.allocate, lines, wanted, None))
             backlog.end += buffer.lines
-        block, dropped = backlog.cut(backlog.end if envs.players else length * carry)
+        keep = length if carry else 0
+        block, dropped = backlog.cut(backlog.end if envs.players else keep)
         schema = {key: buffer.schema[key] for key in block}
         rollout = Rollout(
             block[FLAGS].size, True, episodes, _oldest(block[POLICY_VERSION]), dropped

@@ -104,7 +104,7 @@ class EnvSet:
                 return steering.answer(request, self.envs, count, shared)
             for env in self.envs:
                 steering.assign(env, request, self._warnings)
-            return list
+            return list  # Setting gives no results.
 
     def close(self, seconds: float = math.inf) -> bool:
         """Close envs for about so long. Returns whether any is left."""

@@ -30,8 +30,8 @@ _MAX_TRACKS = 1 << 20  # As many as a shard tells apart.
 _STATE: Key = ("state",)
 _FLAGS = ("terminated", "truncated", "done")
 _TAKEN_NAMES = frozenset(
-    "action collector discount done future index info is_init next observation policy_version "  # noqa: SIM905
-    "priority reward source state terminated truncated".split()
+    "action collector discount done future index info is_init is_pad length next observation "  # noqa: SIM905
+    "policy_version priority reward source state terminated truncated".split()
 )
 
 
@@ -114,6 +114,7 @@ class ParallelEnvs(Envs):
             self._begin(track, seen, info)
 
     def _begin(self, track: int, seen: Any, info: Any) -> None:
+        _check_has_agents(self._envs[track])
         self._present[track], self._latest[track] = list(self._envs[track].agents), info or {}
         for flags in self._agent_flags.values():
             flags[track] = False
@@ -172,8 +173,9 @@ class ParallelEnvs(Envs):
         self._present[track], self._latest[track] = present, info or {}
         self._observe(track, seen, involved)
         for agent, reward in rewards.items():  # One that has left may still be paid.
-            if agent in self._places:
-                self._record_agent_reward(at, agent, reward)
+            if agent not in self._places:
+                raise _unknown(agent)
+            self._record_agent_reward(at, agent, reward)
         for agent in involved:
             group, number = self._places[agent]
             values = agent in terminated, agent in truncated, agent not in present
@@ -270,7 +272,7 @@ class TurnBasedEnvs(Envs):
                         "`agents` until its step(None), as api_test checks."
                     )
                 env.reset(**self.settings.options())
-                continue
+                _check_has_agents(env)
             if env.agent_selection not in self._numbers:
                 raise _unknown(env.agent_selection)
             track = first + self._numbers[env.agent_selection]
@@ -303,7 +305,7 @@ class TurnBasedEnvs(Envs):
             return
         self.rows[TERMINATED][at], self.rows[TRUNCATED][at] = flags
         self._note(track).info = numbers(info)
-        if seen is None:  # PettingZoo lets an agent that has left see nothing.
+        if seen is None and flags[0]:  # Nothing is learned from what a terminated player sees.
             for key in self.derived:
                 self.rows["next", *key][at] = 0
         else:
@@ -311,6 +313,11 @@ class TurnBasedEnvs(Envs):
 
     def _infos(self, tracks: Array) -> list[tuple[InfoColumns, Any, Any]]:
         return [(self._read_info, t, self._latest[t // self.players]) for t in tracks.tolist()]
+
+
+def _check_has_agents(env: Any) -> None:
+    if not env.agents:
+        raise SchemaError("The env has no `agents` after its reset, so nobody can act.")
 
 
 def _unknown(agent: Any) -> SchemaError:

@@ -66,16 +66,17 @@ class SingleEnvs(Envs):
         for track, action in enumerate(self._each(actions), tracks.start):
             result = envs[track].step(action)
             if simple and type(result) is tuple and len(result) == 5:
-                seen, reward, terminated, truncated, latest[track] = result
+                seen, reward, terminated, truncated, info = result
                 if (
-                    terminated is False
-                    and truncated is False
+                    (terminated is False or terminated is np.False_)
+                    and (truncated is False or truncated is np.False_)
+                    and type(info) is dict
                     and type(reward) in _NUMBERS
                     and type(seen) is np.ndarray
                     and seen.dtype is dtype
                     and seen.shape == shape
                 ):
-                    inputs[track][...], rewards[track] = seen, reward
+                    inputs[track][...], rewards[track], latest[track] = seen, reward, info
                     continue
             if self._record(track, result):
                 self._reset(track)
@@ -117,7 +118,7 @@ class SingleEnvs(Envs):
 
     def _reset(self, track: int) -> None:
         wrapper = self._statistics[track]
-        before = wrapper and _counted(wrapper)
+        before = _counted(wrapper) if wrapper else (0.0, 0)
         self._observe(track, *checked_reset(self._envs[track].reset(**self.settings.options())))
         if wrapper:
             # A wrapper outside the statistics may end an episode that they don't. If they begin

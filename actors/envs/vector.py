@@ -11,6 +11,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector.utils import batch_space
 
 from headrace.actors.envs import tensors
@@ -329,7 +330,7 @@ def _check_keeps_observations(env: Any) -> None:
         kept, fresh = copy.deepcopy(stepped), shape.split(env.reset()[0], "the env")
     for key, leaf in stepped.items():
         shared = np.may_share_memory(leaf, fresh[key]) and np.asarray(leaf).flags.writeable
-        if shared or not np.array_equal(leaf, kept[key], equal_nan=True):
+        if shared or not data_equivalence(leaf, kept[key], exact=True):
             raise SchemaError(
                 "The envs in the AsyncVectorEnv reuse the array of their observation, so with "
                 "same-step autoreset each reset overwrites its final_obs. Return a copy, or use "

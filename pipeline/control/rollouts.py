@@ -11,7 +11,6 @@ from headrace.actors.transport.queue import Slot
 from headrace.storage import tensordicts
 from headrace.storage.errors import SchemaError
 from headrace.storage.schema import Arrays, Schema
-from headrace.storage.tensordicts import with_agent_axes
 from headrace.storage.threads import QUICK_BYTES
 
 
@@ -24,7 +23,7 @@ def _by_env(item: Slot) -> tuple[Arrays, Schema, tuple[int, ...]]:
 
 
 def _nested(arrays: Arrays, schema: Schema, shape: tuple[int, ...]) -> Any:
-    return with_agent_axes(tensordicts.from_arrays(arrays, schema, shape), tuple(schema))
+    return tensordicts.from_arrays(arrays, schema, shape)
 
 
 def quick(items: list[Slot], lazy: bool) -> bool:

@@ -20,7 +20,7 @@ from headrace.storage.ring.pins import Pins
 from headrace.storage.ring.priorities import Priorities
 from headrace.storage.ring.ring import Ring
 from headrace.storage.sample.batch import on_host
-from headrace.storage.schema import DTYPES, Array, Arrays, Field, Schema, check_keys
+from headrace.storage.schema import DTYPES, Array, Arrays, Field, Schema, check_keys, with_agents
 
 _CHUNK_BYTES = 8 << 20
 _ROUND_CHUNKS = 8  # With more shards than this, chunks get smaller, so that a round doesn't grow.
@@ -130,16 +130,28 @@ def check_chunk(archive: Archive, schema: Schema, entry: Entry) -> None:
 
 
 def describe(schema: Schema) -> list[Entry]:
-    return [{"key": k, "shape": f.shape, "dtype": f.dtype} for k, f in schema.items()]
+    return [
+        {"key": k, "shape": f.shape, "dtype": f.dtype, "agents": f.agents}
+        for k, f in schema.items()
+    ]
 
 
 def described(entries: Sequence[Entry]) -> Schema:
     """Undo `describe`. Raises ValueError for what it can't have written."""
-    schema = {tuple(e["key"]): Field(tuple(e["shape"]), e["dtype"]) for e in entries}
+    schema = {
+        tuple(e["key"]): Field(tuple(e["shape"]), e["dtype"], agents=bool(e.get("agents")))
+        for e in entries
+    }
     for key, found in schema.items():
         named = key and all(isinstance(name, str) for name in key)
         sized = all(type(size) is int and size >= 0 for size in found.shape)
         if not (named and sized and found.dtype in DTYPES):
             raise ValueError(f"{key} can't be {found}")
     check_keys(schema)
-    return schema
+    if all("agents" in entry for entry in entries):
+        return schema
+    # Older files don't say. Their groups of agents had an action, and a mask or a reward.
+    acting = {key[0] for key in schema if key[1:2] == ("action",)}
+    return with_agents(
+        schema, {n for n in acting if {(n, "mask"), ("next", n, "reward")} & {*schema}}
+    )

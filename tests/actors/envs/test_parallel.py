@@ -6,6 +6,7 @@ import pettingzoo
 import pytest
 import torch
 from mpe2 import simple_spread_v4, simple_tag_v4
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torchrl.envs import PettingZooWrapper
 
@@ -66,6 +67,17 @@ async def test_a_sampled_group_has_its_agent_axis():
     async with small(Joint, buffer=hr.ReplayBuffer(999)) as pipe:
         assert (await pipe.sample(5))["next", "agent"].batch_size == (5, 2)
         assert (await pipe.sample(5, sequence_length=3))["agent"].batch_size == (5, 3, 2)
+
+
+@pytest.mark.parametrize("agents", [(), (2,)], ids=["no group", "a group"])
+async def test_written_rows_keep_the_groups_that_they_have_through_a_checkpoint(agents, tmp_path):
+    arm = TensorDict(action=torch.zeros(4, 2), mask=torch.ones(4, 2), batch_size=(4, *agents))
+    async with hr.ReplayBuffer(9, runtime=hr.Inline()) as buffer:
+        await buffer.extend(TensorDict(arm=arm, batch_size=4))
+        await buffer.save(tmp_path / "rows")
+    async with hr.ReplayBuffer(9, runtime=hr.Inline()) as buffer:
+        await buffer.restore(tmp_path / "rows")
+        assert (await buffer.sample(5))["arm"].batch_size == (5, *agents)
 
 
 @pytest.mark.parametrize(
