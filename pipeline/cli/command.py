@@ -38,7 +38,6 @@ class Command(ABC, Generic[Options]):
     pipe: hr.Pipeline
     progress: History
     folder: RunFolder | None = None
-    _eager_on_cpu = False
 
     def __init__(self, options: Options) -> None:
         self.options: Options = options
@@ -84,7 +83,7 @@ class Command(ABC, Generic[Options]):
             if interruption.signal:
                 return None
             first = await self.pipe.stats()
-            self.progress = History(first, eager_on_cpu=self._eager_on_cpu)
+            self.progress = History(first)
             self.begin()
             await interruption.guard(self._watch())
             if interruption.signal and self.folder:
@@ -147,8 +146,6 @@ class Command(ABC, Generic[Options]):
     def build_pipeline(self, **more: Any) -> hr.Pipeline:
         """`more` has the arguments that depend on the command, or on its learner."""
         options = self.options
-        acts = any(more.get(name) is not None for name in ("policy", "policy_factory"))
-        self._eager_on_cpu = acts and (options.compile, options.policy_device) == ("none", "cpu")
         return hr.Pipeline(
             self.make_env,
             num_collectors=options.num_collectors,

@@ -26,7 +26,7 @@ import tyro
 from tyro.constructors import PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 from headrace import OptionError
-from headrace.cli.options import COMMANDS, PipelineOptions, RunOptions, ServeOptions
+from headrace.cli.options import COMMANDS, PipelineOptions, RunOptions
 
 SAVED_CONFIG = "config.toml"
 
@@ -117,13 +117,7 @@ def gather(kind: type[PipelineOptions], words: Sequence[str]) -> Given:
 def saved_in(kind: type[PipelineOptions], folder: str | Path, purpose: str) -> Given:
     """The options of the run in this folder."""
     if not (path := expand(folder) / SAVED_CONFIG).is_file():
-        fault = f"Can't {purpose} {folder}: it isn't a folder with a {SAVED_CONFIG}."
-        near = [expand(folder).parent / SAVED_CONFIG] if expand(folder).is_file() else []
-        near += expand(folder).glob(f"*/{SAVED_CONFIG}")
-        if runs := [each for each in near if each.is_file()]:
-            newest = max(runs, key=lambda each: each.stat().st_mtime)
-            fault += f" Did you mean {newest.parent}?"
-        raise OptionError(fault)
+        raise OptionError(f"Can't {purpose} {folder}: it isn't a folder with a {SAVED_CONFIG}.")
     return _read(kind, path)
 
 
@@ -233,14 +227,11 @@ def _read(kind: type[PipelineOptions], path: Path) -> Given:
     if isinstance(table.get("env_kwargs"), dict):  # Dates are all that TOML has and JSON lacks.
         table["env_kwargs"] = json.dumps(table["env_kwargs"], default=str)
     hints, given = hints_of(kind), Given(old_format=version is None)
-    other, other_kind = ("serve", ServeOptions) if kind is RunOptions else ("run", RunOptions)
     for key, value in table.items():
         if isinstance(value, dict):
             raise OptionError(f"{path}: unknown table [{key}]. Options go at the top level.")
         if key in hints and key != "config":
             given.options[key] = checked(f"{path}: {key}", hints[key], value)
-        elif key not in hints and key in inspect.signature(other_kind).parameters:
-            raise OptionError(f"{path}: the key {key!r} is an option of `headrace {other}` only.")
         else:
             given.keys[key] = value, path
     return given

@@ -52,7 +52,8 @@ def build(given: Given, observations: gym.Space[Any], actions: gym.Space[Any], c
         offered["network"] = _network(kind, options, observations, actions, cwd)
     with users_code(str(cwd), f"learner {name!r} for actions of {actions}"):
         offered |= {"settings": kind.Settings(**values), "device": options.device}
-        learner = kind(**_arguments(kind, offered)).to(options.device)
+        taken = {key: offered[key] for key in offered.keys() & _parameters(kind)}
+        learner = kind(**taken).to(options.device)
     if not isinstance(getattr(learner, "policy", None), nn.Module):
         raise OptionError(f"{kind.__name__} must set self.policy to the module that acts.")
 
@@ -125,18 +126,6 @@ def _parameters(kind: type[hr.Learner]) -> Collection[str]:
             if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
                 break
     return names
-
-
-def _arguments(kind: type[hr.Learner], offered: dict[str, Any]) -> dict[str, Any]:
-    taken = {name: offered[name] for name in offered.keys() & _parameters(kind)}
-    try:
-        inspect.signature(kind).bind(**taken)
-    except TypeError as error:
-        raise OptionError(
-            f"{error}. Its constructor can take only observation_space, action_space, settings, "
-            "device and, with --policy, network."
-        ) from None
-    return taken
 
 
 def _check_device(device: str) -> None:

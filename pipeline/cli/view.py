@@ -26,7 +26,6 @@ REFRESH_INTERVAL = 0.5
 
 _WINDOW = 5.0  # Seconds that rates and shares are measured over.
 _MOST_POINTS = 1_000
-_WORTH_COMPILING = 0.2  # The policy's share of the collectors' time.
 _LINE_INTERVAL = 5.0
 _WIDEST = 100
 _CURVE_HEIGHT = 6
@@ -47,11 +46,9 @@ class History:
         curve: The mean return of recent episodes, at even intervals over the whole run.
         eval_return: The latest evaluation, if there is a learner.
         target_return: The evaluation that ends the run, if one does.
-        eager_on_cpu: Whether the actors run a policy in plain PyTorch, on the CPU.
     """
 
-    def __init__(self, first: PipelineStats, *, eager_on_cpu: bool = False) -> None:
-        self.eager_on_cpu = eager_on_cpu
+    def __init__(self, first: PipelineStats) -> None:
         self.curve: list[float] = []
         self.eval_return: float | None = None
         self.target_return: float | None = None
@@ -98,14 +95,6 @@ class History:
         return {name: seconds / total if total else 0.0 for name, seconds in spent.items()}
 
     @property
-    def advice(self) -> str | None:
-        """A flag that would make this run faster."""
-        share = self.shares["inference"]
-        if self.eager_on_cpu and self.stats.state == "running" and share >= _WORTH_COMPILING:
-            return f"--compile onnx speeds up the policy, which takes {share:.0%} of collecting"
-        return None
-
-    @property
     def scalars(self) -> dict[str, float | None]:
         """The figures for TensorBoard, by tag."""
         return {
@@ -140,16 +129,13 @@ def display(title: str, progress: History) -> Iterator[Callable[[], None]]:
             yield redraw
         return
 
-    last, advised = progress.stats, False
+    last = progress.stats
 
     def print_when_due() -> None:
-        nonlocal last, advised
+        nonlocal last
         if progress.stats.elapsed - last.elapsed >= _LINE_INTERVAL:
             last = progress.stats
             note(line(progress))
-            if not advised and (advice := progress.advice):
-                advised = True
-                note(f"Advice: {advice}.")
 
     note(title)
     yield print_when_due
@@ -202,8 +188,6 @@ def panel(title: str, progress: History, width: int) -> Panel:
     row("Policy", f"version {stats.policy_version:,}   lag {stats.policy_lag:,}")
     row("Restarts", Text(str(stats.restarts), style="red" if stats.restarts else ""))
     row("Bottleneck", _bottleneck(progress))
-    if advice := progress.advice:
-        row("Advice", advice)
     return Panel(
         grid,
         title=Text(title, style="bold"),

@@ -73,7 +73,6 @@ def test_saved_options_read_back(config):
     [
         ("env_kwargs = 3", "env_kwargs can't be 3"),
         ("folder_format = 4", "of a newer Headrace"),
-        ("min_size = 2", "an option of `headrace serve` only"),
         ("[run]\nseed = 2", "unknown table [run]"),
         ('seed = "one"', "seed can't be 'one'"),
         ("seed = true", "seed can't be True"),

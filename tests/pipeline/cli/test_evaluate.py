@@ -54,11 +54,6 @@ def test_a_folder_that_cannot_be_scored_gets_its_cause(headrace, folder, harm, m
     assert message in err
 
 
-@pytest.mark.parametrize("named", ["[b]run/policy.pt", "."])
-def test_a_runs_file_or_parent_gets_the_runs_folder_as_a_hint(headrace, folder, named):
-    assert headrace(f"eval {named}").err.endswith("Did you mean [b]run?\n")
-
-
 def test_a_released_dqn_keeps_its_settings_and_says_once_that_its_bonus_is_gone(headrace, project):
     folder = shutil.copytree(RELEASE / "format-2/dqn", project / "old")
     assert "novelty bonus, which is gone" in headrace("run --resume old").err

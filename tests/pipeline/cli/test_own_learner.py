@@ -357,7 +357,7 @@ def test_settings_come_from_the_config_and_flags_win(headrace, project):
         ("--learner mine:Bandit --env CartPole-v1", "no attribute 'n' (mine.py, line 44)"),
         ("--learner mine:Clashing", "setting alpha has the name of"),
         ("--learner mine:Bandit --env Pendulum-v1", "for actions of Box(-2.0, 2.0"),
-        ("--learner mine:Misnamed", "'obs_space'. Its constructor can take only observation_space"),
+        ("--learner mine:Misnamed", "argument: 'obs_space'"),
         ("--learner mine:Demanding", "argument: 'step_size'"),
         ("--learner mine:Unsavable", "state can't be saved"),
         ("--learner mine:Bandit --betas 0.9", "--betas"),

@@ -100,17 +100,3 @@ def test_without_a_terminal_progress_is_a_plain_line_every_five_seconds(capsys, 
     assert title == "[bold]title"
     assert [line[:7] for line in lines] == ["0:00:05", "0:00:10", "0:00:11"]
     assert lines[0].endswith("return 5.00  eval -  rows 500  lag 3  restarts 1  bottleneck learner")
-
-
-@pytest.mark.parametrize(
-    ("eager", "share", "advised"), [(True, 0.4, True), (True, 0.1, False), (False, 0.4, False)]
-)
-def test_onnx_is_advised_where_it_pays_and_only_once_in_a_log(eager, share, advised, capsys):
-    progress = History(stats_at(0), eager_on_cpu=eager)
-    with display("lab", progress) as refresh:
-        for second in range(1, 21):
-            times = Times(envs=(1 - share) * second, inference=share * second)
-            progress.add(dataclasses.replace(stats_at(second), times=times, bottleneck="envs"))
-            refresh()
-    assert capsys.readouterr().err.count("--compile onnx") == advised
-    assert ("--compile onnx" in drawn(panel("lab", progress, 100))) == advised
