@@ -24,7 +24,7 @@ from headrace.storage.threads import start_thread
 
 @dataclass(frozen=True)
 class RingHandle:
-    """`data` is a segment's handle, or an `ipc.Share`. A ring on a device has a part of it."""
+    """`data` is a segment's handle, or an `cuda.IpcHandle`. A ring on a device has a part of it."""
 
     meta: Handle
     data: Any
@@ -88,11 +88,11 @@ def _host_data(layout: Layout) -> Segment:
 
 def _allocate(layout: Layout, shards: int, device: str) -> Any:
     """On the device `"cpu"`, shared memory stands in for a GPU's."""
-    from headrace.storage.columns import ipc
+    from headrace.storage.columns import cuda
     from headrace.storage.columns.device import allocation_bytes
 
     nbytes = allocation_bytes(layout, shards)
-    return Segment.create(nbytes, sparse=True) if device == "cpu" else ipc.allocate(nbytes, device)
+    return Segment.create(nbytes, sparse=True) if device == "cpu" else cuda.allocate(nbytes, device)
 
 
 def _ring(
@@ -129,11 +129,11 @@ def _ring(
 def share_ring(ring: Ring, for_pid: int) -> RingHandle:
     if ring.data and not ring.layout.spec.devices:
         return RingHandle(ring.meta.handle, ring.data.handle)
-    from headrace.storage.columns import device, ipc
+    from headrace.storage.columns import cuda, device
 
     fixed = ring.fixed
     assert isinstance(fixed, device.DeviceColumn)
-    data = ring.data.handle if ring.data else ipc.Share.of(fixed.memory, for_pid)
+    data = ring.data.handle if ring.data else cuda.IpcHandle.of(fixed.memory, for_pid)
     return RingHandle(ring.meta.handle, data, fixed.partition)
 
 

@@ -16,9 +16,9 @@ from headrace.actors.transport.queue import Receiver, Slot
 from headrace.storage import allocation
 from headrace.storage.bookkeeping import Continuity, Prepared
 from headrace.storage.errors import DeviceError
+from headrace.storage.ring.column import WriteId
 from headrace.storage.ring.ring import Ring
 from headrace.storage.ring.rows import Rows
-from headrace.storage.ring.writers import WriteId
 
 _log = logging.getLogger("headrace")
 

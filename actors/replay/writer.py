@@ -19,10 +19,9 @@ from headrace.actors.replay.remote import to_answer
 from headrace.actors.runtime.deadline import Deadline
 from headrace.storage import bookkeeping
 from headrace.storage.bookkeeping import Prepared
-from headrace.storage.ring.column import Write
+from headrace.storage.ring.column import Write, WriteId
 from headrace.storage.ring.ring import Ring
 from headrace.storage.ring.rows import Rows
-from headrace.storage.ring.writers import WriteId
 from headrace.storage.router import EpisodePlacer, QueuePlacer, Route, Router
 from headrace.storage.schema import PRIORITY, REWARD, Array, Schema
 from headrace.storage.shm.mutex import BusyError

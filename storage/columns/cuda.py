@@ -1,19 +1,23 @@
-"""Calls into CUDA: naming GPUs, streams, and pinned memory. `ipc.py` has the rest."""
+"""Calls into CUDA: naming GPUs, streams, pinned memory, and memory that processes share."""
 
 import contextlib
 import ctypes
+import inspect
+import os
 import re
 import socket
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.multiprocessing.reductions import reduce_tensor
 
-from headrace.storage.errors import DeviceError
+from headrace.storage.errors import CapacityError, DeviceError
 from headrace.storage.schema import Array, Arrays, Key, Schema, aligned
 from headrace.storage.shm.memory import Segment, size
 from headrace.storage.tensors import to_tensor
@@ -324,3 +328,67 @@ class Staging:
             return np.empty(nbytes, np.uint8)
         with working_on(self._device):
             return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+
+
+_shared: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+
+def allocate(nbytes: int, device: str) -> torch.Tensor:
+    """Zeroed GPU memory."""
+    with working_on(place := resolve(device)):
+        try:
+            memory = torch.zeros(nbytes, dtype=torch.uint8, device=place)
+        except torch.OutOfMemoryError:
+            free, total = torch.cuda.mem_get_info(place)
+            raise CapacityError(
+                f"The buffer needs {size(nbytes)} on {place}, which has {size(free)} free of "
+                f"{size(total)}. Lower capacity, use compact=True, or pass device='cpu'."
+            ) from None
+    settle(place)  # Writes on other streams must come after the zeroing.
+    return memory
+
+
+@dataclass(frozen=True)
+class IpcHandle:
+    """A CUDA IPC handle, good for one `open`. The memory lasts only as long as its owner."""
+
+    pid: int
+    identity: int
+    gpu: str
+    rebuild: Any
+
+    @classmethod
+    def of(cls, memory: torch.Tensor, for_pid: int) -> "IpcHandle":
+        _shared[id(memory)] = memory
+        try:
+            rebuild = for_pid != os.getpid() and reduce_tensor(memory)
+        except RuntimeError as error:
+            raise _refusal(error) from error
+        return cls(os.getpid(), id(memory), name_of(memory.device), rebuild)
+
+    def open(self) -> torch.Tensor:
+        if self.pid == os.getpid():  # CUDA can't open a handle in the process that made it.
+            return _shared[self.identity]
+        place, (function, arguments) = resolve(self.gpu), self.rebuild
+        if torch.cuda.get_allocator_backend() != "native":
+            raise DeviceError(
+                "PyTorch can't open another process's GPU memory with backend:cudaMallocAsync. "
+                "Take that out of PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF, or keep the "
+                "rows on the host."
+            )
+        # PyTorch's handle has the number that the GPU has in its owner's process.
+        named = inspect.signature(function).bind(*arguments).arguments
+        try:
+            with working_on(place):
+                memory: torch.Tensor = function(**named | {"storage_device": place.index})
+        except RuntimeError as error:
+            raise _refusal(error) from error
+        return memory
+
+
+def _refusal(error: RuntimeError) -> DeviceError:
+    cause = str(error).partition("\n")[0]
+    return DeviceError(
+        f"CUDA can't share the buffer's memory between processes here: {cause}. Keep the rows on "
+        "the host and sample with device='cuda', or use runtime=hr.Inline()."
+    )

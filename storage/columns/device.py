@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from headrace.storage.columns import cuda, words
-from headrace.storage.columns.device_rows import DeviceLeaf
+from headrace.storage.columns import cuda
+from headrace.storage.columns.device_rows import DeviceLeaf, of_array, sent, take, typed, word_for
 from headrace.storage.columns.frames import FrameColumn, NewFrames
 from headrace.storage.ring import kernels
 from headrace.storage.ring.column import FixedColumn, Write
@@ -69,7 +69,7 @@ class DeviceColumn(FixedColumn):
         }
 
     def _matrix(self, offset: int, stride: int, rows: int, field: Field) -> torch.Tensor:
-        word = words.word_for(offset, stride, field.nbytes)
+        word = word_for(offset, stride, field.nbytes)
         flat = self.memory.narrow(0, offset, (rows - 1) * stride + field.nbytes).view(word)
         return flat.as_strided((rows, field.nbytes // word.itemsize), (stride // word.itemsize, 1))
 
@@ -134,7 +134,7 @@ class DeviceFrameColumn(FrameColumn):
             frames = held.new_empty(2 * count + len(stored), held.shape[1])
             for number, leaf in enumerate(twins):
                 selection.copy(leaf, frames.narrow(0, number * count, count).view(len(select), -1))
-            blocks = words.sent(self._in_pool(stored), place)
+            blocks = sent(self._in_pool(stored), place)
             torch.index_select(held, 0, blocks, out=frames.narrow(0, 2 * count, len(stored)))
             return frames
 
@@ -153,18 +153,18 @@ class DeviceFrameColumn(FrameColumn):
             if isinstance(new.owner, tuple):
                 labels, frames = new.owner
                 places = (sources - labels.ctypes.data) // labels.itemsize
-                return torch.index_select(frames, 0, words.sent(places, place))
+                return torch.index_select(frames, 0, sent(places, place))
             copy = np.empty((len(sources), nbytes), np.uint8)
             kernels.scatter(sources, copy.ctypes.data, nbytes, nbytes, np.arange(len(sources)))
-            return words.of_array(copy, held.dtype).to(place, non_blocking=True)
+            return of_array(copy, held.dtype).to(place, non_blocking=True)
 
         targets = self._in_pool(blocks)
-        self._stream.run(lambda: held.index_copy_(0, words.sent(targets, place), fresh()))
+        self._stream.run(lambda: held.index_copy_(0, sent(targets, place), fresh()))
 
     def read_frames(self, blocks: Array) -> Array:
         held, places = self._frames, self._in_pool(blocks)
         frames = cuda.finished(
-            self._stream, lambda: held.index_select(0, words.sent(places, held.device)).cpu()
+            self._stream, lambda: held.index_select(0, sent(places, held.device)).cpu()
         )
         result: Array = frames.numpy().view(np.uint8)
         return result
@@ -186,15 +186,15 @@ class _Selection:
         select, first = self._select, int(self._select[0])
         if not isinstance(leaf, DeviceLeaf):
             rows = leaf.flat()[first : first + len(select)] if self._in_order else leaf.take(select)
-            target.copy_(words.of_array(rows, target.dtype), non_blocking=True)
+            target.copy_(of_array(rows, target.dtype), non_blocking=True)
         elif leaf.device != self._device:
-            target.copy_(words.take(leaf.matrix, select).view(target.dtype))
+            target.copy_(take(leaf.matrix, select).view(target.dtype))
             cuda.settle(self._device)  # Before that copy's memory is used again.
         elif self._in_order and len(select) == leaf.grid[0] * leaf.grid[1]:
             leaf.stack_into(target)
         else:
             if self._index is None:
-                self._index = words.sent(select, self._device)
+                self._index = sent(select, self._device)
             torch.index_select(leaf.matrix.view(target.dtype), 0, self._index, out=target)
 
 
@@ -214,8 +214,8 @@ class DeviceRecord:
         unique, from_end = np.unique(slots[::-1], return_index=True)  # A GPU keeps no order.
 
         def copy() -> None:
-            lasts = words.sent(len(slots) - 1 - from_end, place)
-            targets = words.sent(columns.in_columns(unique), place)
+            lasts = sent(len(slots) - 1 - from_end, place)
+            targets = sent(columns.in_columns(unique), place)
             for key, rows in self._matrices.items():
                 columns.columns[key].index_copy_(0, targets, rows.index_select(0, lasts))
 
@@ -228,13 +228,13 @@ def _labels(frames: torch.Tensor) -> Array:
     A hash proposes each frame's first equal, and the device then compares the two.
     """
     _, firsts, groups = np.unique(_hashes(frames), return_index=True, return_inverse=True)
-    proposed = frames.index_select(0, words.sent(firsts[groups], frames.device))
+    proposed = frames.index_select(0, sent(firsts[groups], frames.device))
     return np.where((frames == proposed).all(1).cpu().numpy(), firsts[groups], range(len(frames)))
 
 
 def _hashes(frames: torch.Tensor) -> Array:
     weights = np.random.default_rng(0).integers(1 << 62, size=frames.shape[1]) * 2 + 1
-    mixed = frames * words.sent(weights, frames.device)
+    mixed = frames * sent(weights, frames.device)
     return mixed.bitwise_xor_(mixed >> 32).sum(1).cpu().numpy()
 
 
@@ -298,19 +298,19 @@ class DeviceGather:
         places, rows, _ = shares[0]
         if len(places) < ids.size:
             rows = cuda.finished(self._stream, partial(self._merge, shares, ids.size))
-        return {key: words.typed(rows[key], ids.shape, schema[key]) for key in keys}
+        return {key: typed(rows[key], ids.shape, schema[key]) for key in keys}
 
     def _select(
         self, columns: DeviceColumn, shards: Array, slots: Array, keys: tuple[Key, ...], out: Words
     ) -> None:
         place = columns.memory.device
-        index = words.sent(self._parts[shards] * self._layout.rows + slots, place)
+        index = sent(self._parts[shards] * self._layout.rows + slots, place)
         for key in keys:
             if key in columns.columns:
                 rows = columns.columns[key].index_select(0, index)
             else:
                 is_next = int(key[0] == "next")
-                numbers = words.sent(self._frames(key[is_next:], is_next, shards, slots), place)
+                numbers = sent(self._frames(key[is_next:], is_next, shards, slots), place)
                 frames = columns.pools[key[is_next:]].index_select(0, numbers)
                 rows = frames.view(
                     len(slots), self._layout.frames[key[is_next:]].stack * frames.shape[1]
@@ -330,7 +330,7 @@ class DeviceGather:
     def _merge(self, shares: list[tuple[Array, Words, cuda.Stream]], count: int) -> Words:
         merged = {key: rows.new_zeros(count, rows.shape[1]) for key, rows in shares[0][1].items()}
         for places, share, _ in shares:
-            index = words.sent(places, self._device)
+            index = sent(places, self._device)
             for key, rows in share.items():
                 merged[key].index_copy_(0, index, rows)
         return merged
@@ -340,7 +340,7 @@ class DeviceGather:
         dtype = rewards.dtype if rewards.is_floating_point() else torch.float32
 
         def add_up() -> torch.Tensor:
-            discounts = words.sent(float(gamma) ** np.arange(windows.shape[1]), self._device)
+            discounts = sent(float(gamma) ** np.arange(windows.shape[1]), self._device)
             return (rewards.movedim(1, -1).double() * discounts).sum(-1).to(dtype)
 
         return cuda.finished(self._stream, add_up)

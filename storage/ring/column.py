@@ -3,14 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from headrace.storage.ids import NO_IDS
 from headrace.storage.ring.rows import Leaf, Rows
-from headrace.storage.ring.writers import WriteId
 from headrace.storage.schema import Array, Arrays, Key, Schema
+
+
+class WriteId(NamedTuple):
+    """Names a write. A writer's positions grow, from above 0."""
+
+    writer: int
+    position: int
 
 
 @dataclass(slots=True)

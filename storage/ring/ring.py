@@ -20,12 +20,10 @@ from typing import Any, NamedTuple, Self, cast
 import numpy as np
 
 from headrace.storage.ring import kernels
-from headrace.storage.ring.column import Column, FixedColumn
-from headrace.storage.ring.column import Write as Write
-from headrace.storage.ring.layout import Layout
+from headrace.storage.ring.column import Column, FixedColumn, Write, WriteId
+from headrace.storage.ring.layout import WRITERS, Layout
 from headrace.storage.ring.rows import Rows
 from headrace.storage.ring.update import Updater
-from headrace.storage.ring.writers import Writers
 from headrace.storage.schema import Array
 from headrace.storage.shm.memory import Segment
 from headrace.storage.shm.mutex import BRIEFLY, BusyError, Mutex
@@ -47,6 +45,31 @@ class Status(NamedTuple):
     least: float = 0
     largest: float = 0
     full: float = 0  # Whether a writer waits for learners to make room.
+
+
+class Writers:
+    """Each writer's latest write, so that one which is sent again is stored once."""
+
+    def __init__(self, layout: Layout, meta: Segment) -> None:
+        table = meta.array(layout.writers, (4, WRITERS), np.int64)
+        self._writers, self._positions, self._before, self._heads = table
+
+    def position(self, writer: int) -> int:
+        """The position of the writer's latest write here, or 0."""
+        return int(self._positions[self._writers == writer].max(initial=0))
+
+    def note(self, write: WriteId, head: int) -> None:
+        """Remember a write, which is finished once the ring's head has reached `head`."""
+        known = np.flatnonzero(self._writers == write.writer)
+        place = known[0] if len(known) else self._heads.argmin()
+        self._before[place] = self._positions[place] if len(known) else 0
+        self._heads[place] = head
+        self._writers[place], self._positions[place] = write
+
+    def forget_unfinished(self, head: int) -> None:
+        unfinished = self._heads > head
+        self._positions[unfinished] = self._before[unfinished]
+        self._heads[unfinished] = head
 
 
 class Extension:

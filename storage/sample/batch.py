@@ -74,9 +74,9 @@ def join(parts: Sequence[Batch], order: Array | None = None) -> Batch:
 
     def merged(pieces: list[Any]) -> Any:
         if not any(isinstance(piece, np.ndarray) for piece in pieces):
-            from headrace.storage.columns import words
+            from headrace.storage.columns import device_rows
 
-            return words.merge(pieces, targets, len(places))
+            return device_rows.merge(pieces, targets, len(places))
         pieces = list(map(on_host, pieces))
         out = np.empty((len(places), *pieces[0].shape[1:]), pieces[0].dtype)
         for target, piece in zip(targets, pieces, strict=True):
@@ -105,6 +105,6 @@ def writable(leaf: Any) -> Any:
 def _take(leaf: Any, places: Array | slice) -> Any:
     if isinstance(leaf, np.ndarray):
         return leaf[places]
-    from headrace.storage.columns import words
+    from headrace.storage.columns import device_rows
 
-    return words.take(leaf, np.arange(len(leaf))[places])
+    return device_rows.take(leaf, np.arange(len(leaf))[places])

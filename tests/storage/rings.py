@@ -17,11 +17,10 @@ import numpy as np
 
 from headrace.storage import allocation
 from headrace.storage.checkpoint.archive import ArchiveWriter
+from headrace.storage.ring.column import Write, WriteId
 from headrace.storage.ring.layout import Layout, Spec
 from headrace.storage.ring.priorities import Priorities
-from headrace.storage.ring.ring import Write
 from headrace.storage.ring.rows import Rows
-from headrace.storage.ring.writers import WriteId
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.samplers import Prioritized, Uniform
 from headrace.storage.sample.windows import Padded, Window

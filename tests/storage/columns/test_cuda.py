@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 import headrace as hr
 from headrace.control import config
 from headrace.storage import allocation
-from headrace.storage.columns import cuda, ipc
+from headrace.storage.columns import cuda
 from headrace.storage.shm.memory import Segment
 from tests.buffers import (
     assert_same,
@@ -110,7 +110,7 @@ def test_running_out_of_gpu_memory_gives_both_sizes(monkeypatch):
     monkeypatch.setattr(torch, "zeros", full)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2 * 10**9, 8 * 10**9))
     with pytest.raises(hr.CapacityError, match=r"9.00 GB on cuda:0.*2.00 GB free.*Lower capacity"):
-        ipc.allocate(9 * 10**9, GPU)
+        cuda.allocate(9 * 10**9, GPU)
 
 
 @each_sampler
@@ -287,8 +287,8 @@ async def test_closing_frees_the_cards_memory_and_unpins_at_once(route, cards, m
         held.add((memory := allocate(*args)).untyped_storage())
         return memory
 
-    held, allocate = weakref.WeakSet(), ipc.allocate
-    monkeypatch.setattr(ipc, "allocate", noting)
+    held, allocate = weakref.WeakSet(), cuda.allocate
+    monkeypatch.setattr(cuda, "allocate", noting)
     async with hr.Pipeline(Counter, buffer=buffer(64, shards=2, **route), total_steps=64) as pipe:
         batch = await pipe.sample(8, device="cuda:1", timeout=60)
         await pipe.update(batch["index"], {"action": batch["action"]})

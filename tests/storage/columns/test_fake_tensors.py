@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from headrace.storage.columns import cuda, ipc
+from headrace.storage.columns import cuda
 from headrace.storage.columns.device import DeviceColumn, DeviceGather, Partition, allocation_bytes
 from headrace.storage.columns.device_rows import DeviceLeaf
 from headrace.storage.ring.column import Write
@@ -39,7 +39,7 @@ def shards_on(devices, **options):
     layout, shards = Layout(Spec(16, len(devices), devices=devices, **options), SCHEMA), {}
     for device in set(devices):
         own = [shard for shard, name in enumerate(devices) if name == device]
-        memory = ipc.allocate(allocation_bytes(layout, len(own)), device)
+        memory = cuda.allocate(allocation_bytes(layout, len(own)), device)
         for number, shard in enumerate(own):
             shards[shard] = DeviceColumn(layout, memory, Partition(id(memory), number, len(own)))
     return layout, shards

@@ -9,7 +9,7 @@ import torch
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
 import headrace as hr
-from headrace.storage.columns import cuda, ipc
+from headrace.storage.columns import cuda
 from tests.buffers import buffer, numbered
 from tests.cards import cards as cards
 
@@ -54,8 +54,8 @@ def share(cards, monkeypatch):
     arguments = [
         1 if name == "storage_device" else None for name in rebuild.__signature__.parameters
     ]
-    monkeypatch.setattr(ipc, "reduce_tensor", lambda memory: (rebuild, arguments))
-    return replace(ipc.Share.of(ipc.allocate(8, "cuda:1"), for_pid=0), pid=0)
+    monkeypatch.setattr(cuda, "reduce_tensor", lambda memory: (rebuild, arguments))
+    return replace(cuda.IpcHandle.of(cuda.allocate(8, "cuda:1"), for_pid=0), pid=0)
 
 
 def test_a_handle_opens_on_its_card_whatever_that_is_called_here(share, cards):

@@ -33,7 +33,7 @@ def assert_tree_adds_up(ring):
 
 @pytest.mark.parametrize("next_comes", ["a reader", "a writer"])
 def test_a_killed_write_is_whole_or_absent_and_its_repeat_is_stored_once(killed, next_comes):
-    outcomes, files = set(), {"ring.py", "priorities.py", "frames.py", "pool.py", "writers.py"}
+    outcomes, files = set(), {"ring.py", "priorities.py", "frames.py", "pool.py"}
     for line in itertools.count(1):
         ring = new_ring(8, alpha=1.0, compact=True)
         ring.write(counting(0, 8, position=1))
