@@ -108,7 +108,8 @@ class _Hdf5Array:
     def __init__(self, h5py: Any, group: Any, name: str) -> None:
         self._h5py, self._group, self._name = h5py, group, name
         self._handle = h5py.h5d.open(group, name.encode())
-        self.shape, self.dtype = self._handle.shape or (), self._handle.dtype
+        self.shape: tuple[int, ...] = self._handle.shape or ()
+        self.dtype = self._handle.dtype
         self._dataset: Any = None
 
     def __getitem__(self, rows: slice) -> Array:

@@ -85,7 +85,7 @@ async def load(
             summary = await thread.run(dataset.summary, max_episode_steps)
             if not (evict or dataset.lacks_finals):  # Every step is a row, so this is known now.
                 await _check_room(client, dataset.steps, 0)
-            survey = _Survey(client)
+            survey = _Survey(client, dataset.steps)
             with progress(f"Checking {name}", dataset.steps) as advance:
                 chunks = read_steps(dataset, options, most_rows)
                 async for count in thread.each(map(survey.add, chunks)):
@@ -117,7 +117,9 @@ def describe(path: Path, options: LoadOptions, stack: contextlib.ExitStack) -> D
         magic = stream.read(2)
     if magic == b"PK":
         arrays = files.npz_arrays(path, stack)
-        return (imitation if arrays.keys() >= imitation.MARKS else d4rl).describe(arrays, options)
+        if arrays.keys() >= imitation.MARKS:
+            return imitation.describe(arrays, options)
+        return d4rl.describe(arrays, options)
     if not magic or magic.startswith(b"\x80"):
         raise DatasetError(
             f"it is {'a pickle, which is never read' if magic else 'empty'}. {_FORMATS}"
@@ -144,10 +146,10 @@ def _checked_keys(keys: object) -> dict[str, Key | None]:
 class _Survey:
     """The first reading. `kept` has its chunks, unless they are too large."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, steps: int) -> None:
         self.kept: list[Arrays] = []
         self.rows = self.episodes = self.longest_episode = 0
-        self._client, self._nbytes = client, 0
+        self._client, self._steps = client, steps
         self._episode, self._episode_start = -1, 0
 
     def add(self, chunk: Arrays) -> int:
@@ -159,10 +161,8 @@ class _Survey:
         lengths = np.diff(starts, prepend=self._episode_start, append=self.rows)
         self.longest_episode = int(lengths.max(initial=self.longest_episode))
         self._episode, self._episode_start = episodes[-1], self.rows - lengths[-1]
-        self._nbytes += sum(array.nbytes for array in chunk.values())
-        self.kept.append(chunk)
-        if self._nbytes > _KEPT_BYTES:
-            self.kept.clear()
+        if self._steps * sum(array[:1].nbytes for array in chunk.values()) <= _KEPT_BYTES:
+            self.kept.append(chunk)
         return len(episodes)
 
 

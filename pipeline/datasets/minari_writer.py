@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import errno
 import fcntl
+import functools
 import os
 import re
 import secrets
@@ -63,6 +64,8 @@ class MinariWriter:
         self._without_start: list[int] = []
         self._without_end: list[int] = []
         self._growing: dict[str, Any] = {}
+        self._type = functools.cache(self._h5py.h5t.py_create)
+        self._space = functools.lru_cache(self._h5py.h5s.create_simple)
         with self._writing():
             if path.exists() and not (path.is_dir() and not any(path.iterdir())):
                 raise FileExistsError(errno.ENOTEMPTY, "")
@@ -93,13 +96,12 @@ class MinariWriter:
                 elif "/" in name:
                     self._group.create_dataset(name, data=array)
                 else:
-                    kind = h5py.h5t.py_create(array.dtype)
-                    space = h5py.h5s.create_simple(array.shape)
+                    kind, space = self._type(array.dtype), self._space(array.shape)
                     saved = h5py.h5d.create(group, name.encode(), kind, space)
                     saved.write(h5py.h5s.ALL, h5py.h5s.ALL, array, kind)
-            for name, value in ((b"id", self._episodes), (b"total_steps", steps)):
-                scalar = h5py.h5s.create(h5py.h5s.SCALAR)
-                h5py.h5a.create(group, name, h5py.h5t.STD_I64LE, scalar).write(np.array(value))
+            kind, space = self._type(np.dtype(np.int64)), self._space(())
+            for attribute, value in ((b"id", self._episodes), (b"total_steps", steps)):
+                h5py.h5a.create(group, attribute, kind, space).write(np.array(value), kind)
         if not has_start:
             self._without_start.append(self._episodes)
         self._without_end.append(self._episodes)
