@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
+from headrace.actors.replay import checkpoint
 from headrace.actors.replay.client import Client, Guard
 from headrace.actors.replay.state import Config
 from headrace.actors.runtime.deadline import Deadline
@@ -12,7 +13,6 @@ from headrace.actors.runtime.runtime import Runtime
 from headrace.calls import Keys, ReplayCalls
 from headrace.control.buffer_service import About, BufferService, Transform, stats_of
 from headrace.control.lifecycle import Handle, Lifeline
-from headrace.replay import checkpoint
 from headrace.stats import BufferStats
 from headrace.storage import allocation, checks
 from headrace.storage.columns import cuda

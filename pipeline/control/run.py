@@ -17,7 +17,7 @@ from headrace.actors.policy.weights import (
     VERSION,
     WeightStore,
 )
-from headrace.actors.replay import state
+from headrace.actors.replay import checkpoint, state
 from headrace.actors.replay.client import Client
 from headrace.actors.runtime.failure import Failure
 from headrace.control import weights
@@ -34,7 +34,6 @@ from headrace.control.saved import Saved
 from headrace.control.scaling import Scaling
 from headrace.control.shards import KeeperWorker
 from headrace.control.supervisor import Supervisor
-from headrace.replay import checkpoint
 from headrace.stats import ActorInfo, PendingActor, PipelineStats
 from headrace.storage.checkpoint.archive import Archive
 from headrace.storage.checkpoint.extra import Packed

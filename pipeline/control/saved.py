@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from headrace.replay import checkpoint
+from headrace.actors.replay import checkpoint
 from headrace.storage import checks
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter
 from headrace.storage.checkpoint.extra import Extra, Packed, read_extra

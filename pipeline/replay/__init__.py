@@ -1,1 +1,0 @@
-"""A buffer in the program that uses it: its options, batches and checkpoints."""
