@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from headrace.actors.collect.collector import Ready, Report, Standing
+from headrace.actors.collect.collector import CollectorInfo
+from headrace.actors.collect.journal import CollectorStatus, JournalWriter
 from headrace.actors.collect.rollout import Finished
 from headrace.actors.policy.spec import Signature
-from headrace.actors.runtime.heartbeat import HEARTBEAT, Unheard
+from headrace.actors.runtime.deadline import HEARTBEAT
 from headrace.actors.runtime.ray_runtime import Ray
 from headrace.actors.runtime.runtime import Actor, Answer, Host, Role
 
@@ -31,19 +32,21 @@ class BusyCollector:
     """Reports as often as a real one that stores rollouts all the time."""
 
     def __init__(self) -> None:
-        self._position, self._reports = 0, Unheard[Report]()
+        self._journal = JournalWriter()
 
-    async def setup(self, *_: object) -> Ready:
-        return Ready(ENVS, [ENVS], None, Signature({}, {}), {"rollouts": ""})
+    async def setup(self, *_: object) -> CollectorInfo:
+        return CollectorInfo(ENVS, None, Signature({}, {}), {"rollouts": ""}, self._journal.handle)
 
-    async def heartbeat(self, heard: int) -> dict[int, Report]:
-        await asyncio.sleep(HEARTBEAT)
-        self._position += STEPS
-        return await self.report(heard, [_EPISODES])
+    async def grant(self, limit: int, *_: object) -> int:
+        return limit
 
-    async def report(self, heard: int, episodes: list[Finished] | None = None) -> dict[int, Report]:
-        standing = Standing(self._position, 0, "envs", 1, 0)
-        return self._reports.after(heard, Report(standing, episodes or [], _TIMES, {}, False, None))
+    async def wait_until_idle(self, position: int) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT)
+            position += STEPS
+            self._journal.add_rollout(position, [_EPISODES], 0)
+            times = {name: seconds * position / STEPS for name, seconds in _TIMES.items()}
+            self._journal.beat(CollectorStatus(position, 0, 1), times)
 
     async def stop(self) -> dict[str, str]:
         return {}
@@ -51,7 +54,7 @@ class BusyCollector:
     async def _nothing(self, *_: object) -> None:
         pass
 
-    plan = start = close = _nothing
+    start = close = _nothing
 
 
 class EmptyShard:
@@ -91,7 +94,7 @@ class _Tenant(Actor[Any]):
 
 @dataclass(frozen=True, kw_only=True)
 class StandIns(Ray):
-    """`count` nodes on `machines`. Monitors and relays are real, and so is the keeper."""
+    """`count` nodes on `machines`. The node agents are real, and so is the keeper."""
 
     machines: tuple[Actor[Machine], ...]
     count: int

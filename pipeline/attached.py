@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import torch
 
 from headrace.actors.envs.steering import Answer, Request
-from headrace.actors.policy.relay import Gateway
 from headrace.actors.policy.weights import CLOSED, Fields, WeightStore
 from headrace.actors.replay.client import Guard
 from headrace.actors.runtime import cluster, ray_connection
@@ -22,10 +21,10 @@ from headrace.calls import ReplayCalls
 from headrace.control.buffer_service import BufferService
 from headrace.control.evaluating import Evaluate, EvaluatingCalls
 from headrace.control.evaluations import Order, Outcome
-from headrace.control.gateway import Notice
+from headrace.control.gateway import Gateway, PipelineInfo
 from headrace.control.lifecycle import Handle, Service
-from headrace.control.steering import SteeringCalls
 from headrace.control.weights import as_tensors, checked, publish
+from headrace.pipeline import SteeringCalls
 from headrace.stats import PipelineStats
 from headrace.storage.errors import ClosedError, OptionError
 from headrace.storage.threads import in_thread, shielded
@@ -40,7 +39,7 @@ class _Connection(Service):
         self,
         runtime: Runtime,
         gateway: Actor[Gateway],
-        notice: Notice,
+        notice: PipelineInfo,
         buffer: BufferService | None,
     ) -> None:
         super().__init__()
@@ -73,7 +72,7 @@ class _Connection(Service):
 class AttachedPipeline(Handle[_Connection], ReplayCalls, SteeringCalls, EvaluatingCalls):
     """Another program's pipeline. Closing it leaves that pipeline running."""
 
-    def __init__(self, runtime: Runtime, relay: Actor[Gateway], notice: Notice) -> None:
+    def __init__(self, runtime: Runtime, relay: Actor[Gateway], notice: PipelineInfo) -> None:
         self.buffer = ReplayBuffer._copy(*notice.buffer) if notice.buffer else None
         buffer = self.buffer._service if self.buffer else None
         self._service = _Connection(runtime, relay, notice, buffer)
@@ -118,7 +117,7 @@ class AttachedPipeline(Handle[_Connection], ReplayCalls, SteeringCalls, Evaluati
     async def stats(self) -> PipelineStats:
         """`Pipeline.stats`, up to half a second old."""
         notice = await self._service.ask(lambda gateway: gateway.call(Gateway.describe))
-        assert isinstance(notice, Notice)
+        assert isinstance(notice, PipelineInfo)
         return notice.stats
 
 
@@ -143,7 +142,7 @@ async def connect(name: str, address: str | None = None) -> ReplayBuffer | Attac
                 await asyncio.sleep(min(0.1, deadline.allow(reason)))
         except ActorLostError:
             raise _unknown(name) from None
-        if isinstance(found, Notice):
+        if isinstance(found, PipelineInfo):
             return await AttachedPipeline(runtime, actor, found).start()
         buffer = ReplayBuffer._copy(found, None, actor)
         await buffer._service.acquire(runtime)

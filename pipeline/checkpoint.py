@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from headrace.control.saved import Saved
+from headrace.control.progress import Saved
 from headrace.storage import checks
 from headrace.storage.checkpoint.archive import Archive
 from headrace.storage.threads import in_thread

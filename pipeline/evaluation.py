@@ -53,10 +53,10 @@ async def evaluate(
         recording=recording,
         step_timeout=step_timeout,
         runtime=runtime or Inline(),
-    )._service.plan
+    )._service.config
 
     async def carry_out(order: Order) -> Outcome:
-        evaluations = Evaluations(plan, await in_thread(plan.jobs))
+        evaluations = Evaluations(plan, await in_thread(plan.collector_configs))
         async with plan.runtime:
             try:
                 given = {} if weights is None else weights

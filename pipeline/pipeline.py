@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
@@ -16,13 +17,12 @@ from headrace.actors.runtime.ray_runtime import Ray
 from headrace.actors.runtime.runtime import Runtime
 from headrace.buffer import ReplayBuffer, check_placing
 from headrace.calls import ReplayCalls
-from headrace.control import config, waits
+from headrace.control import config
 from headrace.control.buffer_service import BufferService
 from headrace.control.config import PipelineConfig
 from headrace.control.evaluating import Evaluate, EvaluatingCalls
 from headrace.control.lifecycle import Handle
-from headrace.control.run import Run
-from headrace.control.steering import SteeringCalls
+from headrace.control.run import EpisodeCursor, Run
 from headrace.control.weights import as_tensors, publish
 from headrace.prefetch import Iteration
 from headrace.stats import Episode, PipelineStats
@@ -34,11 +34,66 @@ from headrace.storage.threads import background, in_thread, shielded
 if TYPE_CHECKING:
     from tensordict import TensorDictBase
 
+_COLLECTORS_OWN = ("reset", "step", "close")
 _ACTING, _RECORDING = Acting(), Recording()
 
 
 class _SyncBuffer(Protocol):
     asynchronous: ReplayBuffer
+
+
+class SteeringCalls(ABC):
+    """What a pipeline and a program that is attached to it can both do to its collectors."""
+
+    @abstractmethod
+    async def _steer(self, request: Callable[[Runtime], Request]) -> list[Answer]:
+        """Make the request with the runtime that copies for actors, and send it."""
+
+    @abstractmethod
+    async def _scale(self, count: int) -> None: ...
+
+    async def scale(self, num_collectors: int) -> None:
+        """Add or retire collectors. Returns once `stats()` shows them, or shows them as pending.
+
+        A retired collector finishes its rollout and closes its envs. No stored step is lost, and
+        `total_steps` stays exact. A cancelled call still takes effect.
+
+        Raises:
+            OptionError: The pipeline has a list of envs or `max_policy_lag`, or Ray has no room.
+            WorkerError: A new collector failed to start. Either way, nothing was changed.
+        """
+        await self._scale(
+            checks.whole("num_collectors", num_collectors, limit=checks.MAX_COLLECTORS)
+        )
+
+    async def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[object]:
+        """Call a method of every env, between two of its steps and through its wrappers.
+
+        An attribute that isn't callable is read. Arguments and results are copies.
+
+        Returns:
+            The results, by `env_index`.
+
+        Raises:
+            WorkerError: The method raised in some env. Collecting goes on.
+        """
+        checks.instance("name", name, str, "a string")
+        if name in _COLLECTORS_OWN:
+            raise OptionError(f"call({name!r}) would make stored steps false: collectors call it.")
+        answers = await self._steer(
+            lambda runtime: Request(name, runtime.copier((args, kwargs), "An argument"), sets=False)
+        )
+        return await in_thread(lambda: [each for answer in answers for each in answer()])
+
+    async def set_attr(self, name: str, value: Any) -> None:
+        """Give every env a copy of `value`, between two of its steps and through its wrappers.
+
+        The envs of a restarted or added collector get it too, before their first reset.
+        """
+        checks.instance("name", name, str, "a string")
+        await self._steer(
+            lambda runtime: Request(name, runtime.copier([value], "The value"), sets=True)
+        )
 
 
 class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls):
@@ -186,7 +241,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls):
 
     async def _steer(self, request: Callable[[Runtime], Request]) -> list[Answer]:
         run = self._live("call")
-        return await shielded(run.steer(request(run.plan.runtime)))
+        return await shielded(run.steer(request(run.config.runtime)))
 
     async def _scale(self, count: int) -> None:
         await shielded(self._live("scale").scale(count))
@@ -194,7 +249,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls):
     def _evaluating(self) -> tuple[Runtime, Fields, Evaluate]:
         run = self._live("evaluate")
         return (
-            run.plan.runtime,
+            run.config.runtime,
             run.store.fields,
             lambda order: background().run(run.evaluate(order)),
         )
@@ -227,21 +282,19 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls):
             lazy: Lend a lazy stack over the collector's memory, until the next one is asked for.
             timeout: Seconds to wait for each, before raising StallError.
         """
-        if (feed := self._live("rollouts").learner) is None:
+        if self._live("rollouts").learner is None:
             raise OptionError("rollouts() needs a pipeline with no buffer. Use sample().")
         timeout = checks.timeout(timeout)
-        return Iteration(
-            lambda check: waits.next_rollout(self._service, feed, lazy, timeout, check)
-        )
+        return Iteration(lambda check: self._service.next_rollout(lazy, timeout, check))
 
     def episodes(self) -> Iteration[Episode]:
         """Every finished episode, from the start of this run until collection has finished."""
-        cursor = waits.EpisodeCursor(self._live("episodes"))
+        cursor = EpisodeCursor(self._live("episodes"))
         return Iteration(cursor.next, owner=self)
 
     async def pause(self) -> None:
         """Stop every collector before its next step. Returns once they have stopped."""
-        await waits.pause(self._live("pause"))
+        await shielded(self._live("pause").pause())
 
     async def resume(self) -> None:
         """Undo `pause`."""
@@ -252,7 +305,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls):
 
         The buffer can still be sampled. With no `total_steps`, it waits for a failure or `close`.
         """
-        await waits.join(self._live("join"), checks.timeout(timeout))
+        await self._live("join").join(checks.timeout(timeout))
 
     async def stats(self) -> PipelineStats:
         """The counters, fresh from the collectors. It also works after a failure or `close`."""

@@ -83,6 +83,7 @@ class PipelineStats:
         actors: The collectors, inference actors and shards.
         buffer: The buffer's counters, if there is a buffer.
         pending: The actors that wait for a node. They are not among `actors`.
+        dropped_steps: Steps of this run that a vector env took, but that fit no dense rollout.
     """
 
     state: Literal["running", "paused", "finished", "failed", "closed"]
@@ -99,6 +100,7 @@ class PipelineStats:
     actors: tuple[ActorInfo, ...]
     buffer: BufferStats | None
     pending: tuple[PendingActor, ...] = field(default=(), compare=False)
+    dropped_steps: int = 0
 
 
 @dataclass(frozen=True)

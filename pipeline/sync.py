@@ -12,7 +12,7 @@ from headrace import attached, buffer, checkpoint, evaluation, mixing, pipeline
 from headrace.calls import ReplayCalls
 from headrace.control.evaluating import EvaluatingCalls
 from headrace.control.lifecycle import FixedOptions, Handle
-from headrace.control.steering import SteeringCalls
+from headrace.pipeline import SteeringCalls
 from headrace.prefetch import Iteration
 from headrace.storage.columns import cuda
 from headrace.storage.threads import background

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from headrace.actors.collect.collector import Job
+from headrace.actors.collect.collector import CollectorConfig
 from headrace.actors.collect.rollout_worker import RolloutWorker
 from headrace.actors.collect.scores import Score, Scoreboard
 from headrace.actors.collect.video import Video, cannot_render
@@ -41,7 +41,7 @@ class Match:
         video: The suffix of a video to make.
     """
 
-    job: Job
+    job: CollectorConfig
     context: Context
     attributes: Sequence[steering.Request]
     episodes: int

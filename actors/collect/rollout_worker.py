@@ -240,7 +240,7 @@ class RolloutWorker:
                     yield functools.partial(source.wait, lane)
                 clock.switch("envs")
                 self._step(self._acting[lane], *result)
-            if clock.since > self._yield_at:
+            if perf_counter() > self._yield_at:
                 yield self._yield
             tracks = self._acting[lane] = envs.ready(self._lanes[lane])
             wanted = buffer.begun < rows or buffer.begun - np.count_nonzero(envs.waiting) < rows

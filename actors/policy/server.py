@@ -15,14 +15,13 @@ from headrace.actors.options import Central, Context, PolicyRecipe
 from headrace.actors.policy.spec import Signature
 from headrace.actors.policy.weights import Address, WeightStore
 from headrace.actors.runtime.failure import Failure
-from headrace.actors.runtime.heartbeat import Heartbeat
 from headrace.actors.transport.queue import LocalReceiver, Polling, QueueAddress, Receiver, Slot
 
 _TURN = 0.01  # Seconds of answering after which the actor's other calls get their turn.
 
 
 class InferenceServer:
-    """The supervisor calls `probe`, `start`, `serve` for each collector, and then `heartbeat`."""
+    """The supervisor calls `probe`, `start`, `serve` for each collector, and then `check`."""
 
     def __init__(self, recipe: PolicyRecipe, central: Central, context: Context) -> None:
         self._recipe, self._context = recipe, context
@@ -36,8 +35,6 @@ class InferenceServer:
         self._timer: asyncio.Handle | None = None
         self._due = False
         self._failure: Failure | None = None
-        self._failed = asyncio.Event()
-        self._heartbeat = Heartbeat()
 
     async def setup(self) -> None:
         """Import PyTorch, while the collectors build their envs."""
@@ -101,7 +98,6 @@ class InferenceServer:
                     break
         except (Exception, SystemExit) as error:
             self._failure = Failure.of(error)
-            self._failed.set()
         self._due = False
         if self._failure is None and any(receiver.items for receiver in self._answered):
             self._arrived()
@@ -130,10 +126,8 @@ class InferenceServer:
             receiver.release(item, policy.version, {key: out[rows] for key, out in outputs.items()})
             self._answered[receiver] = now
 
-    async def heartbeat(self, least: float, most: float) -> None:
-        """Answer after `least` seconds, as the run can't finish while this call is outstanding."""
-        await self._heartbeat.wait(least, self._failed)
-        self._heartbeat.answer()
+    async def check(self) -> None:
+        """Raise if the policy has. No answer means that it is stuck."""
         if self._failure:
             raise self._failure.error()
 

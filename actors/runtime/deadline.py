@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from headrace.storage.errors import StallError
 
+HEARTBEAT = 0.25  # Seconds between two looks at an actor.
 FIRST_REPORT = 10.0  # Seconds until a wait is logged. The gap then doubles.
 _RECHECK = 0.5  # Seconds after which a waiter looks again, as a dead process notifies nobody.
 

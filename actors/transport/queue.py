@@ -93,7 +93,7 @@ class Polling:
         return found
 
 
-class _Signal:
+class Signal:
     """Wakes every waiter on one loop. Cancelling a wait loses nothing."""
 
     def __init__(self) -> None:
@@ -165,7 +165,7 @@ class Sender:
         self._on_release = on_release
         self._committed = 0
         self._wire: _Wire | None = None
-        self._released, self._filled = _Signal(), _Signal()
+        self._released, self._filled = Signal(), Signal()
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(self.address)
         self._listener.listen()
@@ -285,7 +285,7 @@ class Receiver(ABC):
 
     def __init__(self) -> None:
         self.items: deque[Slot] = deque()
-        self._signal = _Signal()
+        self._signal = Signal()
         self.arrived: Callable[[], None] = self._signal.fire
         self._ended = False
 

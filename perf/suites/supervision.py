@@ -16,7 +16,7 @@ PROCESSES = 2
 
 def _driver(plan: Plan, count: int, stack: ExitStack) -> Measure:
     collectors = plan.size(count, count // 50)
-    spawn = partial(hr.Ray("local").spawn, "relay", stand_ins.Machine)
+    spawn = partial(hr.Ray("local").spawn, "agent", stand_ins.Machine)
     machines = tuple(wait(spawn()) for _ in range(PROCESSES))
     for machine in machines:
         stack.callback(machine.kill)

@@ -1,107 +1,110 @@
-"""Sharing `total_steps` and `random_steps` among collectors whose number changes.
+"""Granting `total_steps` and `random_steps` to collectors whose number changes.
 
-Invariant: the quotas add up to no more than the budget, as steps are given to one collector only
-after another has given them up. The run has finished when none is spare and each quota is met.
+Invariant: every step of the budget is spare, or in one collector's grant. Steps move only through
+the spare ones: a grant falls when its actor has agreed, or is gone and its stored steps are known.
 """
 
-import asyncio
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from headrace.actors.policy.weights import UNLIMITED
-from headrace.control import placement
 
-if TYPE_CHECKING:
-    from headrace.control.collectors import CollectorWorker
-    from headrace.control.crew import Crew
+
+@dataclass(eq=False)
+class Grant:
+    """One collector's steps, counted over all its actors.
+
+    Attributes:
+        envs: How many envs it has.
+        position: Its steps that are stored.
+        limit: No actor of its takes a step beyond this position.
+        target: The limit that it should have. This is lower while it is asked to give steps back.
+        random_until: The position up to which it acts at random.
+    """
+
+    envs: int = 0
+    position: int = 0
+    limit: int = 0
+    target: int = 0
+    random_until: int = 0
+
+    def end_at(self, position: int) -> None:
+        """Give back all steps beyond this position, which no actor can take any more."""
+        self.limit = self.target = position
+
+
+def whole_rollouts(steps: int, sizes: Sequence[int], *, in_rounds: bool = False) -> list[int]:
+    """Each collector's steps: whole rollouts of its size, in turn, until they make `steps`."""
+    rounds, rest = divmod(max(steps, 0), sum(sizes))
+    shares, extra_round = [], in_rounds and rest > 0
+    for size in sizes:
+        shares.append(size * (rounds + (extra_round or rest > 0)))
+        rest -= size
+    return shares
 
 
 class Budget:
-    """`done` are the steps of earlier runs.
+    """The steps of one run.
 
-    Attributes:
-        uneven: Whether `share_out` has something to do.
+    Args:
+        total: The steps to take, or None for no end.
+        random: How many of the first are random.
+        length: The `rollout_length`.
+        divisible: Whether the consumer takes part of a rollout, as a buffer does.
     """
 
-    def __init__(self, crew: "Crew", done: int) -> None:
-        self.uneven = False
-        self._crew, self._plan, self._done = crew, crew.plan, done
-        self._total: int | None = None
+    def __init__(self, total: int | None, random: int, length: int, *, divisible: bool) -> None:
+        self.total, self._random = total, random
+        self._length, self._divisible = length, divisible
+        self.active: list[Grant] = []
+        self._grants: set[Grant] = set()
+        self._forgotten = 0
 
     @property
-    def spare(self) -> int:
-        """The steps that are in nobody's quota."""
-        crew = self._crew
-        held = sum(max(each.quota, each.position) for each in crew.collectors + crew.leaving)
-        return 0 if self._total is None else max(0, self._total - crew.gone_steps - held)
+    def stored(self) -> int:
+        return self._forgotten + sum(grant.position for grant in self._grants)
 
-    def taken(self, positions: Mapping[int, int]) -> bool:
-        """Whether all steps are in these positions, by writer. Any thread may ask."""
-        if self._total is None:
-            return False
-        crew, gone = self._crew, self._crew.gone_steps  # Read first, so that none counts twice.
-        taken = {each: positions.get(each.writer, 0) for each in crew.collectors + crew.leaving}
-        all_met = all(steps >= each.quota for each, steps in taken.items())
-        return all_met and gone + sum(taken.values()) >= self._total
+    def is_met(self, steps: int) -> bool:
+        return self.total is not None and steps >= self.total
 
-    def divide(self) -> None:
-        """Give the first collectors their shares."""
-        plan, collectors = self._plan, self._crew.collectors
-        steps = plan.total_steps and plan.total_steps - self._done
-        sizes = [each.rollout_steps for each in collectors]
-        quotas = placement.quotas(steps, sizes, in_rounds=plan.max_policy_lag is not None)
-        self._total = None if steps is None else sum(quotas)
-        for each, quota, random in zip(collectors, quotas, self._random(collectors), strict=True):
-            each.quota, each.random_until = quota, random
+    def forget(self, grant: Grant) -> None:
+        """Keep only the count of a collector that is gone for good."""
+        if grant in self._grants:
+            self._grants.remove(grant)
+            self._forgotten += grant.position
 
-    def _random(self, collectors: list["CollectorWorker"]) -> list[int]:
-        left = max(0, self._plan.random_steps - self._done - self._crew.steps)
-        envs = [each.ready.envs for each in collectors]
-        each_env = -(-left // (sum(envs) or 1))
-        return [each_env * count for count in envs]
+    def share_out(self, active: list[Grant]) -> None:
+        """Grant the spare steps to the collectors that can take some, so that they end together.
 
-    async def share_out(self) -> None:
-        """Even out what is left among the collectors that can still take steps."""
-        self.uneven, collectors = False, self._crew.collectors
-        able = [each for each in collectors if not (each.pending or (each.done and each.started))]
-        shares = zip(able, self._random(able), strict=True)
-        await asyncio.gather(*(each.act_at_random(steps) for each, steps in shares if steps))
-        if self._total is None:
-            await self._limit({each: UNLIMITED for each in able if each.quota < UNLIMITED})
+        When one is new among them, those that hold more than their share are asked for it back.
+        """
+        joined, changed = not set(active) <= set(self.active), active != self.active
+        self.active = active
+        self._grants.update(active)
+        if not active:
             return
-        await self._limit({each: 0 for each in collectors if each.pending})
-        if able:
-            await self._even_out(able)
-        for each in able:  # Those in their last rollouts refuse more.
-            if spare := self.spare:
-                await self._limit({each: each.quota + self._whole(each, spare)})
-        if spare := self.spare:
-            finished = [each for each in collectors if each.done and not each.pending]
-            self.uneven = True
-            for each in finished[:1]:
-                each.renew(self._whole(each, spare))
-                self._crew.supervisor.add(each)
+        if changed and (random := self._random - self.stored) > 0:
+            each_env = -(-random // sum(grant.envs for grant in active))
+            for grant in active:
+                grant.random_until = grant.position + each_env * grant.envs
+        if self.total is None:
+            for grant in active:
+                grant.limit = grant.target = UNLIMITED
+            return
+        granted = sum(max(grant.limit, grant.position) for grant in self._grants)
+        if (spare := max(0, self.total - self._forgotten - granted)) or joined:
+            self.total += self._level(spare, ask_back=joined)
 
-    async def _even_out(self, able: list["CollectorWorker"]) -> None:
-        left = self.spare + sum(max(0, each.quota - each.position) for each in able)
-        shares = placement.quotas(left, [each.rollout_steps for each in able], in_rounds=False)
-        fair = {each: each.position + share for each, share in zip(able, shares, strict=True)}
-        await self._limit({each: quota for each, quota in fair.items() if quota < each.quota})
-        spare, raised = self.spare, {}
-        for each, quota in fair.items():
-            if (more := min(quota - each.quota, spare)) > 0:
-                raised[each] = each.quota + self._whole(each, more)
-                spare -= raised[each] - each.quota
-        await self._limit(raised)
-
-    def _whole(self, collector: "CollectorWorker", steps: int) -> int:
-        """Only a buffer takes part of a rollout."""
-        return steps if self._plan.buffered else steps + -steps % collector.rollout_steps
-
-    async def _limit(self, quotas: dict["CollectorWorker", int]) -> None:
-        async def limit(collector: "CollectorWorker", quota: int) -> None:
-            if not await collector.limit(quota):
-                self.uneven = True
-            self._crew.supervisor.add(collector)  # It may have had nothing to do until now.
-
-        await asyncio.gather(*(limit(each, quota) for each, quota in quotas.items()))
+    def _level(self, spare: int, *, ask_back: bool) -> int:
+        """Returns the steps that rounding up to whole rollouts has added."""
+        left = spare + sum(max(0, grant.limit - grant.position) for grant in self.active)
+        sizes = [grant.envs * self._length for grant in self.active]
+        for grant, size, share in zip(self.active, sizes, whole_rollouts(left, sizes), strict=True):
+            held, fair = max(grant.limit, grant.position), grant.position + share
+            if (more := min(fair - held, spare)) > 0:
+                more += 0 if self._divisible else -more % size
+                grant.limit = grant.target = held + more
+                spare -= more
+            elif ask_back and fair < held:
+                grant.target = fair
+        return max(0, -spare)

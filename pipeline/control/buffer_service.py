@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,22 +13,26 @@ from typing import Any
 from headrace.actors.replay.client import Client
 from headrace.actors.replay.connection import CLOSED
 from headrace.actors.replay.coordinator import Coordinator
+from headrace.actors.replay.shard import Shard
 from headrace.actors.replay.state import Config
+from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.ray_runtime import Ray
 from headrace.actors.runtime.runtime import Actor, Runtime
 from headrace.control.lifecycle import Service, import_tensordict
-from headrace.control.shards import KeeperWorker, ShardWorker
-from headrace.control.supervisor import Supervisor
+from headrace.control.supervisor import Worker, WorkerState
 from headrace.stats import BufferStats
 from headrace.storage import allocation
-from headrace.storage.errors import HeadraceError
+from headrace.storage.errors import HeadraceError, WorkerError
 from headrace.storage.sample.samplers import Sampler
 from headrace.storage.threads import in_thread, shielded, together
 
 Transform = Callable[[Any], Any]
 
 _YIELD_EVERY = 0.002  # Seconds after which a call that needn't wait still lets others run.
+_HEARTBEAT = 5  # Seconds, at most. Only a hang takes that long to notice.
+_LOOK = 0.5  # Seconds between looks at the storage owner.
+_ATTEMPTS = 5  # Starts in a row that may fail before the buffer does.
 
 _log = logging.getLogger("headrace")
 
@@ -148,21 +153,19 @@ class BufferService(Service):
         return coordinator
 
     async def _start_shards(self, runtime: Runtime, client: Client) -> None:
-        supervisor, sampler = Supervisor(), self._sampler_copies()
+        sampler = self._sampler_copies()
         shards = self.shards = [
             ShardWorker(runtime, client, sampler, index, self._shard_timeout)
             for index in range(client.config.spec.shards)
         ]
-        for worker in (KeeperWorker(client), *shards):
-            supervisor.add(worker)
-        self.undo.push_async_callback(supervisor.close)
+        self.undo.push_async_callback(lambda: together(*(shard.stop() for shard in shards)))
         await together(*(shard.start() for shard in shards))
         await client.refresh()
         self.undo.callback(client.state.end, CLOSED)
 
         async def supervise() -> None:
             try:
-                await supervisor.watch()
+                await together(_watch_owner(client), *(shard.supervise() for shard in shards))
             except HeadraceError as error:
                 _log.error("%s", error)
                 client.state.end(Failure.of(error))
@@ -193,3 +196,83 @@ def stats_of(client: Client) -> BufferStats:
         nbytes=sum(int(status.nbytes) for status in statuses),
         shard_sizes=sizes,
     )
+
+
+class ShardWorker(Worker):
+    """A shard restarts without limit. One that is silent for `timeout` seconds is killed."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        client: Client,
+        sampler: Callable[[], Sampler],
+        index: int,
+        timeout: float | None,
+    ) -> None:
+        self._runtime, self._client, self._index, self._timeout = runtime, client, index, timeout
+        self._factory = partial(Shard, client.config, sampler, client.coordinator, index)
+        self._actor: Actor[Shard] | None = None
+        self._node: str | None = None
+        self._pause = 0.0
+
+    async def start(self) -> None:
+        await asyncio.sleep(self._pause)
+        node = self._node  # Its rows are there, unless that node is lost.
+        if node and node not in await in_thread(self._runtime.nodes):
+            node = None
+        index, devices = self._index, self._client.config.spec.devices
+        actor = self._actor = await self._runtime.spawn(
+            "shard",
+            self._factory,
+            index=index,
+            node=node,
+            device=devices[index] if devices else "cpu",
+            on_pending=self.note_pending,
+        )
+        host = await in_thread(self._runtime.sampling_host, actor.node)
+        port = await actor.call(Shard.start, actor.node, host)
+        await self._client.coordinator.call(Coordinator.place, index, actor, port)
+        if self._node not in (None, actor.node):
+            _log.warning("Shard %d lost its machine, and starts again empty.", index)
+        self._node = actor.node
+        self.enter(WorkerState.RUNNING)
+
+    async def watch(self) -> None:
+        assert self._actor is not None
+        limit = self._timeout
+        wait = int(min(_HEARTBEAT, max(1, (limit or math.inf) / 6)))
+        while True:
+            call = self._actor.call(Shard.heartbeat, wait)
+            await answered(call, f"shard {self._index}", "answer", limit and limit + wait)
+
+    def before_restart(self, error: Exception, attempt: int) -> str:
+        check_owner(self._client)
+        if attempt >= _ATTEMPTS:
+            raise Failure.of(error).blame(f"Shard {self._index} could not be started again").error()
+        self._pause = 0.1 * 2**attempt if attempt else 0.0
+        return f"shard {self._index}"
+
+    async def stop(self) -> None:
+        if actor := self._actor:
+            patience = 2 if self.state is WorkerState.RUNNING else 0.1
+            try:
+                with contextlib.suppress(HeadraceError, TimeoutError):
+                    await asyncio.wait_for(actor.call(Shard.close), patience)
+            finally:
+                actor.kill()
+
+
+async def _watch_owner(client: Client) -> None:
+    """The storage owner is never restarted, as the rows were in it."""
+    while True:
+        await asyncio.sleep(_LOOK)
+        check_owner(client)
+
+
+def check_owner(client: Client) -> None:
+    if not client.owner_alive:
+        if ending := client.state.ending:
+            raise ending.error()
+        raise WorkerError(
+            "The buffer's storage owner died, and the rows on this machine are lost with it."
+        )

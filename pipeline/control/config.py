@@ -11,7 +11,7 @@ import gymnasium as gym
 import torch
 from gymnasium.envs import registration
 
-from headrace.actors.collect.collector import Job
+from headrace.actors.collect.collector import CollectorConfig
 from headrace.actors.envs.checks import Warnings
 from headrace.actors.envs.source import TAKEN, EnvSource, kind_of
 from headrace.actors.options import Acting, Central, PolicyRecipe, Recording
@@ -80,6 +80,15 @@ class PipelineConfig:
             return "with max_policy_lag, each round has a rollout from every one. Leave it out."
         return None
 
+    @property
+    def in_rounds(self) -> bool:
+        """Whether the collectors begin each rollout together, when the learner allows it."""
+        return self.max_policy_lag is not None
+
+    @property
+    def collector_device(self) -> str:
+        return "cpu" if self.policy is None or self.central else self.acting.device
+
     def _device_name(self) -> str:
         """A numbered card is the one that this program calls so. A cluster may have others."""
         try:
@@ -93,8 +102,10 @@ class PipelineConfig:
     @property
     def modules(self) -> list[str]:
         """What its actors will import, as far as that can be done once for all."""
-        needs_torch = self.policy is not None
-        return [Job.__module__, *["headrace.actors.policy.torch_policy"] * needs_torch]
+        modules = [CollectorConfig.__module__]
+        if self.policy is not None:
+            modules.append("headrace.actors.policy.torch_policy")
+        return modules
 
     @property
     def _overlap(self) -> bool:
@@ -104,7 +115,7 @@ class PipelineConfig:
         elsewhere = self.acting.device != "cpu" or self.runtime.joins_cluster
         return elsewhere or usable_cpus() > len(self.envs)
 
-    def jobs(self) -> list[Job]:
+    def collector_configs(self) -> list[CollectorConfig]:
         """Take copies of the user's objects, as they are now, for the actors. Blocks."""
         runtime, recipe = self.runtime, None
         if self.policy is not None:
@@ -116,7 +127,7 @@ class PipelineConfig:
                 runtime.shares_process,
             )
         copiers = {env: runtime.copier(env, "The env") for env in set(self.envs)}
-        job = Job(
+        job = CollectorConfig(
             env=copiers[self.envs[0]],
             reset_options=runtime.copier(self.reset_options, "reset_options"),
             envs=self.envs_per_collector,
@@ -127,7 +138,7 @@ class PipelineConfig:
             recording=self.recording,
             postprocess=self.postprocess and runtime.copier(self.postprocess, "postprocess"),
             buffered=self.buffered,
-            in_rounds=self.max_policy_lag is not None,
+            in_rounds=self.in_rounds,
             shares_process=runtime.shares_process,
             warnings=Warnings(),
         )

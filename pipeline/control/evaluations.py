@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from headrace.actors.collect.collector import Job
+from headrace.actors.collect.collector import CollectorConfig
 from headrace.actors.collect.evaluator import SEEDS, Evaluator, Match, Result
 from headrace.actors.envs.source import EnvSource
 from headrace.actors.envs.steering import Request
@@ -66,7 +66,7 @@ class Outcome(NamedTuple):
 class Evaluations:
     """Lives on the background loop. `jobs` are those of `plan`."""
 
-    def __init__(self, plan: PipelineConfig, jobs: Sequence[Job]) -> None:
+    def __init__(self, plan: PipelineConfig, jobs: Sequence[CollectorConfig]) -> None:
         self._plan, self._jobs = plan, list(jobs)
         self._actor: Actor[Evaluator] | None = None
         self._turn, self._tasks = asyncio.Lock(), set[asyncio.Task[Outcome]]()

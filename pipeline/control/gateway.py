@@ -1,29 +1,32 @@
-"""Keeping a named pipeline's gateway alive, and what it tells other programs up to date."""
+"""How other programs reach a named pipeline: the actor that carries its name, and its worker."""
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 
-from headrace.actors.envs.steering import Request
-from headrace.actors.policy.relay import Gateway
-from headrace.actors.policy.weights import Address
+from headrace.actors.policy.weights import Address, WeightStore
 from headrace.actors.replay.coordinator import Coordinator
 from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import Failure
-from headrace.actors.runtime.runtime import Actor, Runtime
+from headrace.actors.runtime.named import Named
+from headrace.actors.runtime.runtime import Actor, Runtime, repeatable
 from headrace.control.buffer_service import About
-from headrace.control.evaluations import Order
-from headrace.control.supervisor import Worker
+from headrace.control.supervisor import Worker, WorkerState
 from headrace.stats import PipelineStats
 from headrace.storage.errors import HeadraceError
+from headrace.storage.schema import Array
+from headrace.storage.threads import in_thread
 
 _POST_EVERY = 0.5
 _SILENT = 30.0
+_WHO = "the pipeline's gateway"
 
 
 @dataclass(frozen=True)
-class Notice:
+class PipelineInfo:
     """What a named pipeline tells the programs that connect to it."""
 
     stats: PipelineStats
@@ -31,59 +34,99 @@ class Notice:
     buffer: tuple[About, None, Actor[Coordinator]] | None
 
 
+class Gateway(Named):
+    """Carries a pipeline's name on its driver's machine, for programs that connect to it."""
+
+    def __init__(self) -> None:
+        self._store: WeightStore | None = None
+        self._requests = asyncio.Queue[tuple[int, Any]]()
+        self._replies: dict[int, asyncio.Future[Any]] = {}
+        self._numbers = itertools.count()
+
+    async def post(self, description: object, store: Address) -> None:
+        self._store = self._store or WeightStore.open(store)
+        self.description = description
+
+    async def publish(self, weights: dict[str, Array]) -> int:
+        assert self._store is not None
+        return await in_thread(self._store.publish, weights, wait=True)
+
+    @repeatable
+    async def weights(self) -> dict[str, Array]:
+        assert self._store is not None
+        return (await in_thread(self._store.copy))[1]
+
+    async def ask_driver(self, request: Any) -> Any:
+        """The driver is no actor, so it fetches the request and brings the reply."""
+        number = next(self._numbers)
+        self._replies[number] = waiting = asyncio.get_running_loop().create_future()
+        self._requests.put_nowait((number, request))
+        if isinstance(reply := await waiting, Failure):
+            raise reply.error()
+        return reply
+
+    async def next_request(self, wait: float) -> tuple[int, Any] | None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(wait):
+                return await self._requests.get()
+        return None
+
+    async def reply(self, number: int, reply: Any) -> None:
+        self._replies.pop(number).set_result(reply)
+
+
 class GatewayWorker(Worker):
-    """It is restarted without limit: while it is away, only other programs are held up."""
+    """It is restarted without limit: while it is away, only other programs are held up.
+
+    `serve` carries out what an attached program asks of the driver.
+    """
 
     def __init__(
         self,
         runtime: Runtime,
         name: str,
-        notice: Callable[[], Notice],
-        steer: Callable[[Request | Order | int], Awaitable[object]],
+        info: Callable[[], PipelineInfo],
+        serve: Callable[[Any], Awaitable[object]],
     ) -> None:
-        self._runtime, self._name, self._notice, self._steer = runtime, name, notice, steer
-        self._serving: set[asyncio.Task[None]] = set()
+        self._runtime, self._name, self._info, self._serve = runtime, name, info, serve
+        self._replies: set[asyncio.Task[None]] = set()
         self._actor: Actor[Gateway] | None = None
-        self._posting = asyncio.Lock()  # Or an older notice could overtake a newer.
+        self._posting = asyncio.Lock()  # Or an older post could overtake a newer.
 
     async def start(self) -> None:
+        if self._actor:
+            await asyncio.sleep(2 * _POST_EVERY)  # Ray takes a moment to free the name.
         here = self._runtime.here()
-        self._actor = await self._runtime.spawn("relay", Gateway, node=here, name=self._name)
+        self._actor = await self._runtime.spawn("gateway", Gateway, node=here, name=self._name)
+        self.enter(WorkerState.RUNNING)
 
     async def post(self, limit: float | None = _SILENT) -> None:
         assert self._actor is not None
         async with self._posting:
-            call = self._actor.call(Gateway.post, notice := self._notice(), notice.store)
-            await answered(call, "the pipeline's gateway", "answer", limit)
+            call = self._actor.call(Gateway.post, info := self._info(), info.store)
+            await answered(call, _WHO, "answer", limit)
 
-    async def heartbeat(self) -> None:
+    async def watch(self) -> None:
         assert self._actor is not None
-        call = self._actor.call(Gateway.next_request, _POST_EVERY)
-        if asked := await answered(call, "the pipeline's gateway", "answer", _SILENT):
-            self._serving.add(task := asyncio.ensure_future(self._serve(self._actor, *asked)))
-            task.add_done_callback(self._serving.discard)
-        await self.post()
+        while True:
+            await self.post()
+            call = self._actor.call(Gateway.next_request, _POST_EVERY)
+            if asked := await answered(call, _WHO, "answer", _SILENT):
+                self._replies.add(task := asyncio.ensure_future(self._reply(self._actor, *asked)))
+                task.add_done_callback(self._replies.discard)
 
-    async def _serve(
-        self, gateway: Actor[Gateway], number: int, request: Request | Order | int
-    ) -> None:
-        """For an attached program, steer the envs, evaluate, or scale to that number."""
+    async def _reply(self, gateway: Actor[Gateway], number: int, request: object) -> None:
         try:
-            reply = await self._steer(request)
+            reply = await self._serve(request)
         except Exception as error:
             reply = Failure.of(error)
         with contextlib.suppress(HeadraceError):
             await self.post()
             await gateway.call(Gateway.reply, number, reply)
 
-    def before_restart(self, failure: Failure, attempt: int) -> str:
+    def before_restart(self, error: Exception, attempt: int) -> str:
         return f"the gateway of {self._name!r}"
 
-    async def restart(self) -> None:
-        await asyncio.sleep(2 * _POST_EVERY)  # Ray takes a moment to free the name.
-        await self.start()
-        await self.post()
-
-    async def retire(self) -> None:
+    async def stop(self) -> None:
         if self._actor:
             self._actor.kill()

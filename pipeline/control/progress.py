@@ -1,49 +1,54 @@
-"""What the collectors have reported, added up for `stats()` and `episodes()`."""
+"""What the collectors have reported, added up for `stats()`, `episodes()` and checkpoints."""
 
 import logging
 import threading
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import torch
 
-from headrace.actors.collect.rollout import Finished
+from headrace.actors.collect.journal import ACTIVITIES, EPISODE
+from headrace.actors.collect.node_agent import Digest
+from headrace.actors.replay import checkpoint
 from headrace.stats import Episode, Times
+from headrace.storage import checks
+from headrace.storage.checkpoint.archive import Archive, ArchiveWriter
+from headrace.storage.checkpoint.extra import Extra, Packed, read_extra
+from headrace.storage.errors import CheckpointError
 from headrace.storage.schema import Array
 
 _KEPT = 200_000  # Episodes that wait for an `episodes()` iterator.
 _RECENT = 5.0  # Seconds over which the bottleneck is judged.
-_EPISODE = np.dtype([(name, "f8" if name == "returns" else "i8") for name in Finished._fields[:-1]])
+_SHARDS, _LEARNER, _PAUSED = map(ACTIVITIES.index, ("shards", "learner", "paused"))
 
 _log = logging.getLogger("headrace")
 
 
-class _Episodes:
+class _EpisodeLog:
     """The newest episodes, numbered `[first, end)`, in arrays whose entries never change.
 
-    They are copied: a report's own arrays hold on to Ray's buffers, kilobytes for each rollout.
     Infos lie apart, as objects among the numbers would make every copy many times slower.
     """
 
     def __init__(self) -> None:
         self.first = self.end = 0
-        self._entries, self._infos = np.empty(0, _EPISODE), np.empty(0, object)
+        self._entries, self._infos = np.empty(0, EPISODE), np.empty(0, object)
 
-    def add(self, chunk: Finished) -> None:
-        count = len(chunk.returns)
-        if self.end + count > self.first + len(self._entries):
-            kept, infos = self.since(self.end - _KEPT)
-            size, self.first = 2 * len(kept) + count, self.end - len(kept)
-            self._entries, self._infos = np.empty(size, _EPISODE), np.empty(size, object)
-            self._entries[: len(kept)], self._infos[: len(kept)] = kept, infos
-        new = slice(self.end - self.first, self.end - self.first + count)
-        for name, column in zip(chunk._fields[:-1], chunk, strict=False):
-            self._entries[name][new] = column
-        if chunk.infos is not None:
-            self._infos[new] = np.fromiter(chunk.infos, object, count)
-        self.end += count
+    def add(self, entries: Array, infos: dict[int, dict[str, Any]]) -> None:
+        if self.end + len(entries) > self.first + len(self._entries):
+            kept, kept_infos = self.since(self.end - _KEPT)
+            size, self.first = 2 * len(kept) + len(entries), self.end - len(kept)
+            self._entries, self._infos = np.empty(size, EPISODE), np.empty(size, object)
+            self._entries[: len(kept)], self._infos[: len(kept)] = kept, kept_infos
+        start = self.end - self.first
+        self._entries[start : start + len(entries)] = entries
+        for place, info in infos.items():
+            self._infos[start + place] = info
+        self.end += len(entries)
 
     def since(self, number: int) -> tuple[Array, Array]:
         chosen = slice(max(0, number - self.first), self.end - self.first)
@@ -51,54 +56,93 @@ class _Episodes:
 
 
 class Progress:
-    """Written on the background loop, and read from anywhere."""
+    """Written on the background loop, and read from anywhere. It goes on from earlier counts."""
 
-    def __init__(self) -> None:
-        self.episodes = 0
-        self.recent_returns: deque[float] = deque(maxlen=100)
+    def __init__(self, episodes: int = 0, recent_returns: Iterable[float] = ()) -> None:
+        self.episodes, self.dropped_steps = episodes, 0
+        self.recent_returns = deque(recent_returns, maxlen=100)
         self.began = monotonic()
-        self.rate_limited: Callable[[], bool] = bool
         self._lock = threading.Lock()
-        self._kept = _Episodes()
-        self._times = Counter[str]()
-        self._history: deque[tuple[float, dict[str, float]]] = deque([(self.began, {})])
+        self._log = _EpisodeLog()
+        self._times = deque([(self.began, np.zeros(len(ACTIVITIES)))])  # Recent running totals.
 
-    def go_on_from(self, episodes: int, recent_returns: Iterable[float]) -> None:
-        """Start the clock, with the counts of earlier runs."""
-        self.episodes, self.began = episodes, monotonic()
-        self.recent_returns.extend(recent_returns)
-
-    def add(self, finished: list[Finished], times: dict[str, float]) -> None:
-        if times and self.rate_limited():  # Collectors learn why only when the wait is over.
-            times = times | {"shards": 0.0, "learner": times["learner"] + times["shards"]}
+    def add(self, digest: Digest, *, rate_limited: bool = False) -> None:
+        entries, times = np.frombuffer(digest.episodes, EPISODE), digest.times.copy()
+        if rate_limited:  # Collectors learn why they waited only when the wait is over.
+            times[_SHARDS], times[_LEARNER] = 0.0, times[_LEARNER] + times[_SHARDS]
         with self._lock:
-            for chunk in finished:
-                if count := len(chunk.returns):
-                    self._kept.add(chunk)
-                    self.episodes += count
-                    self.recent_returns.extend(chunk.returns[-100:].tolist())
-            self._times.update(times)
-            self._history.append((now := monotonic(), dict(self._times)))
-            while len(self._history) > 2 and now - self._history[1][0] > _RECENT:
-                self._history.popleft()
+            self._log.add(entries, digest.infos)
+            self.episodes += len(entries)
+            self.dropped_steps += digest.dropped
+            self.recent_returns.extend(entries["returns"][-100:].tolist())
+            self._times.append((now := monotonic(), self._times[-1][1] + times))
+            while len(self._times) > 2 and now - self._times[1][0] > _RECENT:
+                self._times.popleft()
 
-    def summary(self) -> tuple[int, tuple[float, ...], Times, Any]:
-        """The episodes, the recent returns, the times and the bottleneck."""
-        with self._lock:
-            before = self._history[0][1]
-            lately = {k: v - before.get(k, 0) for k, v in self._times.items() if k != "paused"}
-            slowest = max(lately, key=lately.__getitem__) if any(lately.values()) else None
-            return self.episodes, tuple(self.recent_returns), Times(**self._times), slowest
+    def times(self) -> tuple[Times, Any]:
+        """Where the time went, and the bottleneck."""
+        totals = self._times[-1][1]
+        lately = (totals - self._times[0][1])[:_PAUSED]
+        return Times(*totals.tolist()), ACTIVITIES[lately.argmax()] if lately.any() else None
 
     def since(self, cursor: int) -> tuple[int, Iterator[Episode]]:
         """The episodes from number `cursor` on, and the number after them."""
         with self._lock:
-            if (missed := self._kept.first - cursor) > 0:
+            if (missed := self._log.first - cursor) > 0:
                 _log.warning("episodes() missed %d episodes: only %d are kept.", missed, _KEPT)
-            end, (entries, infos) = self._kept.end, self._kept.since(cursor)
+            end, (entries, infos) = self._log.end, self._log.since(cursor)
         return end, map(_episode, entries.tolist(), infos)
 
 
 def _episode(numbers: tuple[Any, ...], info: dict[str, Any] | None) -> Episode:
     total, length, version, env, first, player = numbers
     return Episode(total, length, version, env, info or {}, first, None if player < 0 else player)
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What a run goes on from. `writers` is the last number given to a collector."""
+
+    steps: int = 0
+    episodes: int = 0
+    returns: Sequence[float] = ()
+    version: int = 0
+    writers: int = 0
+    weights: dict[str, torch.Tensor] = field(default_factory=dict)
+    extra: Extra = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, archive: Archive) -> Self:
+        if "pipeline" not in archive.manifest:
+            raise CheckpointError(
+                f"The checkpoint {archive.name} holds only a buffer. Load it with "
+                "ReplayBuffer.restore."
+            )
+        with archive.parsing():
+            saved = archive.manifest["pipeline"]
+            counts = [saved[name] for name in ("steps", "episodes", "version", "streams")]
+            if not all(type(count) is int and 0 <= count < 2**61 for count in counts):
+                raise ValueError("a counter is out of range")
+            steps, episodes, version, writers = counts
+            return cls(
+                steps,
+                episodes,
+                list(map(float, saved["returns"])),
+                version,
+                min(writers, checks.MAX_WRITERS),
+                checkpoint.read_tensors(archive, saved["weights"]),
+                read_extra(archive, saved["extra"]),
+            )
+
+    async def add_to(self, archive: ArchiveWriter, extra: Packed) -> dict[str, Any]:
+        """Add the tensors to the archive. Returns the pipeline's part of the manifest."""
+        archive.end_rows()
+        return {
+            "steps": self.steps,
+            "episodes": self.episodes,
+            "returns": self.returns,
+            "version": self.version,
+            "streams": self.writers,
+            "weights": await checkpoint.add_tensors(archive, self.weights),
+            "extra": await checkpoint.add_extra(archive, extra),
+        }

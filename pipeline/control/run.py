@@ -1,13 +1,20 @@
-"""One run of a pipeline: its parts put together, and its state. It lives on the background loop."""
+"""One run of a pipeline: its parts put together, and the waits on them, which say why they wait.
+
+It lives on the background loop. The waits and the properties work from any thread.
+"""
 
 import asyncio
 import contextlib
 import itertools
 import logging
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import replace
 from time import monotonic
+from typing import TYPE_CHECKING, Any
 
+from headrace.actors.collect.node_agent import Digest
 from headrace.actors.envs.steering import Answer, Request
+from headrace.actors.policy.spec import Signature
 from headrace.actors.policy.torch_policy import weights_of
 from headrace.actors.policy.weights import (
     CLOSED,
@@ -19,65 +26,72 @@ from headrace.actors.policy.weights import (
 )
 from headrace.actors.replay import checkpoint, state
 from headrace.actors.replay.client import Client
+from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import Failure
 from headrace.control import weights
+from headrace.control.agents import Agents
 from headrace.control.buffer_service import BufferService, stats_of
 from headrace.control.config import PipelineConfig
-from headrace.control.crew import Crew
 from headrace.control.evaluations import Evaluations, Order, Outcome
-from headrace.control.feeds import LearnerFeed
-from headrace.control.gateway import GatewayWorker, Notice
+from headrace.control.gateway import GatewayWorker, PipelineInfo
 from headrace.control.lifecycle import Service, import_tensordict
-from headrace.control.relays import WeightStores
-from headrace.control.routes import BufferFeed
-from headrace.control.saved import Saved
-from headrace.control.scaling import Scaling
-from headrace.control.shards import KeeperWorker
-from headrace.control.supervisor import Supervisor
-from headrace.stats import ActorInfo, PendingActor, PipelineStats
+from headrace.control.progress import Progress, Saved
+from headrace.control.routing import BufferConsumer, Consumer
+from headrace.control.supervisor import WorkerState
+from headrace.control.worker_set import WorkerSet
+from headrace.control.workers import RunContext
+from headrace.stats import ActorInfo, Episode, PendingActor, PipelineStats
 from headrace.storage.checkpoint.archive import Archive
 from headrace.storage.checkpoint.extra import Packed
 from headrace.storage.checkpoint.restore import saved_buffer
-from headrace.storage.errors import ClosedError, HeadraceError, SchemaError
+from headrace.storage.errors import ClosedError, HeadraceError, OptionError, SchemaError
 from headrace.storage.shm.memory import Segment
 from headrace.storage.shm.notifier import Notifier
 from headrace.storage.threads import in_thread, shielded, stop, together
+
+if TYPE_CHECKING:  # Both import tensordict, which is left until Ray is starting.
+    from tensordict import TensorDictBase
+
+    from headrace.control.rollouts import LearnerConsumer
 
 _log = logging.getLogger("headrace")
 
 
 class Run(Service):
-    """Runs `plan`, into `buffer` if there is one. `seed` is for a buffer that has none.
+    """Runs `config`, into `buffer` if there is one. `seed` is for a buffer that has none.
 
     Attributes:
         changed: Is notified when the state or a counter changes.
         saved: What the run goes on from.
+        learner: The consumer, if there is no buffer.
         ending: Why it failed or closed.
     """
 
     what = "pipeline"
     changed: Notifier
-    crew: Crew
+    workers: WorkerSet
     store: WeightStore
+    agents: Agents
+    progress: Progress
 
     def __init__(
         self,
-        plan: PipelineConfig,
+        config: PipelineConfig,
         buffer: BufferService | None,
         seed: int | None,
         restore_from: str | None,
         name: str | None,
     ) -> None:
         super().__init__()
-        self.plan, self.buffer, self.saved = plan, buffer, Saved()
+        self.config, self.buffer, self.saved = config, buffer, Saved()
         self.client: Client | None = None
-        self.learner: LearnerFeed | None = None
+        self.learner: LearnerConsumer | None = None
         self.ending: Failure | None = None
         self.finished = False
         self.last_stats: PipelineStats | None = None
         self._seed, self._restore_from = seed, restore_from
         self._gateway = (
-            GatewayWorker(plan.runtime, name, self._notice, self._serve) if name else None
+            GatewayWorker(config.runtime, name, self._info, self._serve) if name else None
         )
         self._feeding = self._owns_buffer = False
         self._pauses = itertools.count(1)
@@ -87,138 +101,133 @@ class Run(Service):
         return bool(self._gateway or (self.buffer and self.buffer.reachable_elsewhere))
 
     async def _open(self) -> None:
-        plan, self.changed = self.plan, Notifier(Segment.create(1), 0)
-        jobs, archive = await in_thread(plan.jobs), None
-        if hasattr(plan.policy, "state_dict") and not plan.is_factory:
-            own = plan.policy.state_dict()
+        config, self.changed = self.config, Notifier(Segment.create(1), 0)
+        self._collector_configs, archive = await in_thread(config.collector_configs), None
+        if hasattr(config.policy, "state_dict") and not config.is_factory:
+            own = config.policy.state_dict()
             self.saved = Saved(
-                weights={n: own[n].detach().clone() for n in weights_of(plan.policy)}
+                weights={name: own[name].detach().clone() for name in weights_of(config.policy)}
             )
         async with contextlib.AsyncExitStack() as stack:
             if self._restore_from is not None:
                 archive = await stack.enter_async_context(checkpoint.reading(self._restore_from))
                 self.saved = await in_thread(Saved.read, archive)
-            self.crew = Crew(plan, jobs, self.saved.steps, self.changed)
-            self._scaling = Scaling(self.crew)
+                if self.buffer:
+                    saved_buffer(archive)
+            self._context = RunContext(config, self.saved.steps)
+            self.progress = Progress(self.saved.episodes, self.saved.returns)
             await self._launch()
+            self._open_store(self._context.signature)
             if self.buffer is None:
                 await self._feed_learner()
             else:
                 await self._feed_buffer(self.buffer.client, archive)
-        self.crew.progress.go_on_from(self.saved.episodes, self.saved.returns)
-        self.keep(self._supervise())
-        self._evaluations = Evaluations(plan, jobs)
+        self.progress.began = monotonic()
+        self.keep(self._collect())
+        self._evaluations = Evaluations(config, self._collector_configs)
         self.undo.push_async_callback(self._evaluations.close)
         self.undo.callback(self._end)
         if self._gateway:
             await self._gateway.post(limit=None)  # On a busy machine, its imports take long.
-            supervisor = Supervisor()  # Of its own, as it outlasts the collecting.
-            supervisor.add(self._gateway)
-            self.keep(supervisor.watch())
+            self.keep(self._gateway.supervise())
 
     async def _launch(self) -> None:
         """Start the buffer and the actors side by side."""
-        runtime, buffer = self.plan.runtime, self.buffer
-        runtime.preload(*self.plan.modules)
+        runtime, buffer = self.config.runtime, self.buffer
+        runtime.preload(*self.config.modules)
         imported = await import_tensordict(runtime)
         acquired = asyncio.ensure_future(self.acquire(runtime))
         await asyncio.sleep(0)  # It registers its undoing first, so that Ray is released last.
-        if buffer and buffer.adopt(runtime, self.plan.step_timeout, self._seed):
+        if buffer and buffer.adopt(runtime, self.config.step_timeout, self._seed):
             self._owns_buffer = True
             self.undo.push_async_callback(buffer.close)
-        self.undo.push_async_callback(self.crew.supervisor.close)
-        self.undo.push_async_callback(self._scaling.close)
+        self.workers = WorkerSet(self._context, self._collector_configs)
+        self.undo.push_async_callback(self.workers.close)
 
         async def actors() -> None:
             await acquired
             if self._gateway:
-                self.undo.push_async_callback(self._gateway.retire)
+                self.undo.push_async_callback(self._gateway.stop)
                 await self._gateway.start()
             if buffer and runtime.may_wait("shard") and runtime.may_wait("collector"):
                 await buffer.start()  # First, or the collectors could take all the room.
-            await self.crew.launch(self._scaling.launch)
+            await self.workers.launch()
 
         await together(
             acquired, actors(), shielded(imported), *([buffer.start()] if buffer else [])
         )
 
-    def _open_store(self) -> None:
-        plan, crew = self.plan, self.crew
-        self.store = WeightStore(crew.signature.weights)
+    def _open_store(self, signature: Signature) -> None:
+        config = self.config
+        self.store = WeightStore(signature.weights)
         self.undo.callback(self.store.set, CLOSED, 1)
-        crew.stores = WeightStores(
-            plan.runtime, self.store, crew.supervisor, plan.step_timeout, crew.wake_all
-        )
-        late = weights.as_tensors(crew.signature.late_weights, self.store.fields)
+        late = weights.as_tensors(signature.late_weights, self.store.fields)
         try:
             arrays = weights.checked({**late, **self.saved.weights}, self.store.fields, saved=True)
         except SchemaError as error:
             raise SchemaError(f"The checkpoint's weights don't fit the policy: {error}") from None
         self.store.publish(arrays, self.saved.version, wait=True)
-        if plan.max_policy_lag is not None:
-            self.store.set(ROUNDS, plan.max_policy_lag + 1)
+        self.saved.weights.clear()
+        if config.max_policy_lag is not None:
+            self.store.set(ROUNDS, config.max_policy_lag + 1)
+        self.agents = Agents(config.runtime, self.store, config.step_timeout, self._take_digest)
 
     async def _feed_buffer(self, client: Client, archive: Archive | None) -> None:
         """The buffer's rows are replaced last, when nothing is left that could refuse the run."""
-        crew, self.client = self.crew, client
-        crew.feed = BufferFeed(client)
-        crew.progress.rate_limited = lambda: bool(client.why_writers_wait())
-        envs = max(collector.ready.envs for collector in crew.collectors)
-        client.check_room(write=envs * self.plan.rollout_length)
-        crew.supervisor.add(KeeperWorker(client, client.check))
-        if archive:
-            saved_buffer(archive)  # That it has none says more than that its weights don't fit.
-        self._open_store()
+        self.client = client
+        envs = max(each.grant.envs for each in self.workers.collectors)
+        client.check_room(write=envs * self.config.rollout_length)
         restoration = await checkpoint.plan_restore(client, archive) if archive else None
         self.undo.push_async_callback(self._stop_feeding)
-        self.undo.push_async_callback(crew.feed.close)
         self._feeding = True
         await client.add(state.FEEDERS, 1)
-        await crew.connect_all()
+        await self._connect(BufferConsumer(client))
         if restoration:
             await checkpoint.restore(client, restoration)
 
     async def _feed_learner(self) -> None:
-        self._open_store()
-        in_rounds = self.plan.max_policy_lag is not None
-        self.crew.feed = self.learner = LearnerFeed(
-            self.plan.runtime.here(), self.changed.notify, self.saved.writers, in_rounds=in_rounds
-        )
-        self.undo.push_async_callback(self.learner.close)
-        self.note_taken()
-        await self.crew.connect_all()
+        from headrace.control.rollouts import LearnerConsumer
 
-    def note_taken(self) -> None:
+        here, in_rounds = self.config.runtime.here(), self.config.in_rounds
+        self.learner = LearnerConsumer(
+            here, self.changed.notify, self.saved.writers, in_rounds=in_rounds
+        )
+        self._limit_rounds()
+        await self._connect(self.learner)
+
+    async def _connect(self, consumer: Consumer) -> None:
+        self.undo.push_async_callback(consumer.close)
+        self.undo.push_async_callback(self.workers.halt)
+        await self.workers.connect(consumer, self.agents)
+
+    def _limit_rounds(self) -> None:
         """Updates between two rollouts add one round at most, or rollouts would grow stale."""
-        if self.learner and (lag := self.plan.max_policy_lag) is not None:
+        if self.learner and (lag := self.config.max_policy_lag) is not None:
             self.store.set(ROUNDS_LIMIT, self.learner.taken + lag + 1)
 
-    async def _supervise(self) -> None:
+    def _take_digest(self, digest: Digest) -> None:
+        for cause, message in digest.warnings.items():
+            self._collector_configs[0].warnings.once(cause, message)
+        self.progress.add(digest, rate_limited=bool(self.client and self.client.why_writers_wait()))
+        asyncio.get_running_loop().call_soon(self.changed.notify)  # When the workers have it too.
+
+    async def _collect(self) -> None:
         try:
-            await self._collect()
+            await self.workers.collect()
             await self._stop_feeding(finished=True)
             self.finished = True
         except Exception as error:
             self.ending = Failure.of(error)
             if self.ending.kind is not ClosedError:
                 _log.error("The pipeline has failed. %s", self.ending.message)
-            self.pause()
+            self._set_paused()
             if self.client and self._owns_buffer:
                 self.client.state.end(self.ending)
             self._notify()
+            await self.workers.halt()
             await self._stop_feeding()
         finally:
             self._notify()
-
-    async def _collect(self) -> None:
-        crew, scaling = self.crew, self._scaling
-        watching = crew.supervisor.watch(until=lambda: crew.finished)
-        tasks = list(map(asyncio.ensure_future, (watching, scaling.follow(), crew.follow_feed())))
-        try:
-            await next(asyncio.as_completed(tasks))
-        finally:
-            await stop(*tasks)
-            await scaling.drop_pending()
 
     def _notify(self) -> None:
         self.changed.notify()
@@ -245,83 +254,108 @@ class Run(Service):
         return self.finished and not (self.client and self.client.fed)
 
     @property
-    def paused(self) -> bool:
-        return bool(self.store.words[PAUSED])
+    def paused(self) -> int:
+        """The number of the present pause, or 0."""
+        return self.store.words[PAUSED]
 
     @property
     def steps(self) -> int:
-        return int(self.saved.steps + (self.learner or self.crew).steps)
+        own = self.learner.steps if self.learner else self.workers.budget.stored
+        return self.saved.steps + own
 
-    def pause(self) -> None:
+    def _set_paused(self) -> None:
         if not self.paused:
             self.store.set(PAUSED, next(self._pauses))
 
+    async def pause(self) -> None:
+        self._set_paused()
+        workers = self.workers.admitted + self.workers.retired
+        resting = together(*(each.come_to_rest(lambda: self.paused) for each in workers))
+        await self._guarded(resting, Deadline("pause()"), "the collectors to finish their step.")
+        await self.agents.read()
+
     async def scale(self, count: int) -> None:
-        await self._scaling.scale(count, self.guard)
+        if reason := self.config.why_fixed:
+            raise OptionError(f"scale() can't change this pipeline's collectors: {reason}")
+        reason = "new collectors to start, or retired ones to finish their rollouts."
+        await self._guarded(self.workers.scale(count), Deadline("scale()", slow=True), reason)
+
+    async def _guarded(self, work: Coroutine[Any, Any, Any], limit: Deadline, reason: str) -> None:
+        """Await work on the workers, which ends if the run fails or closes."""
+        task = asyncio.ensure_future(work)
+        try:
+            while not (await asyncio.wait([task], timeout=limit.allow(reason)))[0]:
+                self.guard()
+            self.guard()
+            task.result()
+        finally:
+            await stop(task)
 
     async def _serve(self, request: Request | Order | int) -> object:
+        """What an attached program asks for."""
         if isinstance(request, Order):
             return await self.evaluate(request)
         return await (self.scale(request) if isinstance(request, int) else self.steer(request))
 
     async def evaluate(self, order: Order) -> Outcome:
         self.guard()
-        attributes = list(self.crew.steering.attributes.values())
+        attributes = list(self._context.attributes.values())
         return await self._evaluations.of_newest(order, self.store, attributes)
 
     async def steer(self, request: Request) -> list[Answer]:
-        return await self.crew.steering.send(request, self.guard)
+        return await self.workers.steer(request, self.guard)
 
     async def stats(self) -> PipelineStats:
         if not self.ending:
-            await self.crew.monitors.poll()
+            await self.agents.read()
             if self.client:
                 with contextlib.suppress(HeadraceError):
                     await self.client.sync()
         return self.snapshot()
 
     def snapshot(self) -> PipelineStats:
-        crew, version = self.crew, self.store.words[VERSION]
-        actors, pending, restarts = [], [], crew.gone_restarts
-        for m in crew.members + crew.joining + crew.leaving:
-            restarts += m.restarts
-            if m.pending is not None:
-                pending.append(PendingActor(m.role, m.index, m.pending))
-        for m in crew.members:
-            if m.pending is None:
-                actors.append(ActorInfo(m.role, m.index, m.actor.pid, m.actor.node, m.restarts))
+        workers, progress, version = self.workers, self.progress, self.store.words[VERSION]
+        pending = [PendingActor(w.role, w.index, w.demand) for w in workers.everyone if w.demand]
+        actors = [
+            ActorInfo(each.role, each.index, each.actor.pid, each.actor.node, each.restarts)
+            for each in (*workers.admitted, *workers.servers)
+            if each.actor and each.state not in (WorkerState.PENDING, WorkerState.STOPPED)
+        ]
         for index, shard in enumerate(self.buffer.shards if self.buffer else ()):
-            if shard.pending is not None:
-                pending.append(PendingActor("shard", index, shard.pending))
-        for index, place in enumerate(self.client.directory.places if self.client else ()):
-            restarts += place.restarts
-            if actor := place.actor:
-                actors.append(ActorInfo("shard", index, actor.pid, place.node, place.restarts))
-        acted = [standing.oldest_version for each in crew.collectors if (standing := each.standing)]
-        episodes, returns, times, bottleneck = crew.progress.summary()
+            if shard.demand:
+                pending.append(PendingActor("shard", index, shard.demand))
+        places = self.client.directory.places if self.client else ()
+        for index, place in enumerate(places):
+            if place.actor:
+                actors.append(
+                    ActorInfo("shard", index, place.actor.pid, place.node, place.restarts)
+                )
+        acted_on = [each.status.oldest_version for each in workers.admitted]
+        times, bottleneck = progress.times()
         stats = PipelineStats(
             state="finished" if self.finished else "paused" if self.paused else "running",
             steps=self.steps,
-            total_steps=self.plan.total_steps,
-            episodes=episodes,
-            recent_returns=returns,
-            restarts=restarts,
+            total_steps=self.config.total_steps,
+            episodes=progress.episodes,
+            recent_returns=tuple(progress.recent_returns),
+            restarts=workers.restarts + sum(place.restarts for place in places),
             policy_version=version,
-            policy_lag=version - min((v for v in acted if v is not None), default=version),
-            elapsed=monotonic() - crew.progress.began,
+            policy_lag=version - min((each for each in acted_on if each >= 0), default=version),
+            elapsed=monotonic() - progress.began,
             times=times,
             bottleneck=bottleneck,
             actors=tuple(actors),
             buffer=stats_of(self.client) if self.client else None,
             pending=tuple(pending),
+            dropped_steps=progress.dropped_steps,
         )
         if self.ending:
             return replace(stats, state="closed" if self.ending.kind is ClosedError else "failed")
         return stats
 
-    def _notice(self) -> Notice:
+    def _info(self) -> PipelineInfo:
         shared = self.buffer.share() if self.buffer else None
-        return Notice(self.snapshot(), self.store.address, shared)
+        return PipelineInfo(self.snapshot(), self.store.address, shared)
 
     async def save(self, path: str, extra: Packed) -> None:
         async with checkpoint.writing(path) as (archive, manifest):
@@ -338,3 +372,77 @@ class Run(Service):
                 weights.as_tensors(arrays, self.store.fields),
             )
             manifest["pipeline"] = await saved.add_to(archive, extra)
+
+    def holdup(self) -> str:
+        """Why collection isn't getting on, as the end of "waited for"."""
+        workers = [*self.workers.admitted, *self.workers.servers]
+        statuses = [each.status for each in self.workers.collectors + self.workers.retired]
+        if self.paused:
+            return "resume(): the pipeline is paused."
+        if pending := [str(each) for each in workers if each.state is WorkerState.PENDING]:
+            return f"the autoscaler to add a node for {' and '.join(pending)}."
+        if starting := [str(each) for each in workers if each.state is WorkerState.STARTING]:
+            return f"{' and '.join(starting)} to restart."
+        if any(status.waits_for_weights and not status.in_flight for status in statuses):
+            lag = self.config.max_policy_lag
+            return f"update_policy(): max_policy_lag={lag} holds the collectors back."
+        if self.client and (reason := self.client.why_writers_wait()):
+            return reason
+        if self.learner and any(status.in_flight for status in statuses):
+            return "the learner to take rollouts(), as there is no buffer."
+        return f"the collectors, which have done {self.steps:,} steps."
+
+    async def join(self, timeout: float | None) -> None:
+        limit, steps = Deadline("join()", timeout, quiet=True), -1
+        while True:
+            mark = self.changed.mark()
+            self.guard()
+            if self.finished:
+                return
+            if self.steps != steps:  # Only a standstill is worth a log line.
+                steps, standstill = self.steps, Deadline("join()")
+            reason = self.holdup()
+            await self.changed.wait(mark, min(limit.allow(reason), standstill.allow(reason)))
+
+    async def next_rollout(
+        self, lazy: bool, timeout: float | None, check_open: Callable[[], None]
+    ) -> "TensorDictBase":
+        learner, budget = self.learner, self.workers.budget
+        assert learner is not None
+        learner.give_back()
+        await asyncio.sleep(0)
+        deadline = Deadline("rollouts()", timeout)
+        while True:
+            mark = self.changed.mark()
+            check_open()
+            self.guard()
+            if (rollout := await learner.take(lazy=lazy)) is not None:
+                self._limit_rounds()
+                if budget.is_met(learner.steps):
+                    learner.give_back()  # Nothing will overwrite it, and `join` needs it back.
+                return rollout
+            if budget.is_met(learner.steps):
+                raise StopAsyncIteration
+            await self.changed.wait(mark, deadline.allow(self.holdup()))
+
+
+class EpisodeCursor:
+    """One iterator's place among a run's finished episodes."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._number = run, 0
+        self._ahead: Iterator[Episode] = iter(())
+
+    async def next(self, check_open: Callable[[], None]) -> Episode:
+        await asyncio.sleep(0)
+        run, deadline = self._run, Deadline("episodes()")
+        while (episode := next(self._ahead, None)) is None:
+            mark, finished, before = run.changed.mark(), run.finished, self._number
+            self._number, self._ahead = run.progress.since(before)
+            if self._number == before:
+                if finished:
+                    raise StopAsyncIteration
+                check_open()
+                run.guard()
+                await run.changed.wait(mark, deadline.allow(run.holdup()))
+        return episode

@@ -1,15 +1,14 @@
-"""Watching actors from outside, and replacing those that fail.
+"""Watching an actor from outside, and replacing it when it fails.
 
-Ray's own restarts would replay the first arguments, and miss an actor that hangs. Here each worker
-has one heartbeat under way at all times. An error from it, or no answer in time, starts a
-successor. What a heartbeat is, and when to give up, is each role's own policy.
+Ray's own restarts would replay the first arguments, and miss an actor that hangs. How an actor is
+watched, and when to give up, is each kind of worker's own policy.
 """
 
 import asyncio
-import itertools
+import enum
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable
 
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.runtime import Demand
@@ -19,102 +18,85 @@ from headrace.storage.threads import stop
 _log = logging.getLogger("headrace")
 
 
-class Worker(ABC):
-    """One place in a buffer or pipeline, and the actor that fills it now.
+class WorkerState(enum.Enum):
+    """A worker goes through these in order, and back to STARTING when its actor fails.
 
-    Attributes:
-        dropped: Whether the place itself is given up.
-        pending: What its next actor asks for, while that waits for a node.
+    Only collectors have all of them.
     """
 
-    restarting = dropped = False
-    pending: Demand | None = None
+    STARTING = enum.auto()  # Its actor is being placed, or builds its envs and its policy.
+    PENDING = enum.auto()  # Its actor waits for an autoscaler to add a node.
+    READY = enum.auto()  # It is set up, and waits to be admitted to the run.
+    CONNECTING = enum.auto()  # It is getting its consumer and its weights.
+    RUNNING = enum.auto()
+    RETIRING = enum.auto()  # It finishes its rollout, and closes its envs.
+    DRAINING = enum.auto()  # It only holds its last rollouts, until they are stored.
+    STOPPED = enum.auto()
 
-    @property
-    def done(self) -> bool:
-        """Whether it needs no more watching."""
-        return self.dropped
+
+class Worker(ABC):
+    """One role in a buffer or pipeline, and the actors that fill it one after the other.
+
+    It lives on the background loop.
+
+    Attributes:
+        demand: What its actor asks for, while it is PENDING.
+    """
+
+    state = WorkerState.STARTING
+    demand: Demand | None = None
 
     @abstractmethod
-    async def heartbeat(self) -> None:
-        """Return after a moment if all is well. Raise if the actor must be replaced."""
+    async def start(self) -> None:
+        """Start an actor, and end by entering RUNNING."""
 
-    def before_restart(self, failure: Failure, attempt: int) -> str:
-        """Count a restart, and return the name to log it under. Or raise, to give up."""
-        raise failure.error()
+    @abstractmethod
+    async def watch(self) -> None:
+        """Wait until the actor fails, and raise why."""
 
-    async def restart(self) -> None:  # noqa: B027
-        """Start a successor, in place of an actor that is retired."""
-
-    async def retire(self) -> None:  # noqa: B027
+    @abstractmethod
+    async def stop(self) -> None:
         """End the actor, if there is one."""
 
+    @abstractmethod
+    def before_restart(self, error: Exception, attempt: int) -> str | None:
+        """Count a restart, and return the name to log it under. Raise to give up.
 
-class Supervisor:
-    """Lives on the background loop. Workers may be added at any time."""
+        None means that no successor is needed. `attempt` counts the starts that have just failed.
+        """
 
-    def __init__(self) -> None:
-        self._watches: dict[Worker, asyncio.Task[None] | None] = {}
-        self._changed = asyncio.Event()
+    def enter(self, state: WorkerState) -> None:
+        self.state = state
 
-    def add(self, worker: Worker) -> None:
-        """Retire the worker on closing, and watch it while `watch` runs, anew if it was done."""
-        task = self._watches.get(worker)
-        if task is None or (task.done() and not task.cancelled() and not task.exception()):
-            self._watches[worker] = None
-            self._changed.set()
+    def note_pending(self, demand: Demand | None) -> None:
+        """The runtime calls this when the actor begins or ceases to wait for a node."""
+        self.demand = demand
+        if self.state in (WorkerState.STARTING, WorkerState.PENDING):
+            self.enter(WorkerState.STARTING if demand is None else WorkerState.PENDING)
 
-    async def release(self, *workers: Worker) -> None:
-        """Leave these workers, and their actors, to the caller."""
-        await stop(*filter(None, [self._watches.pop(worker, None) for worker in workers]))
-
-    async def remove(self, *workers: Worker) -> None:
-        try:
-            await self.release(*workers)
-        finally:
-            await asyncio.gather(*(worker.retire() for worker in workers))
-
-    def look_again(self) -> None:
-        self._changed.set()
-
-    async def watch(self, until: Callable[[], bool] = bool) -> None:
-        """Watch all workers, for ever or until that holds. Raises if one fails for good."""
-        try:
-            while not until():
-                self._changed.clear()
-                for worker, task in list(self._watches.items()):
-                    if task is None:
-                        task = self._watches[worker] = asyncio.ensure_future(_keep_up(worker))
-                        task.add_done_callback(lambda _: self._changed.set())
-                    elif task.done():
-                        task.result()
-                        if worker.dropped:
-                            del self._watches[worker]
-                await self._changed.wait()
-        finally:
-            await stop(*filter(None, self._watches.values()))
-
-    async def close(self) -> None:
-        await asyncio.gather(*(worker.retire() for worker in self._watches))
+    async def supervise(self) -> None:
+        """Keep an actor running, and start the first one if need be. Raises if it gives up."""
+        attempt = 0
+        while self.state is not WorkerState.STOPPED:
+            try:
+                if self.state is not WorkerState.RUNNING:
+                    await self.start()
+                attempt = 0
+                await self.watch()
+            except (HeadraceError, ConnectionError) as error:
+                if who := self.before_restart(error, attempt):
+                    failure, attempt = Failure.of(error), attempt + 1
+                    _log.warning("Restarting %s: %s", who, failure.message)
+                    _log.debug("%s", failure.trace)
+                self.enter(WorkerState.STARTING if who else WorkerState.STOPPED)
+            await self.stop()
 
 
-async def _keep_up(worker: Worker) -> None:
-    while not worker.done:
-        try:
-            await worker.heartbeat()
-        except HeadraceError as error:
-            worker.restarting = True
-            await _replace(worker, Failure.of(error))
-            worker.restarting = False
-
-
-async def _replace(worker: Worker, failure: Failure) -> None:
-    for attempt in itertools.count():
-        _log.warning("Restarting %s: %s", worker.before_restart(failure, attempt), failure.message)
-        _log.debug("%s", failure.trace)
-        await worker.retire()
-        try:
-            await worker.restart()
-            return
-        except (HeadraceError, ConnectionError) as error:
-            failure = Failure.of(error)
+async def race(*work: Awaitable[object]) -> None:
+    """Run all until the first returns or raises. The others have ended when this does the same."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await stop(*tasks)
+    next(task for task in tasks if task in done).result()

@@ -64,7 +64,7 @@ class Segment:
     """A mapping of shared memory, as the byte array `bytes`."""
 
     def __init__(self, descriptor: int, handle: Handle) -> None:
-        self._descriptor = descriptor
+        self.descriptor = descriptor
         weakref.finalize(self, os.close, descriptor).atexit = False
         self.handle = handle
         self.remove_file: Callable[[], object] = lambda: None
@@ -126,7 +126,7 @@ class Segment:
     def _folder(self) -> str | None:
         if not self.handle.on_disk:
             return None
-        return os.path.dirname(os.readlink(f"/proc/self/fd/{self._descriptor}"))
+        return os.path.dirname(os.readlink(f"/proc/self/fd/{self.descriptor}"))
 
     def check_room(self, nbytes: int) -> None:
         """Raise unless so many more bytes could be reserved."""
@@ -139,7 +139,7 @@ class Segment:
             if nbytes:
                 if folder is None:
                     self._use_huge_pages(offset, nbytes)
-                os.posix_fallocate(self._descriptor, offset, nbytes)
+                os.posix_fallocate(self.descriptor, offset, nbytes)
         except OSError as error:
             kind = CapacityError if folder is None else DiskError
             place = folder or "shared memory"
@@ -152,7 +152,7 @@ class Segment:
         """
         pages = range(aligned(offset, _HUGE_PAGE), offset + nbytes - _HUGE_PAGE + 1, _HUGE_PAGE)
         for page in pages:
-            os.posix_fallocate(self._descriptor, page, 1)
+            os.posix_fallocate(self.descriptor, page, 1)
             self.bytes[page] = 0
             if _libc.madvise(self.address + page, _HUGE_PAGE, _MADV_COLLAPSE):
                 return

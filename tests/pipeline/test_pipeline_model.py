@@ -214,7 +214,7 @@ class Game:
         await self.collect(until=lambda: not self.faults)
 
     async def kill_an_actor(self):
-        members = [member.actor for member in self.pipe._service.crew.members]
+        members = [worker.actor for worker in self.pipe._service.workers.everyone]
         shards = [place.actor for place in self.buffer._link.directory.places]
         victim = self.random.choice(self.random.choice([members, shards]))
         self.linked &= victim not in shards

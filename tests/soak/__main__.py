@@ -22,7 +22,6 @@ import psutil
 import torch
 
 import headrace as hr
-from headrace.control import monitors
 from tests.soak import learner, nodes, usage
 from tests.soak.audit import Audit, QueueAudit
 from tests.soak.env import LEARNER_NAMES, PIDS, STAMPS, Signed
@@ -257,7 +256,6 @@ def main():
     parser.set_defaults(name=f"soak-{secrets.token_hex(4)}")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    monitors.FEW = 3  # So that the driver watches some collectors itself, and monitors the others.
     logging.basicConfig(format="%(asctime)s %(message).200s", datefmt="%X")
     logging.getLogger("headrace").setLevel(logging.WARNING if options.verbose else logging.ERROR)
     for name, (kind, share) in AUDITS.items():

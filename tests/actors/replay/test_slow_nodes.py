@@ -167,25 +167,25 @@ async def test_a_save_and_a_restore_just_after_a_nodes_loss_use_every_shard(node
     assert len(first | second | third) == len(first) + len(second) + len(third)
 
 
-async def test_a_stopped_relay_holds_up_no_other_nodes_weights_and_is_replaced(nodes):
+async def test_a_stopped_agent_holds_up_no_other_nodes_weights_and_is_replaced(nodes):
     if len(nodes.worker_nodes) < 2:
         add_second_node(nodes)
     options = {"envs_per_collector": 1, "rollout_length": 4, "num_collectors": 3}
     buffer = hr.ReplayBuffer(60, samples_per_insert=1)
     async with hr.Pipeline(counter, policy=Constant(), buffer=buffer, **options) as pipe:
-        relays = pipe._service.crew.stores.relays
-        assert len(relays) == 2
+        agents = pipe._service.agents.by_node
+        assert len(agents) == 3
 
         async def acting_on(version, envs):
             batch = await pipe.sample(60)
             return len(batch["observation"][batch["policy_version"] == version, 0].unique()) >= envs
 
         await until(lambda: acting_on(0, 3))
-        stopped = next(iter(relays.values()))
+        stopped = next(each for each in agents.values() if each._actor)
         with _stopped(stopped._actor.pid):
             for version in (1, 2):
                 await pipe.update_policy({"action": torch.tensor(1)})
                 await until(lambda version=version: acting_on(version, 2))
-            assert stopped in relays.values()
+            assert stopped in agents.values()
             await until(lambda: acting_on(2, 3))
-            assert stopped not in relays.values()
+            assert stopped not in agents.values()

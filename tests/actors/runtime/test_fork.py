@@ -19,7 +19,7 @@ FORKS = """
 
     def start(runtime):
         runtime.acquire()
-        return asyncio.run(runtime.spawn("relay", Echo, name="echo"))
+        return asyncio.run(runtime.spawn("agent", Echo, name="echo"))
 
     def refused(work):
         try:
@@ -38,7 +38,7 @@ FORKS = """
         assert refused(lambda: echo(actor, 1))
         if not runtime.shares_process:
             assert refused(runtime.acquire)
-            assert refused(lambda: asyncio.run(runtime.spawn("relay", Echo)))
+            assert refused(lambda: asyncio.run(runtime.spawn("agent", Echo)))
             assert refused(lambda: asyncio.run(runtime.find("echo")))
         actor.kill()
         runtime.release()

@@ -28,7 +28,7 @@ async def test_the_memory_monitor_is_named_when_it_kills_an_actor():
     settings = {"memory_monitor_refresh_ms": 100, "memory_usage_threshold": 0.001}
     async with hr.Ray("local", init_options={"_system_config": settings}) as runtime:
         with pytest.raises(ActorLostError, match="Ray's memory monitor killed it"):
-            await (await runtime.spawn("relay", asyncio.Event)).call(asyncio.Event.wait)
+            await (await runtime.spawn("agent", asyncio.Event)).call(asyncio.Event.wait)
 
 
 async def test_with_no_live_node_placing_an_actor_names_the_lost_one():

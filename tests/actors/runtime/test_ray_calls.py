@@ -43,7 +43,7 @@ Tally = tally()
 
 @pytest.fixture
 async def counter(ray_runtime):
-    actor = await ray_runtime.spawn("relay", Tally)
+    actor = await ray_runtime.spawn("agent", Tally)
     yield actor
     actor.kill()
 

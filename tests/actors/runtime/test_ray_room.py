@@ -7,7 +7,6 @@ import pytest
 
 import headrace as hr
 from headrace.actors.runtime import ray_private
-from headrace.control import monitors
 from tests.cluster import add_second_node, autoscaling, kill_node, two_nodes
 from tests.faults import DEADLINE, actor, assert_nothing_lost_or_repeated, counter, every_row, until
 
@@ -41,8 +40,7 @@ async def learn_to_the_end(pipe):
         await asyncio.gather(pipe.sample(256, timeout=1), return_exceptions=True)
 
 
-async def test_a_pipeline_follows_its_autoscaler_up_and_down(monkeypatch, caplog, tmp_path):
-    monkeypatch.setattr(monitors, "FEW", 0)
+async def test_a_pipeline_follows_its_autoscaler_up_and_down(caplog, tmp_path):
     buffer = hr.ReplayBuffer(4096, samples_per_insert=1)
     runtime = hr.Ray(collector_options=SEAT, shard_options=ON_HEAD)
     options = {"num_collectors": 3, "total_steps": 2048, "runtime": runtime, **SMALL}

@@ -45,8 +45,8 @@ async def test_on_ray_the_actor_is_kept_and_a_killed_one_is_replaced(ray_runtime
 
 
 async def test_a_caller_that_is_cancelled_as_the_pipeline_closes_stays_cancelled():
-    plan = hr.Pipeline("CartPole-v1", runtime=hr.Inline())._service.plan
-    evaluations = Evaluations(plan, plan.jobs())
+    plan = hr.Pipeline("CartPole-v1", runtime=hr.Inline())._service.config
+    evaluations = Evaluations(plan, plan.collector_configs())
     order = Order(1, {}, None, 0, "deterministic", 10, None)
     playing = asyncio.ensure_future(evaluations.run(order, {}))
     await asyncio.sleep(0)

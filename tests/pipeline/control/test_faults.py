@@ -62,7 +62,8 @@ async def assert_complete(pipe, steps, folder):
     await pipe.join()
     stats = await pipe.stats()
     assert stats.steps == stats.buffer.inserted == stats.buffer.size == steps
-    assert_nothing_lost_or_repeated(await every_row(pipe.buffer, folder))
+    assert_nothing_lost_or_repeated(rows := await every_row(pipe.buffer, folder))
+    assert stats.episodes == rows["next", "done"].sum()
     assert_consecutive(await pipe.buffer.sample(256, sequence_length=4))
 
 
@@ -101,7 +102,7 @@ async def test_a_slow_step_within_step_timeout_is_no_hang():
 
 
 async def test_join_raises_when_a_shard_cannot_be_started_again(monkeypatch):
-    monkeypatch.setattr("headrace.control.shards._ATTEMPTS", 1)
+    monkeypatch.setattr("headrace.control.buffer_service._ATTEMPTS", 1)
     async with inline(counter, total_steps=10**9) as pipe:
         replace_method(monkeypatch, Shard.start, lambda shard, node, host: overheat())
         replace_method(monkeypatch, Shard.heartbeat, lambda shard, wait: overheat())
@@ -235,7 +236,8 @@ async def test_actors_that_are_killed_or_stopped_lose_and_repeat_no_row(
         stats = await pipe.stats()
         assert stats.steps == stats.buffer.inserted == total
         assert stats.restarts >= 6
-        assert_nothing_lost_or_repeated(await every_row(pipe.buffer, tmp_path))
+        assert_nothing_lost_or_repeated(rows := await every_row(pipe.buffer, tmp_path))
+        assert stats.episodes == rows["next", "done"].sum()
     for who in ("collector 0", "collector 1", "shard 0", "shard 1", "inference actor 0"):
         assert f"Restarting {who}" in caplog.text
 

@@ -42,11 +42,11 @@ class Seats(hr.Inline):
         actor.kill = kill
         return actor
 
-    async def lose(self, member, *, with_its_seat=False):
+    async def lose(self, worker, *, with_its_seat=False):
         async def lose():
             if with_its_seat:
-                self._seated.remove(member.actor)
-            member.actor.kill()
+                self._seated.remove(worker.actor)
+            worker.actor.kill()
 
         await background().run(lose())
 
@@ -64,11 +64,11 @@ async def test_scaling_down_makes_room_for_an_inference_actor_whose_seat_was_tak
     options = {"policy": Constant(), "inference": "central", "num_collectors": 3}
     seats = Seats(3)
     async with small(counter, buffer=limited(), total_steps=512, runtime=seats, **options) as pipe:
-        crew = pipe._service.crew
+        workers = pipe._service.workers
         await running_and_pending(pipe, 2, "collector")
-        await seats.lose(crew.servers[0])
+        await seats.lose(workers.servers[0])
         await running_and_pending(pipe, 3, "inference")
-        await until(lambda: crew.collectors[2].standing)  # Its first step waits for an action.
+        await until(lambda: workers.collectors[2].grant.limit)  # Its step waits for an action.
         await pipe.scale(2)
         await running_and_pending(pipe, 2)
         await assert_exact(pipe, 512, tmp_path)
@@ -87,9 +87,9 @@ async def test_a_collector_that_has_finished_takes_the_steps_of_one_that_is_pend
 
     options = {"buffer": hr.ReplayBuffer(4096), "total_steps": 20 * ROLLOUT, "runtime": seats}
     async with small(env, **options) as pipe:
-        first, second = pipe._service.crew.collectors
+        first, second = pipe._service.workers.collectors
         try:
-            await until(lambda: first.done)
+            await until(lambda: first.grant.position == 10 * ROLLOUT)
             await seats.lose(second, with_its_seat=True)
         finally:
             go_on.set()
@@ -99,9 +99,9 @@ async def test_a_collector_that_has_finished_takes_the_steps_of_one_that_is_pend
 async def test_a_retired_collector_leaves_its_seat_to_one_that_is_pending(tmp_path):
     async with small(counter, buffer=limited(), total_steps=2048, runtime=Seats(2)) as pipe:
         await learn(pipe, 64)
-        second = pipe._service.crew.collectors[1]
-        feed = pipe._service.crew.feed
-        await until(lambda: feed.held_up and second.standing and second.standing.in_flight == 2)
+        second = pipe._service.workers.collectors[1]
+        client = pipe._service.client
+        await until(lambda: client.why_writers_wait() and second.status.in_flight == 2)
         await pipe.scale(1)
         await pipe.scale(2)
         await running_and_pending(pipe, 2)

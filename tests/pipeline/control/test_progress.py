@@ -1,17 +1,15 @@
-import weakref
-
 import numpy as np
 import pytest
 
 import headrace as hr
-from headrace.actors.collect.rollout import Finished
+from headrace.actors.collect.journal import EPISODE
+from headrace.actors.collect.node_agent import Digest
 from headrace.control.progress import Progress
 
 
 def finished(first, end):
-    numbers = np.arange(first, end)
-    rest = numbers - 2, numbers % 2, np.array([{} for _ in numbers])
-    return Finished(numbers / 2, numbers + 1, numbers - 1, numbers % 7, *rest)
+    records = [(n / 2, n + 1, n - 1, n % 7, n - 2, n % 2) for n in range(first, end)]
+    return Digest(episodes=np.array(records, EPISODE).tobytes())
 
 
 def episodes(first, end):
@@ -27,7 +25,7 @@ def progress(monkeypatch):
 def test_an_iterator_within_the_limit_misses_no_episode(progress, caplog):
     cursor, end, seen = 0, 0, []
     for count in [*np.random.default_rng(0).integers(0, 20, 200).tolist(), 500]:
-        progress.add([finished(end, end := end + count)], {})
+        progress.add(finished(end, end := end + count))
         if end - cursor > 30:
             cursor, news = progress.since(cursor)
             seen += news
@@ -37,18 +35,10 @@ def test_an_iterator_within_the_limit_misses_no_episode(progress, caplog):
 
 def test_an_iterator_far_behind_hears_how_many_it_missed(progress, caplog):
     for number in range(1000):
-        progress.add([finished(number, number + 1)], {})
+        progress.add(finished(number, number + 1))
     end, news = progress.since(0)
     news = list(news)
     assert end == 1000
     assert 50 <= len(news) <= 101
     assert news == episodes(1000 - len(news), 1000)
     assert f"missed {1000 - len(news)} episodes" in caplog.text
-
-
-def test_a_reports_arrays_are_not_kept(progress):
-    chunk = finished(0, 3)
-    arrays = [weakref.ref(array) for array in chunk]
-    progress.add([chunk], {})
-    del chunk
-    assert [array() for array in arrays] == [None] * 7

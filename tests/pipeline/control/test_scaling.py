@@ -13,7 +13,6 @@ import torch
 
 import headrace as hr
 from headrace.cli import main
-from headrace.control import monitors
 from tests.collecting import both_inferences, small
 from tests.envs import Counter, assert_consecutive
 from tests.faults import (
@@ -82,6 +81,7 @@ async def assert_exact(pipe, steps, folder):
     stats, rows = await pipe.stats(), await every_row(pipe.buffer, folder)
     assert stats.steps == stats.buffer.inserted == len(rows) == steps
     assert_nothing_lost_or_repeated(rows)
+    assert stats.episodes == rows["next", "done"].sum()
     return rows
 
 
@@ -106,6 +106,18 @@ async def test_no_step_is_lost_and_no_id_shared_as_collectors_come_and_go(infere
     assert len(episodes) == stats.episodes == rows["next", "done"].sum()
     assert {episode.env_index for episode in episodes} == set(range(10))
     assert stats.restarts == 0
+
+
+async def test_retired_collectors_do_not_pile_up_behind_the_rate_limit(tmp_path):
+    async with small(counter, buffer=limited(), total_steps=4096) as pipe:
+        workers = pipe._service.workers
+        await until(pipe._service.client.why_writers_wait)
+        for _ in range(6):
+            await pipe.scale(3)
+            await until(lambda: workers.collectors[2].status.in_flight)
+            await pipe.scale(2)
+        await until(lambda: len(workers.retired) <= 3)
+        await assert_exact(pipe, 4096, tmp_path)
 
 
 async def test_a_learner_scales_between_its_rollouts_and_gets_every_step():
@@ -236,7 +248,7 @@ async def test_steps_that_are_left_go_to_a_collector_that_had_finished(tmp_path)
         try:
             await until(half)
             shrinking = asyncio.ensure_future(pipe.scale(1))
-            await until(lambda: pipe._service.crew.leaving)
+            await until(lambda: pipe._service.workers.retired)
         finally:
             go_on.set()
         await shrinking
@@ -346,32 +358,26 @@ async def test_actors_that_die_during_changes_cost_no_stored_step(seed, tmp_path
     chance = random.Random(seed)
     options = {"policy": Constant(), "inference": "central", "max_restarts": 100}
     async with small(counter, buffer=limited(), total_steps=2048, **options) as pipe:
-        crew = pipe._service.crew
+        workers = pipe._service.workers
         for count in (4, 1, 3, 2):
             await learn(pipe, 128)
             change = asyncio.ensure_future(pipe.scale(count))
             await asyncio.sleep(chance.random() / 100)
-            everyone = crew.members + crew.joining + crew.leaving
-            chance.choice([each.actor for each in everyone if hasattr(each, "actor")]).kill()
+            chance.choice([each.actor for each in workers.everyone if each.actor]).kill()
             await change
             assert len(await collectors(pipe)) == count
         await assert_exact(pipe, 2048, tmp_path)
 
 
 @pytest.mark.slow
-async def test_on_ray_retired_processes_end_and_a_dead_monitor_restarts_nobody(
-    ray_runtime, monkeypatch, tmp_path
-):
-    monkeypatch.setattr(monitors, "FEW", 0)
+async def test_on_ray_retired_processes_end(ray_runtime, tmp_path):
     options = {"runtime": ray_runtime, "total_steps": 2048}
     async with small(counter, buffer=limited(shards=2), **options) as pipe:
         await pipe.scale(3)
         await learn(pipe, 256)
         processes = [psutil.Process(actor.pid) for actor in await collectors(pipe)]
-        [monitor] = (await until(lambda: pipe._service.crew.monitors.by_node)).values()
         await pipe.pause()
         await pipe.resume()
-        psutil.Process(monitor._actor.pid).kill()
         await pipe.scale(2)
         await learn(pipe, 256)
         await until(lambda: ended(processes[2]))

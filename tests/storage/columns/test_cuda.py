@@ -324,6 +324,6 @@ async def test_a_shard_that_cannot_pin_says_so_once_for_each_collector(cards, ca
 def test_actors_get_no_tensor_that_is_on_the_learners_card(device):
     policy = prune.identity(torch.nn.Linear(3, 1).to(device), "weight")
     acting = hr.Acting(initial_state={"hidden": torch.ones(2, device=device), "count": 0})
-    plan = hr.Pipeline(Counter, policy=policy, acting=acting, runtime=hr.Inline())._service.plan
+    plan = hr.Pipeline(Counter, policy=policy, acting=acting, runtime=hr.Inline())._service.config
     assert plan.acting.initial_state["hidden"].is_cpu
     assert config.on_host(policy).weight.is_cpu
