@@ -12,6 +12,7 @@ import numpy as np
 from headrace.storage.ids import NO_IDS
 from headrace.storage.ring import kernels
 from headrace.storage.schema import Array
+from headrace.storage.threads import may_block
 
 _GROWN, _HAND = range(2)
 
@@ -58,6 +59,7 @@ class Pool:
     def grow(self, blocks: int) -> None:
         """Reserve at least so many blocks in all. A few more make the next search shorter."""
         if blocks > (reserved := self.reserved):
+            may_block()
             blocks = max(blocks, min(reserved + reserved // 128, len(self.last_use)))
             self._reserve(reserved, blocks)
             self._state[_GROWN] = blocks - self._initial

@@ -65,7 +65,8 @@ class Column(ABC):
     """Stores some of one ring's keys. Whatever changes it runs under the ring's lock.
 
     A write calls `check` on every column, evicts, and then calls `write` on every column. Readers
-    bypass columns: a `Gather` copies from all of a machine's rings at once.
+    bypass columns: a `Gather` copies from all of a machine's rings at once. A restore needs no
+    hook either, as it turns saved chunks into ordinary writes.
     """
 
     @property
