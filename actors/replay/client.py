@@ -371,7 +371,7 @@ class Client(BufferConnection):
         unread = [own for (_, own), part in zip(asked, parts, strict=True) if part is None]
         return [part for part in parts if part], np.concatenate(unread) if unread else NO_IDS
 
-    async def _ask_rows(self, ids: Array, question: Callable[..., Array], *args: Any) -> Array:
+    async def _ask_rows(self, ids: Array, question: Any, *args: Any) -> Array:
         """Each machine's `question(table, *args, ids)`. It is true for those of an absent one."""
         answers = np.zeros(len(ids), bool)
         for node, places in self._by_node(ids).items():
