@@ -82,11 +82,13 @@ class RolloutBuffer:
         unsent = self._unsent = envs.waiting & (time >= 0)
         if room is not None and self.begun > room:
             # Only newest rows can be too many, as no row is begun once there are enough.
-            sent = np.count_nonzero(flags < SKIP) - np.count_nonzero(
-                flags[time, self._all][unsent] < SKIP
+            kept = flags < SKIP
+            newest = started[kept[time[started], started] & ~unsent[started]]
+            excess = (
+                int(np.count_nonzero(kept) - np.count_nonzero(kept[time, self._all] & unsent))
+                - room
             )
-            newest = started[(flags[time[started], started] < SKIP) & ~unsent[started]]
-            unsent[newest[len(newest) - max(sent - room, 0) :]] = True
+            unsent[newest[len(newest) - max(excess, 0) :]] = True
         notes = self._carry(rows, unsent)
         flags |= done.view(np.uint8) | terminated.view(np.uint8) << 1
         if TRACK in rows:
@@ -171,7 +173,8 @@ class Backlog:
         if not self.end:
             return np.full(self._envs, self._length)
         kept = (self.rows[FLAGS][: self.end] < SKIP).reshape(self.end, self._envs, -1)
-        return np.maximum(self._length - kept.sum((0, 2)), 0)
+        missing: Array = np.maximum(self._length - kept.sum((0, 2)), 0)
+        return missing
 
     def cut(self, keep: int) -> tuple[Arrays, int]:
         """Each env's first `length` rows, and how many others were dropped as too old.

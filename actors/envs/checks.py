@@ -4,7 +4,6 @@ Shapes and types are checked as each value is copied, by `spaces.exact`. The for
 checked here at each call, and the values once a rollout.
 """
 
-import inspect
 import logging
 import threading
 from collections.abc import Hashable, Iterable, Mapping
@@ -13,7 +12,6 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from headrace.actors.envs.layers import layers
 from headrace.actors.envs.spaces import Shape, exact
 from headrace.storage.errors import SchemaError, key_name
 from headrace.storage.schema import Array, Arrays, Key
@@ -55,24 +53,6 @@ class Warnings:
         if self._held:
             self._held.clear()
         return taken
-
-
-def first_reset(env: Any, **arguments: Any) -> tuple[Any, Any]:
-    try:
-        return checked_reset(env.reset(**arguments))
-    except TypeError as error:
-        for layer in layers(env):
-            code = getattr(inspect.unwrap(layer.reset), "__code__", None)
-            if (
-                code
-                and not code.co_flags & inspect.CO_VARKEYWORDS
-                and "seed" not in code.co_varnames
-            ):
-                raise SchemaError(
-                    f"{type(layer).__name__}.reset() takes no seed ({error}). It must be "
-                    f"reset(self, *, seed=None, options=None). {_OLD_API}"
-                ) from error
-        raise
 
 
 def checked_reset(result: Any) -> tuple[Any, Any]:

@@ -21,12 +21,11 @@ from headrace.actors.envs.source import EnvKind, EnvSource, kind_of
 from headrace.actors.options import Context, Recording
 from headrace.storage.errors import OptionError
 
-LONGEST_TURN = 10.0  # Seconds that one actor's factory can hold up the others of its process.
+LONGEST_TURN = 10.0  # Seconds that an actor waits for the factories of others in its process.
 
 _log = logging.getLogger("headrace")
 _owners: "weakref.WeakValueDictionary[int, EnvSet]" = weakref.WeakValueDictionary()  # By env.
-_changed = threading.Condition()
-_turn_lapses_at = 0.0
+_owning, _building = threading.Lock(), threading.Lock()
 
 
 class EnvSet:
@@ -68,7 +67,7 @@ class EnvSet:
 
     def _add(self, env: Any) -> None:
         own = parts(env)
-        with _changed:
+        with _owning:
             numbers = {id(part) for part in own}
             if len(numbers) < len(own) or any(number in _owners for number in numbers):
                 raise OptionError(
@@ -110,7 +109,7 @@ class EnvSet:
         """Close envs for about so long. Returns whether any is left."""
         deadline = time.monotonic() + seconds
         while self.envs and time.monotonic() < deadline:
-            with _changed:
+            with _owning:
                 for part in self._parts.pop():
                     _owners.pop(id(part), None)
             try:
@@ -129,20 +128,14 @@ def _turn_to_build() -> Iterator[None]:
     """Let the actors of one process build their envs one after the other.
 
     Constructors are seldom safe in threads. TorchRL's, for one, remove and put back methods of
-    their own classes. A turn lapses, so that a factory that hangs holds nobody else up for long.
+    their own classes. The wait is limited, as another actor's factory may hang.
     """
-    global _turn_lapses_at
-    with _changed:
-        while (left := _turn_lapses_at - time.monotonic()) > 0:
-            _changed.wait(left)
-        mine = _turn_lapses_at = time.monotonic() + LONGEST_TURN
+    has_turn = _building.acquire(timeout=LONGEST_TURN)
     try:
         yield
     finally:
-        with _changed:
-            if _turn_lapses_at == mine:
-                _turn_lapses_at = 0.0
-                _changed.notify_all()
+        if has_turn:
+            _building.release()
 
 
 class NoLoopScope:

@@ -1,7 +1,7 @@
 """An env's `info`: chosen keys as columns, and an episode's last numbers as plain dicts.
 
 A batched env gives one dict of arrays, in which `_name` marks the envs that have `name`, or a list
-of dicts.
+of dicts, which `batched` turns into that.
 """
 
 from collections.abc import Mapping
@@ -78,14 +78,14 @@ class InfoColumns:
         count = len(chosen)
         for key, path in self.keys.items():
             values, left = _find(info, path), chosen
-            if batched := _is_column(values, count):
+            if is_column := _is_column(values, count):
                 present = _find(info, (*path[:-1], f"_{path[-1]}"))
                 given = chosen if present is None else chosen & np.asarray(present)
                 if given.any():
                     column = self._column(key, values[0])
                     put(column, tuple(index[given] for index in place), values[given], key)
                 left = chosen & ~given
-            lacking = batched or (values is None and isinstance(info, Mapping))
+            lacking = is_column or values is None
             if lacking and (default := self._defaults.get(path)) is not None:
                 self._arrays[key][tuple(index[left] for index in place)] = default
                 continue
@@ -135,10 +135,21 @@ def _entries(info: Mapping[Any, Any]) -> list[tuple[Any, Any, Any]]:
     return [(name, v, info.get(f"_{name}")) for name, v in info.items() if name not in masks]
 
 
-def of_env(info: Any, place: int, count: int) -> Any:
+def batched(info: Any) -> Mapping[Any, Any]:
+    """A batched env's info as one dict."""
+    if not isinstance(info, list):
+        return info or {}
+    merged: dict[Any, Any] = {}
+    for name in dict.fromkeys(name for one in info for name in one or ()):
+        values = [(one or {}).get(name) for one in info]
+        nested = name != "final_obs" and all(v is None or isinstance(v, Mapping) for v in values)
+        merged[name] = batched(values) if nested else values
+        merged[f"_{name}"] = np.array([value is not None for value in values])
+    return merged
+
+
+def of_env(info: Mapping[Any, Any], place: int, count: int) -> dict[Any, Any]:
     """One env's share of a batched info."""
-    if not isinstance(info, Mapping):
-        return info[place] if info is not None and len(info) else {}
     own = {}
     for name, value, mask in _entries(info):
         if mask is None or mask[place]:
@@ -182,10 +193,6 @@ def _item(value: Any) -> Any:
 
 def numbers_of_batch(info: Any, places: Array, count: int) -> list[dict[str, Any]]:
     """`numbers` of each of these envs. It goes column by column, as many may end at once."""
-    if info is None or not len(info):
-        return [{} for _ in places]
-    if not isinstance(info, Mapping):
-        return [numbers(info[place]) for place in places.tolist()]
     found: list[dict[str, Any]] = [{} for _ in places]
     for name, values, mask in _entries(info):
         column: list[Any]

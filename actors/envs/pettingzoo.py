@@ -9,7 +9,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from headrace.actors.envs.base import Envs, EnvSettings, Tracks, reward_shape
-from headrace.actors.envs.checks import checked_flag, checked_reset, checked_step, first_reset
+from headrace.actors.envs.checks import checked_flag, checked_reset, checked_step
 from headrace.actors.envs.info import InfoColumns, numbers, numeric_leaves
 from headrace.actors.envs.random_actions import MASK, RandomActions, flat_mask
 from headrace.actors.envs.spaces import PLAYER, Shape, box_of, exact, put
@@ -75,7 +75,7 @@ class ParallelEnvs(Envs):
     ) -> None:
         self._envs, float64 = envs, settings.recording.float64
         resets = [
-            first_reset(env, seed=seed, **settings.options())
+            checked_reset(env.reset(seed=seed, **settings.options()))
             for env, seed in zip(envs, seeds, strict=True)
         ]
         self._groups = [

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from headrace.actors.envs.base import Tracks
-from headrace.actors.envs.checks import first_reset
+from headrace.actors.envs.checks import checked_reset
 from headrace.actors.envs.layers import layers
 from headrace.actors.envs.vector import VectorEnvs
 from headrace.storage.errors import OptionError
@@ -28,7 +28,7 @@ class EnvPoolEnvs(VectorEnvs):
                 "with one are supported. Pass the game as a PettingZoo env, such as "
                 "lambda: pettingzoo.make('aec', 'classic/go')."
             )
-        seen, self._info = first_reset(env)
+        seen, self._info = checked_reset(env.reset())
         self._env = env
         self.observation.put(self.inputs, slice(None), seen)
 

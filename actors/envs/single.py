@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from headrace.actors.envs.base import Envs, EnvSettings, Tracks
-from headrace.actors.envs.checks import checked_flag, checked_reset, checked_step, first_reset
+from headrace.actors.envs.checks import checked_flag, checked_reset, checked_step
 from headrace.actors.envs.info import InfoColumns, numbers, reported_score
 from headrace.actors.envs.layers import statistics_wrapper
 from headrace.actors.envs.random_actions import RandomActions
@@ -48,7 +48,7 @@ class SingleEnvs(Envs):
 
     def _start(self, seeds: Sequence[int]) -> None:
         for track, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
-            self._observe(track, *first_reset(env, seed=seed, **self.settings.options()))
+            self._observe(track, *checked_reset(env.reset(seed=seed, **self.settings.options())))
 
     def step(self, tracks: Tracks, actions: Arrays) -> None:
         assert isinstance(tracks, slice)

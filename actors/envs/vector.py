@@ -16,9 +16,10 @@ from gymnasium.vector.utils import batch_space
 
 from headrace.actors.envs import tensors
 from headrace.actors.envs.base import Envs, EnvSettings, EpisodeNote, Tracks
-from headrace.actors.envs.checks import checked_flags, checked_reset, checked_step, first_reset
+from headrace.actors.envs.checks import checked_flags, checked_reset, checked_step
 from headrace.actors.envs.info import (
     InfoColumns,
+    batched,
     numbers_of_batch,
     of_env,
     reported_score,
@@ -82,10 +83,10 @@ class VectorEnvs(Envs):
         self._start(env, seeds[0])
 
     def _start(self, env: Any, seed: int) -> None:
-        seen, info = first_reset(env, seed=seed, **self.settings.options())
+        seen, info = checked_reset(env.reset(seed=seed, **self.settings.options()))
         self._env, self._info = (
             tensors.bridged(env, self.observation, seen),
-            tensors.arrays_in(info),
+            batched(tensors.arrays_in(info)),
         )
         self.observation.put(self.inputs, slice(None), seen)
 
@@ -96,7 +97,8 @@ class VectorEnvs(Envs):
         """Take the result of a step of these envs."""
         seen, rewards, terminated, truncated, info = checked_step(result)
         rows, at, numbers = self.rows, self.at(tracks), self._all[tracks]
-        count, self._info, self._reset_info = len(numbers), info, None
+        info = self._info = batched(info)
+        count, self._reset_info = len(numbers), None
         self._record_reward(at, rewards, (count,))
         rows[TERMINATED][*at, 0] = terminated = checked_flags(terminated, count, TERMINATED)
         rows[TRUNCATED][*at, 0] = truncated = checked_flags(truncated, count, TRUNCATED)
@@ -125,7 +127,7 @@ class VectorEnvs(Envs):
 
     def _record_ends(self, numbers: Array, places: Array, seen: Any, info: Any) -> Any:
         """Keep the last observation and info of the envs at `places`. Returns that info."""
-        final = _listed(info, "final_obs", "final_observation")  # ManiSkill has the older name.
+        final = info.get("final_obs", info.get("final_observation"))  # ManiSkill has the latter.
         self._check_mode(final)
         tracks = numbers[places]
         at = self.at(tracks)
@@ -168,8 +170,8 @@ class VectorEnvs(Envs):
         self, tracks: Array, places: Array, final: Any, seen: Any, count: int
     ) -> None:
         nesting = tuple if isinstance(self.observation.space, gym.spaces.Tuple) else Mapping
-        batched = final.dtype != object if isinstance(final, np.ndarray) else False
-        if batched or (isinstance(final, nesting) and not self.observation.plain):
+        is_array = isinstance(final, np.ndarray) and final.dtype != object
+        if is_array or (isinstance(final, nesting) and not self.observation.plain):
             fresh = self.observation.split(seen, "the env")
             for key, array in self._leaves(final, count).items():
                 if np.shares_memory(array, on_host(fresh[key])):
@@ -184,20 +186,14 @@ class VectorEnvs(Envs):
 
     def _last_info(self, info: Any) -> Any:
         """With same-step autoreset, the info proper is that of the reset."""
-        last = _listed(info, "final_info")
+        last = info.get("final_info")
         if last is None and self.settings.recording.final_fallback:
             return info
-        if not isinstance(info, Mapping):
-            key = statistics_key(self._statistics)
-            outer = [{key: one[key]} if key in (one or ()) else {} for one in info or ()]
-            return [((last and last[n]) or {}) | own for n, own in enumerate(outer)]
-        if last is not None and not isinstance(last, Mapping):
-            return last
         key = statistics_key(self._statistics)  # A vector wrapper reports beside the final info.
         outer = {name: info[name] for name in (key, f"_{key}") if name in info}
         if last is None and any(path[0] != key for path in self._stored_info.keys.values()):
             raise _lacks("final_info", info, "as Gymnasium's do", "info")
-        return {**(last or {}), **outer}
+        return {**batched(list(last) if isinstance(last, np.ndarray) else last), **outer}
 
     def _note_ends(self, tracks: Array, infos: list[dict[str, Any]]) -> None:
         notes = [EpisodeNote(info) for info in infos]
@@ -226,8 +222,8 @@ class VectorEnvs(Envs):
                     "recording=hr.Recording(noisy_resets=True)."
                 )
             current[ended] = array[ended]
-        self._reset_info = info, ended
-        self._read_info.put_batch((self._all,), info, ended)
+        self._reset_info = batched(info), ended
+        self._read_info.put_batch((self._all,), *self._reset_info)
 
     def _leaves(self, batch: Any, count: int) -> Arrays:
         fields = self.observation.schema
@@ -238,7 +234,7 @@ class VectorEnvs(Envs):
 
     def _masks_in_infos(self, tracks: Array) -> list[Any] | None:
         infos = self._info, self._reset_info and self._reset_info[0]
-        masked = any(isinstance(info, list) or MASK in (info or ()) for info in infos)
+        masked = any(MASK in (info or ()) for info in infos)
         return super()._masks_in_infos(tracks) if masked else None
 
     def _infos(self, tracks: Array) -> list[tuple[InfoColumns, Any, Any]]:
@@ -345,17 +341,8 @@ def _statistics_in_workers(env: Any) -> bool:
     return workers and all(inner.call("has_wrapper_attr", "episode_returns"))
 
 
-def _listed(info: Any, *names: str) -> Any:
-    """What the envs have under one of these names, or None if none has anything."""
-    if isinstance(info, Mapping):
-        return next((info[name] for name in names if name in info), None)
-    listed = [_listed(one or {}, *names) for one in info or ()]  # As from DictInfoToList.
-    return listed if any(one is not None for one in listed) else None
-
-
 def _lacks(name: str, info: Any, example: str, what: str) -> MissingKeyError:
-    present = info if isinstance(info, Mapping) else ()
-    error = missing_key(name, "The info of a vector env with same-step autoreset", present)
+    error = missing_key(name, "The info of a vector env with same-step autoreset", info)
     return MissingKeyError(
         f"{error} Have the env give it, {example}, or use another autoreset mode. To store a "
         f"stand-in as an episode's last {what}, pass "

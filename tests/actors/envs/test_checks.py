@@ -31,11 +31,6 @@ class Bare(Counter):
         return super().reset(seed=seed)[0]
 
 
-class Unseeded(Counter):
-    def reset(self):
-        return super().reset()
-
-
 @pytest.mark.parametrize(
     "env",
     [Four, lambda: gym.vector.SyncVectorEnv([Four])],
@@ -44,17 +39,9 @@ async def test_an_old_step_is_named(env):
     assert "must return 5" in await failure(env)
 
 
-@pytest.mark.parametrize(
-    ("env", "message"),
-    [
-        (Bare, r"must return \(observation, info\)"),
-        (Unseeded, r"Unseeded.reset\(\) takes no seed"),
-        (lambda: gym.Wrapper(Unseeded()), r"Unseeded.reset\(\) takes no seed"),
-    ],
-)
-async def test_an_old_reset_is_named(env, message):
-    with pytest.raises(hr.SchemaError, match=message):
-        await small(env).start()
+async def test_an_old_reset_is_named():
+    with pytest.raises(hr.SchemaError, match=r"must return \(observation, info\)"):
+        await small(Bare).start()
 
 
 @pytest.mark.parametrize(
