@@ -13,14 +13,12 @@ from headrace.actors.runtime import cluster, ray_connection
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.actors.runtime.inline import Inline
-from headrace.actors.runtime.named import Named
 from headrace.actors.runtime.ray_runtime import Ray
-from headrace.actors.runtime.runtime import Actor, Runtime
+from headrace.actors.runtime.runtime import Actor, Named, Runtime
 from headrace.buffer import ReplayBuffer, check_placing
 from headrace.calls import ReplayCalls
 from headrace.control.buffer_service import BufferService
-from headrace.control.evaluating import Evaluate, EvaluatingCalls
-from headrace.control.evaluations import Order, Outcome
+from headrace.control.evaluation import Evaluate, EvaluatingCalls, EvaluationRequest, Scored
 from headrace.control.gateway import Gateway, PipelineInfo
 from headrace.control.lifecycle import Handle, Service
 from headrace.control.weights import as_tensors, checked, publish
@@ -92,10 +90,8 @@ class AttachedPipeline(Handle[_Connection], ReplayCalls, SteeringCalls, Evaluati
     def _evaluating(self) -> tuple[Runtime, Fields, Evaluate]:
         connection = self._service
 
-        async def evaluate(order: Order) -> Outcome:
-            return Outcome(
-                *await connection.ask(lambda at: at.call(Gateway.ask_driver, order), "evaluate")
-            )
+        async def evaluate(request: EvaluationRequest) -> Scored:
+            return await connection.ask(lambda at: at.call(Gateway.ask_driver, request), "evaluate")
 
         return connection.runtime, connection.address.fields, evaluate
 

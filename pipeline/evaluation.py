@@ -6,8 +6,15 @@ from typing import Any
 from headrace.actors.options import Acting, Recording
 from headrace.actors.runtime.inline import Inline
 from headrace.actors.runtime.runtime import Runtime
-from headrace.control.evaluating import VideoPath, evaluated
-from headrace.control.evaluations import Evaluations, Exploration, Order, Outcome
+from headrace.control import evaluation
+from headrace.control.evaluation import (
+    EvaluationRequest,
+    Evaluations,
+    Exploration,
+    Scored,
+    Trained,
+    VideoPath,
+)
 from headrace.pipeline import Pipeline
 from headrace.stats import Evaluation
 from headrace.storage import checks
@@ -24,7 +31,7 @@ async def evaluate(
     weights: Any = None,
     seed: int | None = None,
     exploration: Exploration = "deterministic",
-    max_steps: int = 10_000,
+    max_steps: int | None = None,
     video: VideoPath = None,
     policy_factory: Callable[..., Any] | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
@@ -40,7 +47,8 @@ async def evaluate(
     `num_envs` episodes are played at a time. The arguments from `policy_factory` on are otherwise
     those of `Pipeline`.
     """
-    plan = Pipeline(
+    request = evaluation.checked_request(episodes, seed, exploration, max_steps, video)
+    config = Pipeline(
         env,
         env_kwargs=env_kwargs,
         reset_options=reset_options,
@@ -55,13 +63,13 @@ async def evaluate(
         runtime=runtime or Inline(),
     )._service.config
 
-    async def carry_out(order: Order) -> Outcome:
-        evaluations = Evaluations(plan, await in_thread(plan.collector_configs))
-        async with plan.runtime:
+    async def carry_out(request: EvaluationRequest) -> Scored:
+        evaluations = Evaluations(config, await in_thread(config.collector_configs))
+        async with config.runtime:
             try:
-                given = {} if weights is None else weights
-                return await background().run(evaluations.run(order, given))
+                trained = Trained({} if weights is None else weights)
+                return await background().run(evaluations.run(request, trained))
             finally:
                 await shielded(evaluations.close(), grace=None)
 
-    return await evaluated(carry_out, episodes, {}, None, seed, exploration, max_steps, video)
+    return await evaluation.with_video(carry_out, request, video)

@@ -20,7 +20,7 @@ from headrace.calls import ReplayCalls
 from headrace.control import config
 from headrace.control.buffer_service import BufferService
 from headrace.control.config import PipelineConfig
-from headrace.control.evaluating import Evaluate, EvaluatingCalls
+from headrace.control.evaluation import Evaluate, EvaluatingCalls
 from headrace.control.lifecycle import Handle
 from headrace.control.run import EpisodeCursor, Run
 from headrace.control.weights import as_tensors, publish

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from headrace import attached, buffer, checkpoint, evaluation, mixing, pipeline
 from headrace.calls import ReplayCalls
-from headrace.control.evaluating import EvaluatingCalls
+from headrace.control.evaluation import EvaluatingCalls
 from headrace.control.lifecycle import FixedOptions, Handle
 from headrace.pipeline import SteeringCalls
 from headrace.prefetch import Iteration

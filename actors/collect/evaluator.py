@@ -1,8 +1,8 @@
-"""The evaluator actor: it plays whole episodes with a collector's parts, and stores nothing.
+"""The evaluator actor: it plays whole episodes on a rollout worker, and stores nothing.
 
 Its caller calls `setup`, `load`, `play` until that returns a result, and `close`, and may then
-begin again. Episodes are played in *waves*: every env is reset with a seed of its own, and only its
-first episode counts. Each match has new envs and a new policy, so none affects the next.
+begin another job. Only the first episode of each env counts, or short episodes would count more.
+For further episodes the envs are built anew, so that nothing is left of those that played on.
 """
 
 import asyncio
@@ -10,46 +10,61 @@ import contextlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import gymnasium as gym
+import numpy as np
 import torch
 
 from headrace.actors.collect.collector import CollectorConfig
+from headrace.actors.collect.episodes import EpisodeTracker
+from headrace.actors.collect.rollout import Finished
 from headrace.actors.collect.rollout_worker import RolloutWorker
-from headrace.actors.collect.scores import Score, Scoreboard
-from headrace.actors.collect.video import Video, cannot_render
+from headrace.actors.collect.video import Video
 from headrace.actors.envs import steering
 from headrace.actors.envs.env_set import EnvSet
-from headrace.actors.envs.layers import is_a
+from headrace.actors.envs.layers import attribute, every_layer, is_a, own
 from headrace.actors.options import Context
 from headrace.actors.policy.spec import Signature
 from headrace.actors.policy.torch_policy import TorchPolicy
-from headrace.actors.policy.weights import Fields, WeightStore
+from headrace.actors.policy.weights import Fields
 from headrace.actors.randomness import seeded
+from headrace.storage.errors import OptionError
 from headrace.storage.schema import Array
 
 SEEDS = 2**31  # Some simulators take no larger one.
+ENDLESS = 250_000  # Steps after which an episode with no time limit is taken to have no end.
 _A_CALL = 0.1  # Seconds after which `play` returns, to show that nothing hangs.
+_STATISTICS = ("obs_rms", "return_rms")  # Of Gymnasium's NormalizeObservation and NormalizeReward.
 
 
 @dataclass(frozen=True)
-class Match:
-    """Episodes on the envs of one job. The nth env to be reset gets the seed `context.seed + n`.
+class EvaluationJob:
+    """Episodes on one collector's kind of env. The nth env gets the seed `context.seed + n`.
 
     Attributes:
         attributes: What `set_attr` has set.
         video: The suffix of a video to make.
     """
 
-    job: CollectorConfig
+    config: CollectorConfig
     context: Context
     attributes: Sequence[steering.Request]
     episodes: int
-    max_steps: int
+    max_steps: int | None
     video: str | None
 
 
-class Result(NamedTuple):
+class Score(NamedTuple):
+    """One episode. Its `info` is empty if `max_steps` cut it."""
+
+    episode_return: float
+    length: int
+    info: dict[str, Any]
+    player: int | None
+
+
+class JobResult(NamedTuple):
     scores: list[Score]
     video: bytes | None
     warnings: dict[Hashable, str]
@@ -60,93 +75,168 @@ class Evaluator:
         self._turn = asyncio.Lock()
         self._undo = contextlib.ExitStack()
 
-    async def setup(self, match: Match) -> Fields:
-        """Build the envs and the policy. Returns the policy's weights."""
-        job, self._match = match.job, match
+    async def setup(self, job: EvaluationJob) -> tuple[Fields, list[str]]:
+        """Build the envs and the policy.
+
+        Returns the policy's weights, and the names of the running statistics that the envs keep.
+        """
+        config, self._job = job.config, job
         self._scores: list[Score] = []
-        self._resets = 0
-        self._opened = EnvSet(job.recording, job.reset_options(), job.shares_process, job.warnings)
-        self._undo.callback(self._opened.close)
-        self._scope = seeded(match.context.seed, shares_process=job.shares_process)
-        with self._scope():
-            self._build_envs()
-        self._video = None
-        if match.video:
-            self._video = Video(self._opened.envs[0], match.video)
-            self._undo.callback(self._video.close)
+        self._statistics: dict[str, list[Any]] = {}
+        self._next_seed = job.context.seed
+        self._video = self._undo.enter_context(Video(job.video)) if job.video else None
+        seeded(job.context.seed, shares_process=config.shares_process)
+        self._build_envs()
+        self._undo.callback(lambda: self._env_set.close())
         await self._reset_envs()
-        self._signature = Signature(self._envs.observation.schema, self._envs.action.unrounded)
-        self._policy = None
-        if job.policy:
-            self._policy = TorchPolicy(job.policy, match.context, self._envs.interface())
+        envs, self._policy = self._envs, None
+        self._signature = Signature(envs.observation.schema, envs.action.unrounded)
+        if config.policy:
+            self._policy = TorchPolicy(config.policy, job.context, envs.interface())
             self._signature = self._policy.signature
-        return self._signature.weights
+        layers = list(every_layer(self._env_set.envs[0]))
+        kept = [name for name in _STATISTICS if any(own(layer, name) for layer in layers)]
+        return self._signature.weights, kept
+
+    async def load(
+        self, weights: dict[str, Array], statistics: dict[str, list[steering.Answer]]
+    ) -> None:
+        """Take the weights, and each running statistic of the envs that were trained on."""
+        if self._policy:
+            self._policy.load(weights)
+            self._policy.version = 0
+        for name, answers in statistics.items():
+            self._statistics[name] = [value for answer in answers for value in answer()]
+        if statistics:
+            await self._reset_envs()
+        self._begin_playing()
 
     def _build_envs(self) -> None:
-        match, job, envs = self._match, self._match.job, self._opened.envs
-        seeds = self._seeds(1 if match.video else min(job.envs, match.episodes))
-        source = (lambda: job.env().rendering()) if match.video else job.env
-        try:
-            self._opened.build(source, match.context, seeds, match.attributes)
-        except TypeError as error:
-            if match.video and "render_mode" in str(error):
-                raise cannot_render("this one takes no render_mode") from error
-            raise
-        self._torchrl = is_a(envs[0], "torchrl.envs", "EnvBase")
-        if not self._torchrl:  # The scope costs time, and other envs have generators of their own.
-            self._scope = contextlib.nullcontext
-
-    def _seeds(self, count: int) -> list[int]:
-        return [(self._match.context.seed + self._resets + n) % SEEDS for n in range(count)]
+        job, config = self._job, self._job.config
+        count = 1 if job.video else min(config.envs, job.episodes - len(self._scores))
+        self._seeds = [(self._next_seed + n) % SEEDS for n in range(count)]
+        source = (lambda: config.env().rendering()) if job.video else config.env
+        options = config.recording, config.reset_options(), config.shares_process, config.warnings
+        self._env_set = env_set = EnvSet(*options)
+        with contextlib.ExitStack() as undo:
+            undo.callback(env_set.close)
+            env_set.build(source, job.context, self._seeds, job.attributes)
+            undo.pop_all()
+        if self._video:
+            self._video.film(env_set.envs[0])
 
     async def _reset_envs(self) -> None:
-        job, left = self._match.job, self._match.episodes - len(self._scores)
-        seeds = self._seeds(min(left, len(self._opened.envs)))
+        config = self._job.config
+        for place, env in enumerate(self._env_set.envs if self._statistics else ()):
+            values: dict[str, Any] = {"update_running_mean": False}
+            for name, trained in self._statistics.items():
+                share = len(trained) // self._job.context.count
+                values[name] = trained[(self._job.context.index * share + place) % len(trained)]
+            for name, value in values.items():
+                request = steering.Request(name, [value].copy, sets=True)
+                steering.assign(env, request, config.warnings)
         # Seeding a TorchRL env seeds PyTorch, which would make a learner here repeat its draws.
+        seeds_torch = is_a(self._env_set.envs[0], "torchrl.envs", "EnvBase")
         gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        kept = torch.random.fork_rng(gpus, enabled=self._torchrl and job.shares_process)
-        with self._scope(), kept:
-            self._envs = await self._opened.reset(seeds, SEEDS - 1 - seeds[0])
-        self._resets += self._envs.count
+        with torch.random.fork_rng(gpus, enabled=seeds_torch and config.shares_process):
+            self._envs = await self._env_set.reset(self._seeds, SEEDS - 1 - self._seeds[0])
 
-    async def load(self, weights: dict[str, Array]) -> None:
-        self._store = WeightStore(self._signature.weights)
-        self._store.publish(weights, 0, wait=True)
-        if self._policy:
-            self._policy.store = self._store
-        self._begin_wave()
+    def _begin_playing(self) -> None:
+        job, envs = self._job, self._envs
+        first_env = job.context.index * job.config.envs
+        self._next_seed += envs.count
+        self._worker = RolloutWorker(envs, self._signature, self._policy, first_env=first_env)
+        count = min(envs.count, job.episodes - len(self._scores))
+        self._board = _Scoreboard(count, envs.players, job.max_steps, first_env)
+        self._steps_left = (ENDLESS + _time_limit(self._env_set.envs[0])) * max(envs.players, 1)
 
-    def _begin_wave(self) -> None:
-        match = self._match
-        first_env = match.context.index * match.job.envs
-        self._worker = RolloutWorker(self._envs, self._signature, self._policy, first_env=first_env)
-        left = match.episodes - len(self._scores)
-        self._board = Scoreboard(self._envs, left, match.max_steps, first_env)
-
-    async def play(self) -> Result | None:
+    async def play(self) -> JobResult | None:
         """Play on for a moment. Returns None if there is more to play."""
-        match, until = self._match, monotonic() + _A_CALL
+        job, until = self._job, monotonic() + _A_CALL
         async with self._turn:
             while monotonic() < until:
-                if self._board.playing():
+                if not self._board.over.all():
                     await self._step()
                     continue
                 self._scores += self._board.scores()
-                if len(self._scores) >= match.episodes:
+                if len(self._scores) >= job.episodes:
                     video = self._video.encoded() if self._video else None
-                    return Result(self._scores[: match.episodes], video, match.job.warnings.take())
+                    scores = self._scores[: job.episodes]
+                    return JobResult(scores, video, job.config.warnings.take())
+                self._env_set.close()
+                self._build_envs()
                 await self._reset_envs()
-                self._begin_wave()
+                self._begin_playing()
         return None
 
     async def _step(self) -> None:
-        if self._video and self._board.playing(1):
-            with self._opened.scope:
+        if self._video and not self._board.over[0].all():
+            with self._env_set.scope:
                 self._video.add_frame(self._envs.count)
-        with self._scope():
-            self._board.add(await self._worker.play(1), self._worker.episodes)
+        self._board.add(await self._worker.play(1), self._worker.episodes)
+        self._steps_left -= 1
+        if self._steps_left < 0 and self._job.max_steps is None:
+            raise OptionError(
+                f"An episode has not ended after {ENDLESS:,} steps. Give the env a time limit, or "
+                "pass max_steps= to score the first so many steps of each episode."
+            )
 
-    async def close(self, *, last: bool) -> None:
-        """End the match. After the `last`, the actor is of no more use."""
+    async def close(self) -> None:
         async with self._turn:
             self._undo.close()
+
+
+def _time_limit(env: Any) -> int:
+    """The steps of an episode that the env declares to be its longest, or 0."""
+    limits = [getattr(attribute(env, "spec"), "max_episode_steps", None) or 0]
+    wrappers = (layer for layer in every_layer(env) if isinstance(layer, gym.wrappers.TimeLimit))
+    return max(*limits, *(wrapper._max_episode_steps for wrapper in wrappers), 0)
+
+
+class _Scoreboard:
+    """Follows the first episode of the first `count` envs, whose numbers begin at `first_env`.
+
+    Attributes:
+        over: For each env and player, whether that episode has ended.
+    """
+
+    def __init__(self, count: int, players: int, max_steps: int | None, first_env: int) -> None:
+        self.over = np.zeros((count, max(players, 1)), bool)
+        self._players, self._max_steps, self._first_env = players, max_steps, first_env
+        self._scores: dict[tuple[int, int], Score] = {}
+        self._ended: set[tuple[int, int]] = set()  # Those that weren't cut.
+        self._steps = 0
+
+    def add(self, finished: Finished, under_way: EpisodeTracker) -> None:
+        """Count the episodes that a step has ended, and cut those that have reached `max_steps`."""
+        self._steps += 1
+        for n, env in enumerate((finished.envs - self._first_env).tolist()):
+            player = max(int(finished.players[n]), 0)
+            if env >= len(self.over):
+                continue
+            if not self.over[env, player]:
+                info = finished.infos[n] if finished.infos else {}
+                self._end(env, player, finished.returns[n], finished.lengths[n], info)
+                self._ended.add((env, player))
+            elif (env, player) in self._ended:
+                self.over[env] = True  # A second game is over, so the others weren't in the first.
+        if self._max_steps is not None and self._steps >= self._max_steps:
+            self._cut(under_way, self._max_steps)
+
+    def _cut(self, under_way: EpisodeTracker, max_steps: int) -> None:
+        count, players = self.over.shape
+        returns = under_way.returns.reshape(-1, players)[:count]
+        lengths = under_way.lengths.reshape(-1, players)[:count]
+        no_turn_comes = self._steps >= 2 * (max_steps + 1) * players
+        for env, player in np.argwhere(((lengths >= max_steps) | no_turn_comes) & ~self.over):
+            self.over[env, player] = True
+            if lengths[env, player]:
+                self._end(env, player, returns[env, player], lengths[env, player], {})
+
+    def _end(self, env: int, player: int, total: float, length: int, info: dict[str, Any]) -> None:
+        whose = int(player) if self._players else None
+        self._scores[env, player] = Score(float(total), int(length), info, whose)
+        self.over[env, player] = True
+
+    def scores(self) -> list[Score]:
+        return [self._scores[place] for place in sorted(self._scores)]

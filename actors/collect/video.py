@@ -2,16 +2,18 @@
 
 import contextlib
 import inspect
+import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from headrace.actors.envs import steering
 from headrace.actors.envs.layers import attribute, every_layer
 from headrace.actors.envs.spaces import on_host
-from headrace.storage.errors import MissingExtraError, OptionError
+from headrace.storage.errors import OptionError
+from headrace.storage.extras import require
 
 # Each suffix's codec and pixel format.
 FORMATS = {
@@ -24,16 +26,10 @@ _RENDER = steering.Request("render", lambda: ((), {}), sets=False)
 
 
 def import_ffmpeg() -> Any:
-    try:
-        import imageio_ffmpeg
-    except ImportError as error:
-        raise MissingExtraError(
-            "video= needs imageio-ffmpeg: pip install 'headrace[video]'"
-        ) from error
-    return imageio_ffmpeg
+    return require("imageio_ffmpeg", "video", "video=")
 
 
-def cannot_render(cause: object) -> OptionError:
+def _cannot_render(cause: object) -> OptionError:
     return OptionError(
         f"video= needs an env whose render() returns an RGB image, but {cause}. Pass as env= a "
         f"factory that builds it with render_mode={_MODE!r}."
@@ -41,37 +37,42 @@ def cannot_render(cause: object) -> OptionError:
 
 
 class Video:
-    """Frames of `env`, or of the first env in it, are encoded as they come."""
+    """Frames are encoded as they come. Use it in a `with` block, which deletes its files."""
 
-    def __init__(self, env: Any, suffix: str) -> None:
+    def __init__(self, suffix: str) -> None:
+        self._suffix, self._undo = suffix, contextlib.ExitStack()
+        self._shape: tuple[int, ...] | None = None
+
+    def film(self, env: Any) -> None:
+        """Take the next frames from `env`, or from the first env in it."""
+        self._env = env
         for layer in every_layer(env):
             passed_on = isinstance(inspect.getattr_static(layer, "render_mode", None), property)
             modes = (getattr(layer, "metadata", None) or {}).get("render_modes", ())
             if _MODE in modes and not passed_on:
                 layer.render_mode = _MODE
-        self._env, self._suffix = env, suffix
-        self._undo = contextlib.ExitStack()
-        self._shape: tuple[int, ...] | None = None
 
     def add_frame(self, envs: int) -> None:
         """`envs` is how many the env holds."""
         try:
             frame = steering.answer(_RENDER, [self._env], envs, shares_process=True)()[0]
         except (AttributeError, NotImplementedError) as error:
-            raise cannot_render(f"it raised {error!r}") from error
+            raise _cannot_render(f"it raised {error!r}") from error
         except Exception as error:
-            if "OpenGL" in str(error):
-                error.add_note("With no display, set MUJOCO_GL=egl or osmesa, and install that.")
+            if "mujoco" in sys.modules:
+                error.add_note(
+                    "With no display, MuJoCo needs MUJOCO_GL=egl or osmesa, and that library."
+                )
             raise
         frame = np.asarray(on_host(frame))
         frame = frame[0] if frame.ndim == 4 else frame
         if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
             given = f"{frame.dtype} {list(frame.shape)}" if frame.ndim else f"{frame.item()!r:.40}"
-            raise cannot_render(f"it returned {given}")
+            raise _cannot_render(f"it returned {given}")
         if self._shape is None:
             self._open(frame.shape)
         if frame.shape != self._shape:
-            raise cannot_render(f"its size changed from {self._shape} to {frame.shape}")
+            raise _cannot_render(f"its size changed from {self._shape} to {frame.shape}")
         self._writer.send(np.ascontiguousarray(frame[..., :3]))
 
     def _open(self, shape: tuple[int, ...]) -> None:
@@ -95,5 +96,8 @@ class Video:
         self._writer.close()
         return self._file.read_bytes()
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
         self._undo.close()

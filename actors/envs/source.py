@@ -74,6 +74,11 @@ class EnvSource:
             raise OptionError(f"The env factory returned {env!r:.80}, but an env is {TAKEN}.")
         return env
 
+    @property
+    def wants_context(self) -> bool:
+        """Whether it is a factory that may build another env for each collector."""
+        return not self._is_env and callable(self._env) and takes(self._env, "context")
+
     def rendering(self) -> "EnvSource":
         """The same with `render_mode="rgb_array"`, if it is an id or a factory that takes that."""
         if self._is_env or (callable(self._env) and not takes(self._env, "render_mode")):

@@ -21,8 +21,7 @@ from headrace.actors.replay.state import (
     Stamped,
 )
 from headrace.actors.runtime.failure import ActorLostError, Failure
-from headrace.actors.runtime.named import Named
-from headrace.actors.runtime.runtime import Actor, Runtime
+from headrace.actors.runtime.runtime import Actor, Named, Runtime
 from headrace.actors.transport.direct import Port
 from headrace.storage.ring.ring import Status
 from headrace.storage.schema import Array, Schema

@@ -56,6 +56,19 @@ class Host:
             return None, Failure.of(error)
 
 
+class Named:
+    """An actor that other programs find by its name.
+
+    Attributes:
+        description: Tells them what they have found. It is None until that is ready for them.
+    """
+
+    description: object = None
+
+    async def describe(self) -> object:
+        return self.description
+
+
 class Actor(ABC, Generic[A]):
     """A handle to a running actor of the class `A`. It can be pickled, and used from any loop."""
 

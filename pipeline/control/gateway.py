@@ -11,8 +11,7 @@ from headrace.actors.policy.weights import Address, WeightStore
 from headrace.actors.replay.coordinator import Coordinator
 from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import Failure
-from headrace.actors.runtime.named import Named
-from headrace.actors.runtime.runtime import Actor, Runtime, repeatable
+from headrace.actors.runtime.runtime import Actor, Named, Runtime, repeatable
 from headrace.control.buffer_service import About
 from headrace.control.supervisor import Worker, WorkerState
 from headrace.stats import PipelineStats

@@ -32,7 +32,7 @@ from headrace.control import weights
 from headrace.control.agents import Agents
 from headrace.control.buffer_service import BufferService, stats_of
 from headrace.control.config import PipelineConfig
-from headrace.control.evaluations import Evaluations, Order, Outcome
+from headrace.control.evaluation import EvaluationRequest, Evaluations, Scored, Trained
 from headrace.control.gateway import GatewayWorker, PipelineInfo
 from headrace.control.lifecycle import Service, import_tensordict
 from headrace.control.progress import Progress, Saved
@@ -291,16 +291,20 @@ class Run(Service):
         finally:
             await stop(task)
 
-    async def _serve(self, request: Request | Order | int) -> object:
+    async def _serve(self, request: Request | EvaluationRequest | int) -> object:
         """What an attached program asks for."""
-        if isinstance(request, Order):
+        if isinstance(request, EvaluationRequest):
             return await self.evaluate(request)
         return await (self.scale(request) if isinstance(request, int) else self.steer(request))
 
-    async def evaluate(self, order: Order) -> Outcome:
+    async def evaluate(self, request: EvaluationRequest) -> Scored:
+        """Evaluate the weights as they are now, but for those in the request."""
         self.guard()
+        version, arrays = await in_thread(self.store.copy)
+        tensors = await in_thread(weights.as_tensors, arrays | request.weights, self.store.fields)
         attributes = list(self._context.attributes.values())
-        return await self._evaluations.of_newest(order, self.store, attributes)
+        trained = Trained(tensors, version, len(self.workers.admitted), attributes, self.steer)
+        return await self._evaluations.run(request, trained)
 
     async def steer(self, request: Request) -> list[Answer]:
         return await self.workers.steer(request, self.guard)

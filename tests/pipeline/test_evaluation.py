@@ -13,9 +13,12 @@ import mo_gymnasium
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from tensordict.nn import TensorDictModule, interaction_type
 
 import headrace as hr
+from headrace.actors.collect import evaluator
 from tests.collecting import small
 from tests.envs import Counter
 from tests.kinds import KINDS, Simulator, Torch, Turns
@@ -183,11 +186,101 @@ async def test_exploration_and_train_mode_are_off_unless_asked_for():
         assert (await pipe.evaluate(1, seed=0, exploration="random")).returns == (3,)
 
 
-async def test_an_endless_episode_is_cut_with_one_warning(caplog):
+async def test_only_max_steps_cuts_an_episode_and_an_endless_one_is_refused(monkeypatch):
+    monkeypatch.setattr(evaluator, "ENDLESS", 20)
+    limited = gym.wrappers.TimeLimit(Paid(10**9), 70)
     async with paying() as pipe:
-        for _ in range(2):
-            assert (await pipe.evaluate(1, env=Paid(10**9), max_steps=50)).lengths == (50,)
-    assert caplog.text.count("max_steps=50") == 1
+        assert (await pipe.evaluate(1, env=limited)).lengths == (70,)
+        assert (await pipe.evaluate(1, env=Paid(10**9), max_steps=50)).lengths == (50,)
+        with pytest.raises(hr.OptionError, match="pass max_steps="):
+            await pipe.evaluate(1, env=Paid(10**9))
+
+
+async def test_every_collectors_env_and_policy_is_played_also_after_scaling():
+    def policy(context):
+        return lambda seen: torch.full([len(seen)], float(context.index))
+
+    async with small(lambda context: Paid(context.index + 1), policy_factory=policy) as pipe:
+        await pipe.scale(3)
+        found = await pipe.evaluate(6)
+    assert (found.lengths, found.returns) == ((1, 1, 2, 2, 3, 3), (0, 0, 2, 2, 6, 6))
+
+
+async def test_observations_are_normalized_as_in_the_envs_that_were_trained_on():
+    def env():
+        return gym.wrappers.NormalizeObservation(Paid(4))
+
+    options = {"num_collectors": 1, "envs_per_collector": 1, "max_policy_lag": 0}
+    async with small(env, policy=lambda seen: seen[:, 2], **options) as pipe:
+        await anext(pipe.rollouts())
+        [trained] = await pipe.call("obs_rms")
+        found = await pipe.evaluate(2)
+    expected = ((np.arange(4) - trained.mean[2]) / np.sqrt(trained.var[2])).sum()
+    assert found.returns == pytest.approx([expected] * 2, abs=1e-4)
+
+
+class Ledger(gym.Env):
+    """Pays at random, loses lives that end no game, and tells its own sums in its last info."""
+
+    observation_space, action_space = gym.spaces.Box(0, 99, (1,)), gym.spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.name, self.total, self.steps = seed, 0.0, 0
+        return np.zeros(1, "f"), {}
+
+    def step(self, action):
+        reward, ending = float(self.np_random.integers(-5, 9) * action), self.np_random.random()
+        self.total, self.steps = self.total + reward, self.steps + 1
+        info = {"total": self.total, "steps": self.steps, "seed": self.name or 0}
+        return np.full(1, self.steps % 99, "f"), reward, ending < 0.1, ending > 0.95, info
+
+
+class Lives(gym.Wrapper):
+    """Ends an episode at every third step, and resets the game only once it is over."""
+
+    over = True
+
+    def reset(self, **options):
+        return self.env.reset(**options) if self.over else (self.seen, {})
+
+    def step(self, action):
+        self.seen, reward, terminated, truncated, info = self.env.step(action)
+        self.over = terminated or truncated
+        return self.seen, np.sign(reward), terminated or info["steps"] % 3 == 0, truncated, info
+
+
+def lives():
+    return Lives(gym.wrappers.RecordEpisodeStatistics(Ledger()))
+
+
+def vector(mode):
+    return lambda: gym.vector.VectorWrapper(
+        gym.vector.SyncVectorEnv([Ledger] * 3, autoreset_mode=mode)
+    )
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from([Ledger, lives, *map(vector, gym.vector.AutoresetMode)]),
+    st.integers(1, 9),
+    st.integers(1, 5),
+    st.integers(1, 99),
+)
+def test_scores_are_the_envs_own_sums_of_one_episode_for_each_seed(env, episodes, num_envs, seed):
+    def policy(seen):
+        return seen[:, 0].long() % 3
+
+    found = hr.sync.evaluate(env, policy, episodes, num_envs=num_envs, seed=seed)
+    expected = []
+    for own_seed in range(seed, seed + episodes):
+        game, over = Ledger(), False
+        game.reset(seed=own_seed)
+        while not over:
+            over = any(game.step(game.steps % 99 % 3)[2:4])
+        expected.append((game.total, game.steps, own_seed))
+    seeds = [info["seed"] for info in found.infos]
+    assert list(zip(found.returns, found.lengths, seeds, strict=True)) == expected
 
 
 async def test_an_env_that_raises_or_hangs_is_named_and_all_goes_on():
@@ -220,7 +313,7 @@ async def test_cancelling_or_closing_ends_it_and_closes_its_env(ending):
 
 
 async def test_wrong_arguments_are_refused_by_name(tmp_path, monkeypatch):
-    wrong = {"episodes": 0, "seed": -1, "exploration": "greedy", "max_steps": None, "env": 3}
+    wrong = {"episodes": 0, "seed": -1, "exploration": "greedy", "max_steps": 0, "env": 3}
     wrong |= {"video": "film.txt", "weights": {"c": 1.0}}
     async with paying() as pipe:
         for name, value in wrong.items():
@@ -229,7 +322,7 @@ async def test_wrong_arguments_are_refused_by_name(tmp_path, monkeypatch):
         with pytest.raises(hr.OptionError, match="render_mode='rgb_array'"):
             await pipe.evaluate(video=tmp_path / "film.mp4")
         monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
-        with pytest.raises(ImportError, match=r"pip install 'headrace\[video\]'"):
+        with pytest.raises(ImportError, match=r"pip install '.\[video\]'"):
             await pipe.evaluate(video=tmp_path / "film.mp4")
     assert not list(tmp_path.iterdir())
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import headrace as hr
-from headrace.control.evaluations import Evaluations, Order
+from headrace.control.evaluation import EvaluationRequest, Evaluations, Trained
 from tests.collecting import small
 from tests.envs import Counter
 
@@ -47,8 +47,8 @@ async def test_on_ray_the_actor_is_kept_and_a_killed_one_is_replaced(ray_runtime
 async def test_a_caller_that_is_cancelled_as_the_pipeline_closes_stays_cancelled():
     plan = hr.Pipeline("CartPole-v1", runtime=hr.Inline())._service.config
     evaluations = Evaluations(plan, plan.collector_configs())
-    order = Order(1, {}, None, 0, "deterministic", 10, None)
-    playing = asyncio.ensure_future(evaluations.run(order, {}))
+    order = EvaluationRequest(1, 0, "deterministic", 10, None)
+    playing = asyncio.ensure_future(evaluations.run(order, Trained({})))
     await asyncio.sleep(0)
     playing.cancel()
     await evaluations.close()
