@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import torch
 
 from headrace.actors.envs.steering import Answer, Request
-from headrace.actors.policy.weights import CLOSED, Fields, WeightStore
+from headrace.actors.policy.state_dict import as_tensors, checked
+from headrace.actors.policy.weights import CLOSED, WeightFields, WeightStore
 from headrace.actors.replay.client import Guard
 from headrace.actors.runtime import cluster, ray_connection
 from headrace.actors.runtime.deadline import Deadline
@@ -21,7 +22,7 @@ from headrace.control.buffer_service import BufferService
 from headrace.control.evaluation import Evaluate, EvaluatingCalls, EvaluationRequest, Scored
 from headrace.control.gateway import Gateway, PipelineInfo
 from headrace.control.lifecycle import Handle, Service
-from headrace.control.weights import as_tensors, checked, publish
+from headrace.control.weights import publish
 from headrace.pipeline import SteeringCalls
 from headrace.stats import PipelineStats
 from headrace.storage.errors import ClosedError, OptionError
@@ -87,7 +88,7 @@ class AttachedPipeline(Handle[_Connection], ReplayCalls, SteeringCalls, Evaluati
     async def _scale(self, count: int) -> None:
         await shielded(self._service.ask(lambda gateway: gateway.call(Gateway.ask_driver, count)))
 
-    def _evaluating(self) -> tuple[Runtime, Fields, Evaluate]:
+    def _evaluating(self) -> tuple[Runtime, WeightFields, Evaluate]:
         connection = self._service
 
         async def evaluate(request: EvaluationRequest) -> Scored:

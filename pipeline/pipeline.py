@@ -11,7 +11,8 @@ import torch
 
 from headrace.actors.envs.steering import Answer, Request
 from headrace.actors.options import Acting, Central, Recording
-from headrace.actors.policy.weights import PAUSED, Fields
+from headrace.actors.policy.state_dict import as_tensors
+from headrace.actors.policy.weights import PAUSED, WeightFields
 from headrace.actors.replay.client import Guard
 from headrace.actors.runtime.ray_runtime import Ray
 from headrace.actors.runtime.runtime import Runtime
@@ -23,7 +24,7 @@ from headrace.control.config import PipelineConfig
 from headrace.control.evaluation import Evaluate, EvaluatingCalls
 from headrace.control.lifecycle import Handle
 from headrace.control.run import EpisodeCursor, Run
-from headrace.control.weights import as_tensors, publish
+from headrace.control.weights import publish
 from headrace.prefetch import Iteration
 from headrace.stats import Episode, PipelineStats
 from headrace.storage import checks
@@ -246,7 +247,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls):
     async def _scale(self, count: int) -> None:
         await shielded(self._live("scale").scale(count))
 
-    def _evaluating(self) -> tuple[Runtime, Fields, Evaluate]:
+    def _evaluating(self) -> tuple[Runtime, WeightFields, Evaluate]:
         run = self._live("evaluate")
         return (
             run.config.runtime,

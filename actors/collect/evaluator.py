@@ -27,7 +27,7 @@ from headrace.actors.envs.layers import attribute, every_layer, is_a, own
 from headrace.actors.options import Context
 from headrace.actors.policy.spec import Signature
 from headrace.actors.policy.torch_policy import TorchPolicy
-from headrace.actors.policy.weights import Fields
+from headrace.actors.policy.weights import WeightFields
 from headrace.actors.randomness import seeded
 from headrace.storage.errors import OptionError
 from headrace.storage.schema import Array
@@ -75,7 +75,7 @@ class Evaluator:
         self._turn = asyncio.Lock()
         self._undo = contextlib.ExitStack()
 
-    async def setup(self, job: EvaluationJob) -> tuple[Fields, list[str]]:
+    async def setup(self, job: EvaluationJob) -> tuple[WeightFields, list[str]]:
         """Build the envs and the policy.
 
         Returns the policy's weights, and the names of the running statistics that the envs keep.

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from headrace.actors.collect.journal import ACTIVITIES, EPISODE, JournalEntry, JournalReader
-from headrace.actors.policy.weights import PAUSED, ROUNDS, Address, Fields, WeightStore
+from headrace.actors.policy.weights import PAUSED, ROUNDS, Address, WeightFields, WeightStore
 from headrace.storage.schema import Array
 from headrace.storage.shm.memory import Handle
 from headrace.storage.threads import in_thread
@@ -61,12 +61,12 @@ class NodeAgent:
         self._watched: dict[int, _Watched] = {}
         self._read_at = monotonic()
 
-    async def open_store(self, fields: Fields) -> Address:
+    async def open_store(self, fields: WeightFields) -> Address:
         self._store = WeightStore(fields)
         return self._store.address
 
     async def publish(self, version: int, weights: dict[str, Array]) -> None:
-        await in_thread(self._store.publish, weights, version, wait=True)
+        await in_thread(self._store.publish, weights, version)
 
     async def switch(self, paused: int, rounds: int) -> None:
         self._store.set(PAUSED, paused)

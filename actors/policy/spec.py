@@ -3,15 +3,9 @@
 from dataclasses import dataclass, field
 
 from headrace.actors.envs.spaces import Interface
+from headrace.actors.policy.weights import WeightFields
 from headrace.storage.errors import SchemaError, key_name
-from headrace.storage.schema import Array, Arrays, Field, Key, Schema
-
-
-@dataclass(frozen=True)
-class TiedWeight(Field):
-    """An entry of a state dict that has several `names`."""
-
-    names: tuple[str, ...]
+from headrace.storage.schema import Array, Arrays, Key, Schema
 
 
 @dataclass
@@ -32,7 +26,7 @@ class Signature:
     outputs: Schema
     state: Arrays = field(default_factory=dict)
     previous: dict[Key, Key] = field(default_factory=dict)
-    weights: dict[str, Field] = field(default_factory=dict)
+    weights: WeightFields = field(default_factory=WeightFields)
     late_weights: dict[str, Array] = field(default_factory=dict)
     spaces: Schema = field(default_factory=dict)
 

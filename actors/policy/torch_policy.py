@@ -1,10 +1,8 @@
 """Running a user's policy on batches of arrays, with the weights that were last published."""
 
-import contextlib
 import functools
 import math
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -14,9 +12,10 @@ from gymnasium import spaces
 
 from headrace.actors import randomness
 from headrace.actors.envs.spaces import ENV_INDEX, Interface, exact
-from headrace.actors.options import Context, PolicyRecipe, call
+from headrace.actors.options import Context, PolicyRecipe, call, wants_context
 from headrace.actors.policy.action_source import ActionSource
-from headrace.actors.policy.spec import Signature, TiedWeight
+from headrace.actors.policy.spec import Signature
+from headrace.actors.policy.state_dict import attributes_of, weights_of
 from headrace.actors.policy.weights import VERSION, WeightStore
 from headrace.storage.columns import cuda
 from headrace.storage.errors import MissingKeyError, OptionError, SchemaError, key_name, missing_key
@@ -40,8 +39,8 @@ from headrace.storage.tensors import field_of, to_array, to_tensor
 _POLICY = "The policy"
 _DERIVED = (DONE, TRAJ_IDS, POLICY_VERSION, ("next", *OBSERVATION))
 
-# What `torch.inference_mode` wraps. The wrapper would cost a small policy all that the mode saves.
-_inference_mode = functools.partial(torch._C._InferenceMode, True)
+# What `torch.no_grad` calls. The scope itself costs a small policy several percent.
+_set_grad_enabled = torch._C._set_grad_enabled
 
 
 def make_policy(recipe: PolicyRecipe, context: Context, interface: Interface) -> "TorchPolicy":
@@ -66,8 +65,6 @@ class TorchPolicy(ActionSource):
     def __init__(self, recipe: PolicyRecipe, context: Context, interface: Interface) -> None:
         self.interface, self.version = interface, -1
         self.store: WeightStore | None = None
-        # Envs share the thread and may need gradients, so each call enters this anew.
-        self._no_grad: Callable[[], contextlib.AbstractContextManager[Any]] = torch.no_grad
         self._acting = recipe.acting
         self._device = cuda.resolve(recipe.acting.device, "Acting.device")
         seeded = functools.partial(
@@ -77,7 +74,7 @@ class TorchPolicy(ActionSource):
         self.scope = seeded(recipe.seed)
         self.module = recipe.copier()
         if recipe.is_factory:
-            with self.scope(), self._no_grad():
+            with self.scope(), torch.no_grad():
                 self.module = call(self.module, context)
         if not callable(self.module):
             raise OptionError(f"policy_factory returned {self.module!r:.80}, which isn't callable.")
@@ -94,12 +91,16 @@ class TorchPolicy(ActionSource):
         early = weights_of(self.module)
         self._probe(interface)
         self.signature.weights = weights_of(self.module)  # Lazy modules have them only now.
+        # What a call changes is the policy's own, and so is what may differ between actors.
+        differs = recipe.is_factory and wants_context(recipe.copier())
+        kept = (
+            {} if differs else dict(early.attributes.items() & attributes_of(self.module).items())
+        )
+        self.signature.weights.attributes = kept
         if not recipe.is_factory and (late := self.signature.weights.keys() - early.keys()):
             made = self.module.state_dict()
             self.signature.late_weights = {name: to_array(made[name]).copy() for name in late}
         self.scope = seeded(context.seed)
-        if not recipe.acting.compile:
-            self._no_grad = _inference_mode
 
     def _probe(self, interface: Interface) -> None:
         """Call the policy on first observations, to learn what it reads and writes."""
@@ -157,7 +158,7 @@ class TorchPolicy(ActionSource):
         signature = self.signature
         absent = [k for k in self._carried if not any(under(s, k) for s in signature.state)]
         try:
-            with self._no_grad():
+            with torch.no_grad():
                 outputs = self._call(self.tensors_of({k: a.copy() for k, a in example.items()}))
         except (TypeError, AttributeError, KeyError) as error:
             if not absent:
@@ -201,14 +202,15 @@ class TorchPolicy(ActionSource):
         if weights:
             loaded, fields = self.module.state_dict(), self.signature.weights
             loaded.update({name: to_tensor(array, fields[name]) for name, array in weights.items()})
-            with self._no_grad():
+            with torch.no_grad():
                 self.module.load_state_dict(loaded)
 
     def act(self, inputs: Arrays) -> Arrays:
         """The outputs for a batch. They may share memory with the inputs or the policy."""
+        enabled = torch.is_grad_enabled()  # Envs share the thread, and may need gradients.
+        _set_grad_enabled(False)
         try:
-            with self._no_grad():
-                return self._act(inputs)
+            return self._act(inputs)
         except _NotFiniteError as error:
             # Infinite inputs may be meant, so only a result that isn't finite is put down to them.
             _check_inputs(inputs, np.isfinite, str(error))
@@ -217,13 +219,12 @@ class TorchPolicy(ActionSource):
         except SchemaError:
             raise
         except Exception as error:
-            if self._no_grad is _inference_mode and isinstance(error, RuntimeError):
-                self._no_grad = torch.no_grad  # The policy may use gradients of its own.
-                return TorchPolicy.act(self, inputs)
             what_happened = f"The policy raised {error!r:.200}"
             _check_inputs(inputs, lambda array: ~np.isnan(array), what_happened)
             self._check_weights(what_happened)
             raise
+        finally:
+            _set_grad_enabled(enabled)
 
     def _check_weights(self, what_happened: str) -> None:
         named = self.module.named_parameters() if isinstance(self.module, torch.nn.Module) else ()
@@ -352,21 +353,6 @@ def _with_hint(error: SchemaError, returned: Any, space: Any) -> SchemaError:
     if isinstance(returned, int | float) or getattr(returned, "ndim", None) == 0:
         return SchemaError(f"{error} A policy gets a batch of observations, one for each env.")
     return error
-
-
-def weights_of(module: Any) -> dict[str, Field]:
-    """The tensors of a state dict. Names of the same numbers, as of a shared layer, are tied."""
-    state: Mapping[str, Any] = module.state_dict() if hasattr(module, "state_dict") else {}
-    fields, names = {}, defaultdict[object, list[str]](list)
-    for name, value in state.items():
-        if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
-            fields[name] = field = field_of((name,), value, 0)
-            names[value.data_ptr() or name, field, value.stride()].append(name)
-    for tied in names.values():
-        if len(tied) > 1:
-            first = fields[tied[0]]
-            fields |= dict.fromkeys(tied, TiedWeight(first.shape, first.dtype, tuple(tied)))
-    return fields
 
 
 def _explore(kind: str) -> None:

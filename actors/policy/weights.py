@@ -10,6 +10,7 @@ it, so a partial update leaves alone what an actor has for the others.
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import numpy as np
 
@@ -23,14 +24,18 @@ UNLIMITED = 1 << 62
 _MUTEX, _NOTIFIER, _BANKS = 64, 128, 192
 _STAMPS = ("", "stamps")
 
-Fields = dict[str, Field]
+
+class WeightFields(dict[str, Field]):
+    """The tensors of a state dict. `attributes` describes what else the module had at first."""
+
+    attributes: Mapping[str, str] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
 class Address:
     """What a process on the weight store's machine needs to open it."""
 
-    fields: Fields
+    fields: WeightFields
     handle: Handle
 
 
@@ -43,7 +48,7 @@ class WeightStore:
     CLOSED: Whether the pipeline has closed.
     """
 
-    def __init__(self, fields: Fields, handle: Handle | None = None) -> None:
+    def __init__(self, fields: WeightFields, handle: Handle | None = None) -> None:
         schema: Schema = {(name,): field for name, field in fields.items()}
         block = Block({**schema, _STAMPS: Field((len(fields),), "int64")}, 1)
         nbytes = aligned(block.nbytes)
@@ -65,12 +70,9 @@ class WeightStore:
         self.words[word] = value
         self.notifier.notify()
 
-    def publish(
-        self, weights: Mapping[str, Array], version: int | None = None, *, wait: bool
-    ) -> int:
-        """Make the next version, or the given one. Without `wait`, may raise BusyError."""
-        self._mutex.acquire(None if wait else 0)
-        try:
+    def publish(self, weights: Mapping[str, Array], version: int | None = None) -> int:
+        """Make the next version, or the given one. It may block while it waits for the lock."""
+        with self._locked():
             self.words[_BEGUN] += 1
             bank = self.words[_BANK] & 1
             new_round = version is None
@@ -85,8 +87,6 @@ class WeightStore:
             self.words[VERSION] = version
             if new_round:
                 self.words[ROUNDS] = min(self.words[ROUNDS] + 1, self.words[ROUNDS_LIMIT])
-        finally:
-            self._mutex.release()
         self.notifier.notify()
         return version
 

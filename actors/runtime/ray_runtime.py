@@ -17,7 +17,6 @@ import cloudpickle
 from headrace.actors.runtime import (
     fork_server,
     gpus,
-    output,
     ray_connection,
     ray_host,
     ray_private,
@@ -61,8 +60,8 @@ class _RayActor(Actor[Any]):
             lambda _: self._handle.where.remote().future(), self._who
         )
 
-    async def printed(self, shown: int) -> output.Texts:
-        texts: output.Texts = await deliver(
+    async def printed(self, shown: int) -> ray_host.Texts:
+        texts: ray_host.Texts = await deliver(
             lambda _: self._handle.printed.remote(shown).future(), self._who
         )
         return texts
@@ -229,7 +228,7 @@ class Ray(Runtime):
                 return await free._place(role, index, node, name, device, on_pending)
             raise
         if captures:  # On a loop of its own, as standard output may block.
-            background("headrace-output").submit(output.show(actor.printed))
+            background("headrace-output").submit(ray_host.show(actor.printed))
         return actor
 
     async def _is_lost(self, node: object) -> bool:

@@ -19,13 +19,13 @@ from headrace.actors.collect.evaluator import SEEDS, EvaluationJob, Evaluator, J
 from headrace.actors.envs.source import EnvSource
 from headrace.actors.envs.steering import Answer, Request
 from headrace.actors.options import Context, wants_context
-from headrace.actors.policy.weights import Fields
+from headrace.actors.policy.state_dict import checked
+from headrace.actors.policy.weights import WeightFields
 from headrace.actors.runtime.deadline import Deadline, answered
 from headrace.actors.runtime.failure import ActorLostError, Failure
 from headrace.actors.runtime.runtime import Actor, Runtime
 from headrace.control.config import PipelineConfig, env_sources
 from headrace.control.lifecycle import inherited
-from headrace.control.weights import checked
 from headrace.stats import Evaluation
 from headrace.storage import checks
 from headrace.storage.errors import (
@@ -75,7 +75,7 @@ class EvaluatingCalls(ABC):
     """What a pipeline and a program that is attached to it can both do to score the policy."""
 
     @abstractmethod
-    def _evaluating(self) -> tuple[Runtime, Fields, Evaluate]:
+    def _evaluating(self) -> tuple[Runtime, WeightFields, Evaluate]:
         """What copies for actors, the policy's weights, and what carries a request out."""
 
     async def evaluate(

@@ -48,7 +48,7 @@ class Gateway(Named):
 
     async def publish(self, weights: dict[str, Array]) -> int:
         assert self._store is not None
-        return await in_thread(self._store.publish, weights, wait=True)
+        return await in_thread(self._store.publish, weights)
 
     @repeatable
     async def weights(self) -> dict[str, Array]:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from headrace.actors.collect.node_agent import Digest
 from headrace.actors.envs.steering import Answer, Request
 from headrace.actors.policy.spec import Signature
-from headrace.actors.policy.torch_policy import weights_of
+from headrace.actors.policy.state_dict import as_tensors, checked, weights_of
 from headrace.actors.policy.weights import (
     CLOSED,
     PAUSED,
@@ -28,7 +28,6 @@ from headrace.actors.replay import checkpoint, state
 from headrace.actors.replay.client import Client
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import Failure
-from headrace.control import weights
 from headrace.control.agents import Agents
 from headrace.control.buffer_service import BufferService, stats_of
 from headrace.control.config import PipelineConfig
@@ -161,12 +160,12 @@ class Run(Service):
         config = self.config
         self.store = WeightStore(signature.weights)
         self.undo.callback(self.store.set, CLOSED, 1)
-        late = weights.as_tensors(signature.late_weights, self.store.fields)
+        late = as_tensors(signature.late_weights, self.store.fields)
         try:
-            arrays = weights.checked({**late, **self.saved.weights}, self.store.fields, saved=True)
+            arrays = checked({**late, **self.saved.weights}, self.store.fields, saved=True)
         except SchemaError as error:
             raise SchemaError(f"The checkpoint's weights don't fit the policy: {error}") from None
-        self.store.publish(arrays, self.saved.version, wait=True)
+        self.store.publish(arrays, self.saved.version)
         self.saved.weights.clear()
         if config.max_policy_lag is not None:
             self.store.set(ROUNDS, config.max_policy_lag + 1)
@@ -301,7 +300,7 @@ class Run(Service):
         """Evaluate the weights as they are now, but for those in the request."""
         self.guard()
         version, arrays = await in_thread(self.store.copy)
-        tensors = await in_thread(weights.as_tensors, arrays | request.weights, self.store.fields)
+        tensors = await in_thread(as_tensors, arrays | request.weights, self.store.fields)
         attributes = list(self._context.attributes.values())
         trained = Trained(tensors, version, len(self.workers.admitted), attributes, self.steer)
         return await self._evaluations.run(request, trained)
@@ -373,7 +372,7 @@ class Run(Service):
                 stats.recent_returns,
                 version,
                 self.learner.writers if self.learner else 0,
-                weights.as_tensors(arrays, self.store.fields),
+                as_tensors(arrays, self.store.fields),
             )
             manifest["pipeline"] = await saved.add_to(archive, extra)
 

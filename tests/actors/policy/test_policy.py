@@ -363,3 +363,31 @@ async def test_a_compiled_policy_follows_updates(inference):
         await pipe.update_policy({"0.weight": torch.zeros(1, 3), "0.bias": torch.ones(1)})
         assert ((await anext(stream))["action"] == 1).all()
     assert graphs
+
+
+class Tuned(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(3, 1)
+        self.inner, self.calls = torch.nn.Module(), 0
+        self.epsilon, self.mode, self.bounds, self.scale = 1, "explore", (0, 1), torch.ones(2)
+        self.inner.register_buffer("noise", torch.zeros(1), persistent=False)
+
+    def forward(self, seen):
+        self.calls += 1
+        return super().forward(seen)
+
+
+@pytest.mark.parametrize("given", ["policy", "policy_factory"])
+async def test_a_changed_value_that_no_state_dict_carries_is_refused_by_name(given):
+    changes = {"epsilon": 0.5, "mode": "greedy", "bounds": (0, 2), "scale": torch.zeros(2)}
+    async with small("Pendulum-v1", **{given: Tuned() if given == "policy" else Tuned}) as pipe:
+        for name, value in (changes | {"inner.noise": torch.ones(1)}).items():
+            learner = Tuned()
+            *path, last = name.split(".")
+            setattr(learner.get_submodule("".join(path)), last, value)
+            with pytest.raises(hr.SchemaError, match=f"attribute '{name}'.*persistent buffer"):
+                await pipe.update_policy(torch.compile(learner, backend="eager"))
+        assert await pipe.update_policy(learner.state_dict()) == 1
+        learner = Tuned().double()
+        learner(torch.zeros(1, 3).double())
+        assert await pipe.update_policy(learner) == 2

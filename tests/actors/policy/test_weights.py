@@ -17,8 +17,8 @@ def read(home, after=-1):
 def test_a_reader_gets_only_the_keys_set_since_its_version():
     home = WeightStore(FIELDS)
     assert read(home) == (0, {})
-    assert home.publish({"weight": np.ones(3)}, wait=True) == 1
-    assert home.publish({"steps": np.array(5)}, wait=True) == 2
+    assert home.publish({"weight": np.ones(3)}) == 1
+    assert home.publish({"steps": np.array(5)}) == 2
     assert read(home) == (2, {"weight": [1, 1, 1], "steps": 5})
     assert read(home, 1) == (2, {"steps": 5})
     assert read(home, 2) == (2, {})
@@ -27,13 +27,13 @@ def test_a_reader_gets_only_the_keys_set_since_its_version():
 @pytest.mark.parametrize(("publishes", "version"), [(1, 1), (2, 3)])
 def test_publishing_in_the_middle_of_a_load_tears_nothing(publishes, version):
     home, loaded = WeightStore(FIELDS), {}
-    home.publish({"weight": np.ones(3), "steps": np.array(1)}, wait=True)
+    home.publish({"weight": np.ones(3), "steps": np.array(1)})
 
     def use(weights):
         interrupted = not loaded
         loaded["weight"] = weights["weight"].tolist()
         for n in range(2, 2 + publishes * interrupted):
-            home.publish({"weight": np.full(3, n), "steps": np.array(n)}, wait=False)
+            home.publish({"weight": np.full(3, n), "steps": np.array(n)})
         loaded["steps"] = int(weights["steps"])
 
     assert home.load(-1, use) == version
@@ -42,11 +42,11 @@ def test_publishing_in_the_middle_of_a_load_tears_nothing(publishes, version):
 
 def test_a_publish_that_stops_halfway_leaves_the_old_version_whole():
     home = WeightStore(FIELDS)
-    home.publish({"weight": np.ones(3), "steps": np.array(1)}, wait=True)
+    home.publish({"weight": np.ones(3), "steps": np.array(1)})
     with pytest.raises(ValueError, match=r"broadcast|sequence"):
-        home.publish({"weight": np.zeros(3), "steps": np.zeros(2)}, wait=True)
+        home.publish({"weight": np.zeros(3), "steps": np.zeros(2)})
     assert read(home) == (1, {"weight": [1, 1, 1], "steps": 1})
-    assert home.publish({}, wait=True) == 2
+    assert home.publish({}) == 2
     assert read(home) == (2, {"weight": [1, 1, 1], "steps": 1})
 
 
@@ -56,6 +56,6 @@ def test_each_update_adds_a_round_up_to_the_limit():
     home.set(ROUNDS_LIMIT, 3)
     rounds = []
     for _ in range(3):
-        home.publish({}, wait=True)
+        home.publish({})
         rounds.append(home.words[ROUNDS])
     assert rounds == [2, 3, 3]
