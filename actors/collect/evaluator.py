@@ -2,7 +2,8 @@
 
 Its caller calls `setup`, `load`, `play` until that returns a result, and `close`, and may then
 begin another job. Only the first episode of each env counts, or short episodes would count more.
-For further episodes the envs are built anew, so that nothing is left of those that played on.
+For further episodes, single envs are built anew, so that nothing is left of those that played on.
+A simulator is only reset, as a process may be able to build just one.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.vector import AsyncVectorEnv
 
 from headrace.actors.collect.collector import CollectorConfig
 from headrace.actors.collect.episodes import EpisodeTracker
@@ -23,7 +25,8 @@ from headrace.actors.collect.rollout_worker import RolloutWorker
 from headrace.actors.collect.video import Video
 from headrace.actors.envs import steering
 from headrace.actors.envs.env_set import EnvSet
-from headrace.actors.envs.layers import attribute, every_layer, is_a, own
+from headrace.actors.envs.layers import attribute, every_layer, is_a, members, own
+from headrace.actors.envs.source import kind_of
 from headrace.actors.options import Context
 from headrace.actors.policy.spec import Signature
 from headrace.actors.policy.torch_policy import TorchPolicy
@@ -127,7 +130,8 @@ class Evaluator:
 
     async def _reset_envs(self) -> None:
         config = self._job.config
-        for place, env in enumerate(self._env_set.envs if self._statistics else ()):
+        singles = members(self._env_set.envs[0]) or self._env_set.envs
+        for place, env in enumerate(singles if self._statistics else ()):
             values: dict[str, Any] = {"update_running_mean": False}
             for name, trained in self._statistics.items():
                 share = len(trained) // self._job.context.count
@@ -148,7 +152,7 @@ class Evaluator:
         self._worker = RolloutWorker(envs, self._signature, self._policy, first_env=first_env)
         count = min(envs.count, job.episodes - len(self._scores))
         self._board = _Scoreboard(count, envs.players, job.max_steps, first_env)
-        self._steps_left = (ENDLESS + _time_limit(self._env_set.envs[0])) * max(envs.players, 1)
+        self._endless = ENDLESS + _time_limit(self._env_set.envs[0])
 
     async def play(self) -> JobResult | None:
         """Play on for a moment. Returns None if there is more to play."""
@@ -163,8 +167,11 @@ class Evaluator:
                     video = self._video.encoded() if self._video else None
                     scores = self._scores[: job.episodes]
                     return JobResult(scores, video, job.config.warnings.take())
-                self._env_set.close()
-                self._build_envs()
+                if _is_simulator(self._env_set.envs[0]):
+                    self._seeds = [self._next_seed % SEEDS]
+                else:
+                    self._env_set.close()
+                    self._build_envs()
                 await self._reset_envs()
                 self._begin_playing()
         return None
@@ -174,8 +181,7 @@ class Evaluator:
             with self._env_set.scope:
                 self._video.add_frame(self._envs.count)
         self._board.add(await self._worker.play(1), self._worker.episodes)
-        self._steps_left -= 1
-        if self._steps_left < 0 and self._job.max_steps is None:
+        if self._job.max_steps is None and self._worker.episodes.lengths.max() > self._endless:
             raise OptionError(
                 f"An episode has not ended after {ENDLESS:,} steps. Give the env a time limit, or "
                 "pass max_steps= to score the first so many steps of each episode."
@@ -184,6 +190,13 @@ class Evaluator:
     async def close(self) -> None:
         async with self._turn:
             self._undo.close()
+
+
+def _is_simulator(env: Any) -> bool:
+    """Whether it is a batched env that isn't made of single ones."""
+    parts = (members(layer) or isinstance(layer, AsyncVectorEnv) for layer in every_layer(env))
+    kind = kind_of(env)
+    return bool(kind and kind.batched) and not any(parts)
 
 
 def _time_limit(env: Any) -> int:
@@ -205,11 +218,9 @@ class _Scoreboard:
         self._players, self._max_steps, self._first_env = players, max_steps, first_env
         self._scores: dict[tuple[int, int], Score] = {}
         self._ended: set[tuple[int, int]] = set()  # Those that weren't cut.
-        self._steps = 0
 
     def add(self, finished: Finished, under_way: EpisodeTracker) -> None:
         """Count the episodes that a step has ended, and cut those that have reached `max_steps`."""
-        self._steps += 1
         for n, env in enumerate((finished.envs - self._first_env).tolist()):
             player = max(int(finished.players[n]), 0)
             if env >= len(self.over):
@@ -220,14 +231,14 @@ class _Scoreboard:
                 self._ended.add((env, player))
             elif (env, player) in self._ended:
                 self.over[env] = True  # A second game is over, so the others weren't in the first.
-        if self._max_steps is not None and self._steps >= self._max_steps:
+        if self._max_steps is not None:
             self._cut(under_way, self._max_steps)
 
     def _cut(self, under_way: EpisodeTracker, max_steps: int) -> None:
         count, players = self.over.shape
         returns = under_way.returns.reshape(-1, players)[:count]
         lengths = under_way.lengths.reshape(-1, players)[:count]
-        no_turn_comes = self._steps >= 2 * (max_steps + 1) * players
+        no_turn_comes = lengths.sum(1, keepdims=True) >= 2 * (max_steps + 1) * players
         for env, player in np.argwhere(((lengths >= max_steps) | no_turn_comes) & ~self.over):
             self.over[env, player] = True
             if lengths[env, player]:

@@ -17,9 +17,11 @@ from headrace.storage import tensordicts
 from headrace.storage.errors import SchemaError
 from headrace.storage.schema import (
     DONE,
+    ENDS,
     IS_INIT,
     POLICY_VERSION,
     TERMINATED,
+    TERMINATES,
     TRAJ_IDS,
     TRUNCATED,
     Array,
@@ -122,7 +124,7 @@ def _flags(flags: Array, arrays: Arrays) -> Array:
         return np.asarray(arrays[key].reshape(*flags.shape, -1).any(-1))
 
     if TERMINATED in arrays:
-        flags = flags & 1 | marked(TERMINATED) * 3
+        flags = flags & ENDS | np.where(marked(TERMINATED), ENDS | TERMINATES, 0).astype(np.uint8)
     for key in arrays.keys() & {DONE, TRUNCATED}:
-        flags = flags | marked(key)
+        flags = flags | np.where(marked(key), ENDS, 0).astype(np.uint8)
     return flags
