@@ -10,12 +10,10 @@ has dropped is garbage collected, and its service is then closed.
 import asyncio
 import atexit
 import contextlib
-import gc
 import importlib
 import inspect
 import logging
 import os
-import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -167,21 +165,10 @@ async def import_tensordict(runtime: Runtime) -> Future[object]:
 
     Actors that share this process would import alongside it, so for them it comes first.
     """
-    imported = start_thread(_import_uncollected, "headrace.storage.tensordicts")
+    imported = start_thread(importlib.import_module, "headrace.storage.tensordicts")
     if runtime.shares_process:
         await shielded(imported)
     return imported
-
-
-def _import_uncollected(name: str) -> object:
-    """The garbage collector would take a third of the time, and find nothing."""
-    if pauses := gc.isenabled() and name not in sys.modules:
-        gc.disable()
-    try:
-        return importlib.import_module(name)
-    finally:
-        if pauses:
-            gc.enable()
 
 
 class Lifeline:

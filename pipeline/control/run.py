@@ -38,7 +38,7 @@ from headrace.control.progress import Progress, Saved
 from headrace.control.routing import BufferConsumer, Consumer
 from headrace.control.supervisor import WorkerState
 from headrace.control.worker_set import WorkerSet
-from headrace.control.workers import RunContext
+from headrace.control.workers import SharedState
 from headrace.stats import ActorInfo, Episode, PendingActor, PipelineStats
 from headrace.storage.checkpoint.archive import Archive
 from headrace.storage.checkpoint.extra import Packed
@@ -113,10 +113,10 @@ class Run(Service):
                 self.saved = await in_thread(Saved.read, archive)
                 if self.buffer:
                     saved_buffer(archive)
-            self._context = RunContext(config, self.saved.steps)
+            self._shared = SharedState(config, self.saved.steps)
             self.progress = Progress(self.saved.episodes, self.saved.returns)
             await self._launch()
-            self._open_store(self._context.signature)
+            self._open_store(self._shared.signature)
             if self.buffer is None:
                 await self._feed_learner()
             else:
@@ -140,7 +140,7 @@ class Run(Service):
         if buffer and buffer.adopt(runtime, self.config.step_timeout, self._seed):
             self._owns_buffer = True
             self.undo.push_async_callback(buffer.close)
-        self.workers = WorkerSet(self._context, self._collector_configs)
+        self.workers = WorkerSet(self._shared, self._collector_configs)
         self.undo.push_async_callback(self.workers.close)
 
         async def actors() -> None:
@@ -301,7 +301,7 @@ class Run(Service):
         self.guard()
         version, arrays = await in_thread(self.store.copy)
         tensors = await in_thread(as_tensors, arrays | request.weights, self.store.fields)
-        attributes = list(self._context.attributes.values())
+        attributes = list(self._shared.attributes.values())
         trained = Trained(tensors, version, len(self.workers.admitted), attributes, self.steer)
         return await self._evaluations.run(request, trained)
 
@@ -321,7 +321,7 @@ class Run(Service):
         pending = [PendingActor(w.role, w.index, w.demand) for w in workers.everyone if w.demand]
         actors = [
             ActorInfo(each.role, each.index, each.actor.pid, each.actor.node, each.restarts)
-            for each in (*workers.admitted, *workers.servers)
+            for each in workers.members
             if each.actor and each.state not in (WorkerState.PENDING, WorkerState.STOPPED)
         ]
         for index, shard in enumerate(self.buffer.shards if self.buffer else ()):
@@ -378,7 +378,7 @@ class Run(Service):
 
     def holdup(self) -> str:
         """Why collection isn't getting on, as the end of "waited for"."""
-        workers = [*self.workers.admitted, *self.workers.servers]
+        workers = self.workers.members
         statuses = [each.status for each in self.workers.collectors + self.workers.retired]
         if self.paused:
             return "resume(): the pipeline is paused."

@@ -19,7 +19,7 @@ from headrace.control.agents import Agents
 from headrace.control.budget import Budget, whole_rollouts
 from headrace.control.routing import Consumer
 from headrace.control.supervisor import WorkerState, race
-from headrace.control.workers import CollectorWorker, InferenceWorker, PipelineWorker, RunContext
+from headrace.control.workers import CollectorWorker, InferenceWorker, PipelineWorker, SharedState
 from headrace.storage.errors import ClosedError
 from headrace.storage.threads import stop
 
@@ -37,12 +37,12 @@ class WorkerSet:
 
     budget: Budget
 
-    def __init__(self, run: RunContext, configs: list[CollectorConfig]) -> None:
+    def __init__(self, shared: SharedState, configs: list[CollectorConfig]) -> None:
         self.collectors: list[CollectorWorker] = []
         self.retired: list[CollectorWorker] = []
         self.servers: list[InferenceWorker] = []
-        self._run, self._config, self._configs = run, run.config, configs
-        self._reserves = run.config.runtime.may_wait("collector", run.config.collector_device)
+        self._shared, self._config, self._configs = shared, shared.config, configs
+        self._reserves = shared.config.runtime.may_wait("collector", shared.config.collector_device)
         self._forgotten_restarts = self._most_wanted = 0
         self._settled = False
         self._before_scaling: int | None = None  # The number to go back to if `scale` fails.
@@ -54,6 +54,11 @@ class WorkerSet:
     @property
     def admitted(self) -> list[CollectorWorker]:
         return [each for each in self.collectors if each.writer]
+
+    @property
+    def members(self) -> list[PipelineWorker[Any]]:
+        """The workers that take part in the run."""
+        return [*self.admitted, *self.servers]
 
     @property
     def everyone(self) -> list[PipelineWorker[Any]]:
@@ -68,47 +73,48 @@ class WorkerSet:
 
         Of a pipeline that can scale, one collector is enough. The others may wait for nodes.
         """
-        run, config, servers = self._run, self._config, self.servers
+        shared, config, servers = self._shared, self._config, self.servers
         for index in range(config.central.actors if config.central else 0):
-            servers.append(InferenceWorker(run, index, self._configs[index]))
+            servers.append(InferenceWorker(shared, index, self._configs[index]))
         if self._reserves and config.runtime.may_wait("inference", config.acting.device):
             await self._until(lambda: all(each.actor for each in servers))  # Or none may fit.
-        run.wanted = len(self._configs)
-        least = run.wanted if config.why_fixed else 1
+        shared.wanted = len(self._configs)
+        least = shared.wanted if config.why_fixed else 1
         await self._until(lambda: len(self._newly_ready()) >= least)
-        run.first = self.collectors[0].info
-        run.has_first.set()
+        shared.first = self.collectors[0].info
+        shared.has_first.set()
         await self._until(lambda: all(each.state is READY for each in servers))
-        run.signature = run.first.signature or servers[0].signature
+        shared.signature = shared.first.signature or servers[0].signature
 
     async def connect(self, consumer: Consumer, agents: Agents) -> None:
         """Admit the workers that are ready. They take no step yet."""
-        run, config = self._run, self._config
+        shared, config = self._shared, self._config
         await self._until(self._newly_ready)
         first, total = self._newly_ready(), config.total_steps
         if total is not None:
             sizes = [each.info.envs * config.rollout_length for each in first]
             total = sum(
-                whole_rollouts(total - run.earlier_steps, sizes, in_rounds=config.in_rounds)
+                whole_rollouts(total - shared.earlier_steps, sizes, in_rounds=config.in_rounds)
             )
-        random = config.random_steps - run.earlier_steps
+        random = config.random_steps - shared.earlier_steps
         self.budget = Budget(total, random, config.rollout_length, divisible=config.buffered)
-        run.consumer, run.agents = consumer, agents
-        run.opened.set()
-        await self._until(lambda: all(each.has_run for each in (*first, *self.servers)))
+        shared.consumer, shared.agents = consumer, agents
+        shared.opened.set()
+        awaited: list[PipelineWorker[Any]] = [*first, *self.servers]
+        await self._until(lambda: all(each.has_run for each in awaited))
 
     async def collect(self) -> None:
         """Grant the steps, and return when all are stored. Raises if a worker fails for good."""
-        self._run.collecting = True
-        await race(self._until(lambda: self._run.finished), self._follow_consumer())
+        self._shared.collecting = True
+        await race(self._until(lambda: self._shared.finished), self._follow_consumer())
 
     async def scale(self, count: int) -> None:
         """Return when the new collectors run or are pending, and the retired have no envs."""
-        run = self._run
+        shared = self._shared
         async with self._scaling:
-            if (more := count - run.wanted) > 0:
+            if (more := count - shared.wanted) > 0:
                 self._config.runtime.check_room("scale() by num_collectors", more, "Add fewer.")
-            self._before_scaling, run.wanted, self._settled = run.wanted, count, False
+            self._before_scaling, shared.wanted, self._settled = shared.wanted, count, False
             try:
                 await self._until(lambda: self._settled)
             finally:
@@ -118,17 +124,17 @@ class WorkerSet:
 
     async def steer(self, request: Request, guard: Callable[[], object]) -> list[Answer]:
         """Each collector's answer. All collectors see requests in the same order."""
-        run = self._run
+        shared = self._shared
         async with self._steering:
-            before = run.attributes
+            before = shared.attributes
             if request.sets:  # At once, so that no collector that starts meanwhile misses it.
                 others = {name: each for name, each in before.items() if name != request.name}
-                run.attributes = others | {request.name: request}
+                shared.attributes = others | {request.name: request}
             calls = (collector.steer(request, guard) for collector in self.admitted)
             answers = []
             for answer in await asyncio.gather(*calls, return_exceptions=True):
                 if isinstance(answer, BaseException):
-                    run.attributes = before
+                    shared.attributes = before
                     raise answer
                 answers.append(answer)
             return answers
@@ -140,13 +146,13 @@ class WorkerSet:
     async def close(self) -> None:
         await self.halt()
         await asyncio.gather(*(each.stop() for each in self.everyone))
-        if self._run.opened.is_set():
-            await self._run.agents.read()  # For the last warnings.
-            await self._run.agents.keep_only(())
+        if self._shared.opened.is_set():
+            await self._shared.agents.read()  # For the last warnings.
+            await self._shared.agents.keep_only(())
 
     async def _until(self, condition: Callable[[], object]) -> None:
         """Wait for a pass of the loop after which the condition holds."""
-        self._run.changed.set()
+        self._shared.changed.set()
         while not condition():
             await race(self._reconciled.wait(), asyncio.wait([self._task]))
             if self._task.cancelled():
@@ -156,18 +162,18 @@ class WorkerSet:
 
     async def _follow_consumer(self) -> None:
         """Notice a buffer that has failed, and shards that have restarted or lost their nodes."""
-        consumer = self._run.consumer
+        consumer = self._shared.consumer
         while True:
             await asyncio.sleep(HEARTBEAT)
             consumer.check()
             if await consumer.refresh():
-                self._run.changed.set()
+                self._shared.changed.set()
 
     async def _keep_reconciling(self) -> None:
         try:
             while True:
-                await self._run.changed.wait()
-                self._run.changed.clear()
+                await self._shared.changed.wait()
+                self._shared.changed.clear()
                 await self._reconcile()
                 self._reconciled.set()
                 self._reconciled = asyncio.Event()
@@ -175,18 +181,18 @@ class WorkerSet:
             await stop(*(each.task for each in self.everyone))
 
     async def _reconcile(self) -> None:
-        run = self._run
+        shared = self._shared
         self._check_failures()
         self._resize()
-        if not run.opened.is_set():
+        if not shared.opened.is_set():
             return
         self._release_retired()
         await self._admit()
-        if run.collecting:
+        if shared.collecting:
             await self._grant()
         self._route()
         self._settled = self._is_settled()
-        await run.agents.keep_only({each.actor.node for each in self.everyone if each.actor})
+        await shared.agents.keep_only({each.actor.node for each in self.everyone if each.actor})
 
     def _check_failures(self) -> None:
         """A worker that gives up fails the run, unless it only undoes the `scale` that added it."""
@@ -196,24 +202,24 @@ class WorkerSet:
             if worker.task.done() and (error := worker.task.exception()):
                 if before is None or worker not in added or worker.has_run:
                     raise error
-                self._refusal, self._run.wanted = self._refusal or error, before
+                self._refusal, self._shared.wanted = self._refusal or error, before
 
     def _resize(self) -> None:
-        run, collectors = self._run, self.collectors
-        if run.finished:  # Ask for no more nodes.
+        shared, collectors = self._shared, self.collectors
+        if shared.finished:  # Ask for no more nodes.
             for each in [each for each in collectors if each.state is PENDING]:
                 if each.writer:
                     each.retire()
                 else:
-                    run.wanted = min(run.wanted, each.index)
-        while len(collectors) > run.wanted:
+                    shared.wanted = min(shared.wanted, each.index)
+        while len(collectors) > shared.wanted:
             self.retired.append(collectors.pop())
             self.retired[-1].retire()
         if not any(each.state is RETIRING for each in self.retired):
-            for index in range(len(collectors), run.wanted):
+            for index in range(len(collectors), shared.wanted):
                 config = self._configs[index % len(self._configs)]
-                collectors.append(CollectorWorker(run, index, config, self._move_up))
-        self._most_wanted = max(self._most_wanted, run.wanted)
+                collectors.append(CollectorWorker(shared, index, config, self._move_up))
+        self._most_wanted = max(self._most_wanted, shared.wanted)
 
     def _move_up(self, placed: CollectorWorker) -> None:
         """A new collector that has a node takes the lowest index of those that have none."""
@@ -225,7 +231,7 @@ class WorkerSet:
 
     def _release_retired(self) -> None:
         """Forget those that have stopped, and end those that are in the way or pile up."""
-        consumer = self._run.consumer
+        consumer = self._shared.consumer
         for each in [each for each in self.retired if each.state is STOPPED]:
             self.retired.remove(each)
             self._forgotten_restarts += each.restarts
@@ -250,7 +256,7 @@ class WorkerSet:
         new = self._newly_ready()
         if not (restarted or new):
             return
-        streams = await self._run.consumer.new_writers(len(restarted + new))
+        streams = await self._shared.consumer.new_writers(len(restarted + new))
         first_env = max((each.first_env + each.info.envs for each in self.admitted), default=0)
         for each in new:
             each.first_env, first_env = first_env, first_env + each.info.envs
@@ -259,22 +265,22 @@ class WorkerSet:
         self._route()  # Before any of them connects.
 
     async def _grant(self) -> None:
-        run, budget, fixed = self._run, self.budget, self._config.why_fixed
+        shared, budget, fixed = self._shared, self.budget, self._config.why_fixed
 
         def active() -> list[CollectorWorker]:
             return [each for each in self.admitted if fixed or each.state is not PENDING]
 
         if [each.grant for each in active()] != budget.active:
-            await run.agents.read()  # What is left to share depends on fresh positions.
+            await shared.agents.read()  # What is left to share depends on fresh positions.
         for each in self.admitted:
             if each.state is PENDING and not fixed:
                 each.grant.end_at(each.grant.position)
         budget.share_out([each.grant for each in active()])
-        run.finished = budget.is_met(budget.stored)
+        shared.finished = budget.is_met(budget.stored)
 
     def _route(self) -> None:
         """Tell the consumer and the inference actors of the collectors, and these of changes."""
-        consumer, admitted = self._run.consumer, self.admitted
+        consumer, admitted = self._shared.consumer, self.admitted
         placed = [each for each in admitted if each.state is not PENDING]
         consumer.place({e.writer: (e.actor.node, e.info.envs) for e in placed if e.actor})
         for each in admitted + self.retired:
@@ -289,9 +295,9 @@ class WorkerSet:
 
     def _is_settled(self) -> bool:
         collectors = self.collectors
-        if len(collectors) != self._run.wanted or any(e.state is RETIRING for e in self.retired):
+        if len(collectors) != self._shared.wanted or any(e.state is RETIRING for e in self.retired):
             return False
-        if self._run.consumer.is_pending:  # Nobody can connect, and scaling down may make room.
+        if self._shared.consumer.is_pending:  # Nobody can connect, and scaling down may make room.
             return True
         starting = any(e.state in (STARTING, CONNECTING) and not e.has_run for e in collectors)
         untold = any(e.state is RUNNING and not e.knows_its_grant for e in collectors)

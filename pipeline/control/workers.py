@@ -57,7 +57,7 @@ _COMPARED = 128  # Of each collector's envs, so many have seeds that no other en
 _RAISE_TIMEOUT = "If that is normal, raise step_timeout."
 
 
-class RunContext:
+class SharedState:
     """What all workers of a run share. The worker set fills it in as the run starts.
 
     Attributes:
@@ -111,12 +111,12 @@ class PipelineWorker(Worker, Generic[A]):
     role: Literal["collector", "inference"]
     _agent: AgentLink
 
-    def __init__(self, run: RunContext, index: int) -> None:
+    def __init__(self, shared: SharedState, index: int) -> None:
         self.index: int = index
         self.restarts: int = 0
         self.has_run: bool = False
         self.actor: Actor[A] | None = None
-        self._run: RunContext = run
+        self._shared: SharedState = shared
         self._responsive: bool = False
         self._ending: asyncio.Task[None] | None = None
         self._woken: asyncio.Event = asyncio.Event()
@@ -127,11 +127,11 @@ class PipelineWorker(Worker, Generic[A]):
 
     def _begin(self, work: Awaitable[None]) -> None:
         self.task: asyncio.Future[None] = asyncio.ensure_future(work)
-        self.task.add_done_callback(lambda _: self._run.changed.set())
+        self.task.add_done_callback(lambda _: self._shared.changed.set())
 
     def enter(self, state: WorkerState) -> None:
         self.state, self.has_run = state, self.has_run or state is WorkerState.RUNNING
-        self._run.changed.set()
+        self._shared.changed.set()
 
     def wake(self) -> None:
         """Have it look at what is wanted of it."""
@@ -142,19 +142,19 @@ class PipelineWorker(Worker, Generic[A]):
         self._woken.clear()
 
     async def _spawn(self, factory: Callable[[], A], device: str) -> Actor[A]:
-        actor = await self._run.config.runtime.spawn(
+        actor = await self._shared.config.runtime.spawn(
             self.role, factory, index=self.index, device=device, on_pending=self.note_pending
         )
         self.actor, self._responsive, self._ending = actor, True, None
-        self._run.changed.set()
+        self._shared.changed.set()
         return actor
 
     def _context(self, count: int) -> Context:
-        return Context(self.index, count, self._run.new_seed(self.role, self.index))
+        return Context(self.index, count, self._shared.new_seed(self.role, self.index))
 
     async def _ask(self, call: Awaitable[T], what: str, spare: float = _SET_UP) -> T:
         """Await the actor's answer, for up to `spare` seconds beyond `step_timeout`."""
-        timeout = self._run.config.step_timeout
+        timeout = self._shared.config.step_timeout
         try:
             return await answered(call, str(self), what, timeout and timeout + spare)
         except StallError as error:
@@ -162,20 +162,20 @@ class PipelineWorker(Worker, Generic[A]):
             raise WorkerError(f"{error} {_RAISE_TIMEOUT}") from None
 
     def before_restart(self, error: Exception, attempt: int) -> str | None:
-        run, failure, who = self._run, Failure.of(error), str(self).capitalize()
-        if run.finished and self.has_run:
+        shared, failure, who = self._shared, Failure.of(error), str(self).capitalize()
+        if shared.finished and self.has_run:
             return None
-        if run.collecting:
-            run.consumer.check()  # If the buffer is gone, that is the cause.
+        if shared.collecting:
+            shared.consumer.check()  # If the buffer is gone, that is the cause.
         # Before its first run, an error is the user's to mend. A death may be anybody's doing.
         died = isinstance(error, ConnectionError) or self.state is WorkerState.CONNECTING
-        if not (self.has_run or (run.collecting and died and not failure.permanent)):
+        if not (self.has_run or (shared.collecting and died and not failure.permanent)):
             if isinstance(error, OptionError | DeviceError | CapacityError | DiskError):
                 raise error
             raise failure.blame(f"{who} failed to start").error() from None
         if failure.permanent:
             raise failure.blame(f"{who} failed").error() from None
-        if self.restarts >= (most := run.config.max_restarts):
+        if self.restarts >= (most := shared.config.max_restarts):
             used_up = f"{who} failed, and max_restarts={most} is used up"
             raise failure.blame(used_up).error() from None
         self.restarts += 1
@@ -206,24 +206,24 @@ class InferenceWorker(PipelineWorker[InferenceServer]):
     role = "inference"
     signature: Signature
 
-    def __init__(self, run: RunContext, index: int, config: CollectorConfig) -> None:
-        super().__init__(run, index)
+    def __init__(self, shared: SharedState, index: int, config: CollectorConfig) -> None:
+        super().__init__(shared, index)
         self.clients: dict[int, QueueAddress] = {}
         self._recipe = config.policy
 
     async def start(self) -> None:
-        run, central = self._run, self._run.config.central
+        shared, central = self._shared, self._shared.config.central
         assert self._recipe is not None
         assert central is not None
         factory = partial(InferenceServer, self._recipe, central, self._context(central.actors))
-        actor = await self._spawn(factory, run.config.acting.device)
+        actor = await self._spawn(factory, shared.config.acting.device)
         await self._ask(actor.call(InferenceServer.setup), "set up")
-        await run.has_first.wait()
-        call = actor.call(InferenceServer.probe, run.first.interface)
+        await shared.has_first.wait()
+        call = actor.call(InferenceServer.probe, shared.first.interface)
         self.signature = await self._ask(call, "try the policy")
         self.enter(WorkerState.READY)
-        await run.opened.wait()
-        self._agent = await run.agents.on(actor.node)
+        await shared.opened.wait()
+        self._agent = await shared.agents.on(actor.node)
         await self._ask(actor.call(InferenceServer.start, self._agent.address), "start")
         self.enter(WorkerState.RUNNING)
 
@@ -269,12 +269,12 @@ class CollectorWorker(PipelineWorker[Collector]):
 
     def __init__(
         self,
-        run: RunContext,
+        shared: SharedState,
         index: int,
         config: CollectorConfig,
         on_placed: Callable[["CollectorWorker"], None],
     ) -> None:
-        super().__init__(run, index)
+        super().__init__(shared, index)
         self.grant, self.status = Grant(), CollectorStatus()
         self.writer = self.stream = self.first_env = 0
         self.queues: dict[str, QueueAddress] = {}
@@ -288,19 +288,19 @@ class CollectorWorker(PipelineWorker[Collector]):
         return self._told == (self.grant.target, self.grant.random_until)
 
     async def start(self) -> None:
-        run, config = self._run, self._config
+        shared, config = self._shared, self._config
         await self._disconnect()
-        actor = await self._spawn(partial(Collector, config), run.config.collector_device)
+        actor = await self._spawn(partial(Collector, config), shared.config.collector_device)
         self._on_placed(self)
-        attributes = list(run.attributes.values())
-        call = actor.call(Collector.setup, self._context(run.wanted), attributes)
+        attributes = list(shared.attributes.values())
+        call = actor.call(Collector.setup, self._context(shared.wanted), attributes)
         self.info = await self._ask(call, "set up")
         self.grant.envs = self.info.envs
         self.queues = {n: QueueAddress(actor, n, at) for n, at in self.info.addresses.items()}
         self.enter(WorkerState.READY)
         while self.state is WorkerState.READY:
             await self._sleep()
-        for request in run.attributes.values():  # Those that were set while it built its envs.
+        for request in shared.attributes.values():  # Those that were set while it built its envs.
             if request not in attributes:
                 await self._ask(actor.call(Collector.steer, request), "set an attribute")
         await self._connect(actor)
@@ -312,23 +312,23 @@ class CollectorWorker(PipelineWorker[Collector]):
         self.wake()
 
     async def _connect(self, actor: Actor[Collector]) -> None:
-        run, grant = self._run, self.grant
-        stored = await run.consumer.connect(self.writer, self.queues["rollouts"])
+        shared, grant = self._shared, self.grant
+        stored = await shared.consumer.connect(self.writer, self.queues["rollouts"])
         grant.position = max(grant.position, stored)
-        self._agent = await run.agents.on(actor.node)
-        signature = self.info.signature or run.signature
+        self._agent = await shared.agents.on(actor.node)
+        signature = self.info.signature or shared.signature
         assignment = Assignment(
             self._agent.address, signature, self.first_env, self.stream, grant.position
         )
         if schema := await self._ask(actor.call(Collector.start, assignment), "set up"):
-            await run.consumer.expect(schema)
+            await shared.consumer.expect(schema)
         self.status, self._told, self._faults = CollectorStatus(), None, asyncio.Queue()
         self._watched_by = self._agent
         await self._agent.watch(self.stream, self.info.journal, self)
 
     async def _disconnect(self) -> None:
         """With the last actor gone, learn how many of its steps were stored, and count those."""
-        stored = await self._run.consumer.disconnect(self.writer) if self.writer else 0
+        stored = await self._shared.consumer.disconnect(self.writer) if self.writer else 0
         if self._watched_by:
             await asyncio.shield(self._watched_by.read({self.stream: stored}))
         self.grant.position, self._watched_by = max(self.grant.position, stored), None
@@ -338,10 +338,10 @@ class CollectorWorker(PipelineWorker[Collector]):
         if status.position > grant.position:
             grant.position = status.position
             if grant.position >= grant.limit:
-                self._run.changed.set()
+                self._shared.changed.set()
 
     def note_silence(self, seconds: float) -> None:
-        timeout = self._run.config.step_timeout
+        timeout = self._shared.config.step_timeout
         if timeout and seconds > (limit := timeout + _ANSWER) and self._responsive:
             self._responsive = False
             self.abort(f"It hung: it took more than {limit:g} s to take one step. {_RAISE_TIMEOUT}")
@@ -373,7 +373,7 @@ class CollectorWorker(PipelineWorker[Collector]):
             while self.state is WorkerState.RUNNING and not self.knows_its_grant:
                 await self._tell_grant()
             with contextlib.suppress(HeadraceError):  # It is woken again while it has to follow.
-                await self._run.consumer.follow(self.writer)
+                await self._shared.consumer.follow(self.writer)
             await self._sleep()
 
     async def _tell_grant(self) -> None:
@@ -386,7 +386,7 @@ class CollectorWorker(PipelineWorker[Collector]):
         if grant.target == target:
             grant.target = limit
         grant.limit, self._told = max(limit, grant.target), (limit, random_until)
-        self._run.changed.set()
+        self._shared.changed.set()
 
     def retire(self) -> None:
         """In place of its supervision: finish the rollout, close the envs, and stop for good."""
@@ -427,7 +427,7 @@ class CollectorWorker(PipelineWorker[Collector]):
         while (number := pause()) and self.state in stepping and self.has_run and self.actor:
             with contextlib.suppress(HeadraceError):
                 in_flight = await self.actor.call(Collector.in_flight_at_rest, number)
-                if in_flight == 0 or (in_flight and self._run.consumer.held_up):
+                if in_flight == 0 or (in_flight and self._shared.consumer.held_up):
                     return
             await asyncio.sleep(0.005)
 
@@ -438,7 +438,7 @@ class CollectorWorker(PipelineWorker[Collector]):
         while True:
             guard()
             actor, state = self.actor, self.state
-            if state is WorkerState.STOPPED and self._run.finished and not request.sets:
+            if state is WorkerState.STOPPED and self._shared.finished and not request.sets:
                 raise WorkerError(f"{what} can't reach {self}, which has finished and died.")
             if self.is_retired or (state is WorkerState.PENDING and request.sets):
                 return list  # It has no envs.
