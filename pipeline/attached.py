@@ -2,12 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
-
-import torch
+from typing import TypeVar
 
 from headrace.actors.envs.steering import Answer, Request
-from headrace.actors.policy.state_dict import as_tensors, checked
 from headrace.actors.policy.weights import CLOSED, WeightFields, WeightStore
 from headrace.actors.replay.client import Guard
 from headrace.actors.runtime import cluster, ray_connection
@@ -22,7 +19,7 @@ from headrace.control.buffer_service import BufferService
 from headrace.control.evaluation import Evaluate, EvaluatingCalls, EvaluationRequest, Scored
 from headrace.control.gateway import Gateway, PipelineInfo
 from headrace.control.lifecycle import Handle, Service
-from headrace.control.weights import publish
+from headrace.control.weights import WeightCalls, WeightClient
 from headrace.pipeline import SteeringCalls
 from headrace.stats import PipelineStats
 from headrace.storage.errors import ClosedError, OptionError
@@ -44,6 +41,9 @@ class _Connection(Service):
         super().__init__()
         self.address, self.buffer = notice.store, buffer
         self.runtime, self._gateway = runtime, gateway
+        self._store: WeightStore | None = None
+        self.weights = WeightClient(self._check, ask=self.ask)
+        self._shares_weights = notice.shares_weights
 
     @property
     def reachable_elsewhere(self) -> bool:
@@ -52,10 +52,21 @@ class _Connection(Service):
     async def _open(self) -> None:
         await self.acquire(self.runtime)
         local = self._gateway.node == self.runtime.here()
-        self.store = WeightStore.open(self.address) if local else None
+        self._store = WeightStore.open(self.address) if local else None
+        shared = self.buffer if self._shares_weights else None
+        self.weights = WeightClient(
+            self._check, store=self._store, ask=self.ask, on_publish=shared and shared.note_version
+        )
+        self.weights.local = local
         if self.buffer:
             self.undo.push_async_callback(self.buffer.close)
             await self.buffer.start()
+
+    def _check(self) -> None:
+        if not self.running:
+            raise self.not_running()
+        if self._store and (self._store.words[CLOSED] or not self.address.handle.alive()):
+            raise ClosedError("The pipeline is closed.")
 
     async def ask(self, call: Callable[[Actor[Gateway]], Awaitable[T]], to: str = "answer") -> T:
         if not self.running:
@@ -68,7 +79,9 @@ class _Connection(Service):
             ) from None
 
 
-class AttachedPipeline(Handle[_Connection], ReplayCalls, SteeringCalls, EvaluatingCalls):
+class AttachedPipeline(
+    Handle[_Connection], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightCalls
+):
     """Another program's pipeline. Closing it leaves that pipeline running."""
 
     def __init__(self, runtime: Runtime, relay: Actor[Gateway], notice: PipelineInfo) -> None:
@@ -96,20 +109,8 @@ class AttachedPipeline(Handle[_Connection], ReplayCalls, SteeringCalls, Evaluati
 
         return connection.runtime, connection.address.fields, evaluate
 
-    async def update_policy(self, weights: Any) -> int:
-        """`Pipeline.update_policy`. All publishers share one series of versions."""
-        connection, address = self._service, self._service.address
-        if connection.running and connection.store and address.handle.alive():
-            if connection.store.words[CLOSED]:
-                raise ClosedError("The pipeline is closed.")
-            return await publish(connection.store, weights)
-        arrays = checked(weights, address.fields)
-        return await connection.ask(lambda gateway: gateway.call(Gateway.publish, arrays))
-
-    async def weights(self) -> dict[str, torch.Tensor]:
-        """`Pipeline.weights`."""
-        arrays = await self._service.ask(lambda gateway: gateway.call(Gateway.weights))
-        return await in_thread(as_tensors, arrays, self._service.address.fields)
+    def _weights(self) -> WeightClient:
+        return self._service.weights
 
     async def stats(self) -> PipelineStats:
         """`Pipeline.stats`, up to half a second old."""

@@ -5,14 +5,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
+from headrace.actors.policy.state_dict import fields_of
 from headrace.actors.replay import checkpoint
 from headrace.actors.replay.client import Client, Guard
+from headrace.actors.replay.coordinator import Coordinator
 from headrace.actors.replay.state import Config
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.runtime import Runtime
 from headrace.calls import Keys, ReplayCalls
 from headrace.control.buffer_service import About, BufferService, Transform, stats_of
 from headrace.control.lifecycle import Handle, Lifeline
+from headrace.control.weights import WeightCalls, WeightClient
 from headrace.stats import BufferStats
 from headrace.storage import allocation, checks
 from headrace.storage.columns import cuda
@@ -21,12 +24,13 @@ from headrace.storage.ring.layout import Spec
 from headrace.storage.sample.samplers import Sampler, Uniform
 from headrace.storage.schema import as_keys
 from headrace.storage.shm.memory import Segment
-from headrace.storage.threads import WouldBlockError, shielded, try_on_loop
+from headrace.storage.tensors import to_array
+from headrace.storage.threads import WouldBlockError, in_thread, shielded, try_on_loop
 
 _UNIFORM = Uniform()
 
 
-class ReplayBuffer(Handle[BufferService], ReplayCalls):
+class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
     """A sharded replay buffer in shared memory.
 
     Start it with `async with` or `start()`, or give it to a `Pipeline`. Its methods work from any
@@ -130,6 +134,9 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls):
     def __reduce__(self) -> tuple[Any, ...]:
         return ReplayBuffer._copy, self._service.share()
 
+    def _weights(self) -> WeightClient:
+        return self._service.weights
+
     def _replay(self, call: str) -> tuple[BufferService, Guard]:
         return self._service, bool
 
@@ -187,7 +194,7 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls):
         await shielded((await self._service.ready()).clear())
 
     async def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the rows, links, priorities and counters to one file, while writers go on.
+        """Write the rows, links, priorities, counters and weights to one file, while writers go on.
 
         The file at `path` is replaced only once the new one is whole.
         """
@@ -195,6 +202,11 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls):
         client = await self._service.ready()
         async with checkpoint.writing(file) as (archive, manifest):
             manifest["buffer"] = await checkpoint.save_buffer(client, archive)
+            if await client.ask(client.coordinator.call(Coordinator.has_own_weights)):
+                version, weights = await self._weights().copy()
+                archive.end_rows()
+                entries = await checkpoint.add_tensors(archive, weights)
+                manifest["buffer"] |= {"policy_version": version, "weights": entries}
 
     async def restore(self, path: str | os.PathLike[str]) -> None:
         """Replace the rows with a checkpoint's, whatever its number of shards or kind of storage.
@@ -210,7 +222,11 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls):
 
         async def restore() -> None:
             async with checkpoint.reading(file) as archive:
+                version, weights = await in_thread(checkpoint.read_weights, archive)
                 await checkpoint.restore(client, await checkpoint.plan_restore(client, archive))
+                arrays = {name: to_array(tensor) for name, tensor in weights.items()}
+                given = version, fields_of(weights), arrays
+                await client.ask(client.coordinator.call(Coordinator.restore_weights, *given))
 
         await shielded(restore())
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from headrace.actors.replay.checkpoint import read_weights
 from headrace.control.progress import Saved
 from headrace.storage import checks
 from headrace.storage.checkpoint.archive import Archive
@@ -48,7 +49,11 @@ async def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
 def _read(path: str) -> Checkpoint:
     with contextlib.closing(Archive(path, rows=False)) as archive, archive.parsing():
-        saved = Saved.read(archive) if "pipeline" in archive.manifest else Saved()
+        if "pipeline" in archive.manifest:
+            saved = Saved.read(archive)
+        else:
+            version, weights = read_weights(archive)
+            saved = Saved(version=max(version, 0), weights=weights)
         buffer = archive.manifest.get("buffer") or {"shards": [], "inserted": 0, "sampled": 0}
         size = sum(int(chunk["links"]["shape"][0]) for shard in buffer["shards"] for chunk in shard)
         return Checkpoint(

@@ -1,17 +1,13 @@
 """The pipeline, as its users see it."""
 
-import asyncio
 import os
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
-import torch
-
 from headrace.actors.envs.steering import Answer, Request
 from headrace.actors.options import Acting, Central, Recording
-from headrace.actors.policy.state_dict import as_tensors
 from headrace.actors.policy.weights import PAUSED, WeightFields
 from headrace.actors.replay.client import Guard
 from headrace.actors.runtime.ray_runtime import Ray
@@ -24,7 +20,7 @@ from headrace.control.config import PipelineConfig
 from headrace.control.evaluation import Evaluate, EvaluatingCalls
 from headrace.control.lifecycle import Handle
 from headrace.control.run import EpisodeCursor, Run
-from headrace.control.weights import publish
+from headrace.control.weights import WeightCalls, WeightClient
 from headrace.prefetch import Iteration
 from headrace.stats import Episode, PipelineStats
 from headrace.storage import checks
@@ -97,7 +93,7 @@ class SteeringCalls(ABC):
         )
 
 
-class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls):
+class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightCalls):
     """Collectors that step envs with a policy, into a buffer or straight to the learner.
 
     Start it with `async with` or `start()`. Collection then runs in the background, also while the
@@ -255,22 +251,8 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls):
             lambda order: background().run(run.evaluate(order)),
         )
 
-    async def update_policy(self, weights: Any) -> int:
-        """Publish a module's or a state dict's parameters and buffers. Returns the new version.
-
-        A partial dict updates only its keys. Actors on this machine use it from their next step.
-
-        Raises:
-            SchemaError: A key is unknown, or has another shape. Nothing was updated.
-        """
-        version = await publish(self._live().store, weights)
-        await asyncio.sleep(0)
-        return version
-
-    async def weights(self) -> dict[str, torch.Tensor]:
-        """A copy of the newest weights. Of a factory's policy, only those ever published."""
-        store = self._live().store
-        return as_tensors((await in_thread(store.copy))[1], store.fields)
+    def _weights(self) -> WeightClient:
+        return self._started().weights
 
     def rollouts(
         self, *, lazy: bool = False, timeout: float | None = None

@@ -12,6 +12,7 @@ from headrace import attached, buffer, checkpoint, evaluation, mixing, pipeline
 from headrace.calls import ReplayCalls
 from headrace.control.evaluation import EvaluatingCalls
 from headrace.control.lifecycle import FixedOptions, Handle
+from headrace.control.weights import WeightCalls
 from headrace.pipeline import SteeringCalls
 from headrace.prefetch import Iteration
 from headrace.storage.columns import cuda
@@ -132,6 +133,9 @@ class _Wrapper(FixedOptions, Generic[H]):
     update = _blocking(ReplayCalls.update)
     load = _blocking(ReplayCalls.load)
     export = _blocking(ReplayCalls.export)
+    update_policy = _blocking(WeightCalls.update_policy)
+    pull_policy = _blocking(WeightCalls.pull_policy)
+    weights = _blocking(WeightCalls.weights)
 
 
 _make_buffer, _make_pipeline = _making(buffer.ReplayBuffer), _making(pipeline.Pipeline)
@@ -165,8 +169,6 @@ class Pipeline(_Buffered[pipeline.Pipeline]):
     """`hr.Pipeline` without `await`. Its buffer may be of either kind."""
 
     __init__ = _make_pipeline
-    update_policy = _blocking(pipeline.Pipeline.update_policy)
-    weights = _blocking(pipeline.Pipeline.weights)
     rollouts = _iterating(pipeline.Pipeline.rollouts)
     episodes = _iterating(pipeline.Pipeline.episodes)
     pause = _blocking(pipeline.Pipeline.pause)
@@ -183,8 +185,6 @@ class Pipeline(_Buffered[pipeline.Pipeline]):
 class AttachedPipeline(_Buffered[attached.AttachedPipeline]):
     """`hr.AttachedPipeline` without `await`."""
 
-    update_policy = _blocking(attached.AttachedPipeline.update_policy)
-    weights = _blocking(attached.AttachedPipeline.weights)
     stats = _blocking(attached.AttachedPipeline.stats)
 
 

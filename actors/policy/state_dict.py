@@ -3,7 +3,7 @@
 import enum
 import hashlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,9 +84,9 @@ def _text_of(value: Any) -> str | None:
     return None
 
 
-def _check_attributes(module: Any, fields: WeightFields) -> None:
+def check_attributes(attributes: Mapping[str, str], fields: WeightFields) -> None:
     """Only a state dict travels, so a change to anything else would be lost in silence."""
-    for name, now in attributes_of(module).items() if fields.attributes else ():
+    for name, now in attributes.items():
         if (before := fields.attributes.get(name, now)) != now:
             raise SchemaError(
                 f"The module's attribute {name!r} is {now:.80}, but the policy's is {before:.80}, "
@@ -113,8 +113,20 @@ def checked(weights: Any, fields: WeightFields, *, saved: bool = False) -> dict[
                     f"the policy, named {getattr(field, 'names', name)}. Give one of them, or tie "
                     "them in the learner's module too. Nothing was updated."
                 )
-    _check_attributes(weights, fields)
+    if fields.attributes:
+        check_attributes(attributes_of(weights), fields)
     return arrays
+
+
+def snapshot(weights: Any) -> tuple[dict[str, torch.Tensor], WeightFields]:
+    """A copy of a module's or a state dict's tensors on the host, and what they are."""
+    given = {n: _tensor(n, value) for n, value in state_dict_of(weights, WeightFields()).items()}
+    fields, copies = fields_of(given), dict[str, torch.Tensor]()
+    fields.attributes = attributes_of(weights)
+    for name, tensor in given.items():
+        first = getattr(fields[name], "names", [name])[0]
+        copies[name] = copies[first] if first != name else tensor.detach().to("cpu", copy=True)
+    return copies, fields
 
 
 def state_dict_of(weights: Any, fields: WeightFields) -> dict[Any, Any]:
@@ -160,7 +172,7 @@ def _unwrapped(name: object) -> str:
     return ".".join(level for level in str(name).split(".") if level not in _WRAPPERS)
 
 
-def _array(name: str, value: Any, field: Field) -> Array:
+def _tensor(name: str, value: Any) -> torch.Tensor:
     try:
         tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
     except (TypeError, ValueError, RuntimeError):
@@ -170,7 +182,11 @@ def _array(name: str, value: Any, field: Field) -> Array:
             f"The weight {name!r} has no values here: it is lazy, sharded or on the meta device. "
             "Call a lazy module once first, and gather a sharded one. Nothing was updated."
         )
-    dtype = getattr(torch, field.dtype)
+    return tensor
+
+
+def _array(name: str, value: Any, field: Field) -> Array:
+    tensor, dtype = _tensor(name, value), getattr(torch, field.dtype)
     if tensor.shape != field.shape or not (
         tensor.dtype == dtype or torch.can_cast(tensor.dtype, dtype)
     ):
@@ -200,3 +216,30 @@ def _same(one: Array, other: Array) -> bool:
 def as_tensors(arrays: Mapping[str, Array], fields: WeightFields) -> dict[str, torch.Tensor]:
     """They share the arrays' memory, except where that is read-only, as through Ray."""
     return {n: to_tensor(np.require(a, requirements="W"), fields[n]) for n, a in arrays.items()}
+
+
+def loader(module: Any, fields: WeightFields) -> Callable[[Mapping[str, Array]], None]:
+    """Check that the module has just these weights. Returns what copies them into it."""
+    own = fields_of(module.state_dict())
+    names = dict(zip(fields, _own_names(list(fields), own), strict=True))
+    given = {alias for name in names.values() for alias in getattr(own[name], "names", [name])}
+    if absent := [name for name in state_dict_of(module, own) if name not in given]:
+        raise missing_key(absent[0], "The module", fields)
+    state = module.state_dict()
+    for name, own_name in names.items():
+        if fields[name].shape != own[own_name].shape or state[own_name].is_meta:
+            raise SchemaError(
+                f"The weight {name!r} is {fields[name]}, but the module's is {own[own_name]} on "
+                f"{state[own_name].device}. Nothing was loaded."
+            )
+
+    def load(arrays: Mapping[str, Array]) -> None:
+        if unset := names.keys() - arrays.keys():
+            raise SchemaError(
+                f"The weight {min(unset)!r} has never been published: a policy_factory made it. "
+                "Call update_policy with a whole module first."
+            )
+        for name, own_name in names.items():
+            state[own_name].copy_(as_tensors({name: arrays[name]}, fields)[name])
+
+    return load

@@ -1,4 +1,4 @@
-"""A pipeline's weights and switches on one machine.
+"""The published weights on one machine, and a pipeline's switches.
 
 Invariant: an actor loads a whole version or none. Publishing fills the bank that is not in use and
 then moves the version, so a publisher that dies leaves the old one whole. Publishers hold the lock
@@ -7,22 +7,27 @@ can reach its bank, and then it loads again, with the lock. Each key has the ver
 it, so a partial update leaves alone what an actor has for the others.
 """
 
+import asyncio
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 import numpy as np
 
+from headrace.actors.runtime.runtime import repeatable
 from headrace.storage.schema import Array, Block, Field, Schema, aligned
 from headrace.storage.shm.memory import Handle, Segment
 from headrace.storage.shm.mutex import Mutex
 from headrace.storage.shm.notifier import Notifier
+from headrace.storage.threads import in_thread, run_blocking
 
-VERSION, PAUSED, ROUNDS, ROUNDS_LIMIT, CLOSED, _BANK, _BEGUN = range(7)
+VERSION, PAUSED, ROUNDS, ROUNDS_LIMIT, CLOSED, REPLACED, _BANK, _BEGUN = range(8)
 UNLIMITED = 1 << 62
 _MUTEX, _NOTIFIER, _BANKS = 64, 128, 192
 _STAMPS = ("", "stamps")
+_TORN = -2  # The stamp of a key that is being written.
 
 
 class WeightFields(dict[str, Field]):
@@ -42,24 +47,31 @@ class Address:
 class WeightStore:
     """`words` holds, by the names above:
 
-    VERSION: The newest version.
+    VERSION: The newest version, or -1 before the first.
     PAUSED: 0, or the number of the pause for which collectors must stop before their next step.
     ROUNDS: How many rollouts each collector may begin. Each update adds one, up to ROUNDS_LIMIT.
     CLOSED: Whether the pipeline has closed.
+    REPLACED: Whether a buffer that had this store now has another.
     """
 
-    def __init__(self, fields: WeightFields, handle: Handle | None = None) -> None:
+    def __init__(
+        self, fields: WeightFields, handle: Handle | None = None, *, after: int = -1
+    ) -> None:
+        """Open the store at `handle`, or make one whose first version will follow `after`."""
         schema: Schema = {(name,): field for name, field in fields.items()}
         block = Block({**schema, _STAMPS: Field((len(fields),), "int64")}, 1)
         nbytes = aligned(block.nbytes)
         segment = Segment.open(handle) if handle else Segment.create(_BANKS + 2 * nbytes)
-        self.fields, self.address = fields, Address(fields, segment.handle)
+        # Through this process's own descriptor, so that others can open it while it holds it.
+        held = replace(segment.handle, pid=os.getpid(), descriptor=segment.descriptor)
+        self.fields, self.address = fields, Address(fields, held)
         self.words = segment.array(0, (8,), np.int64).data
         self.notifier = Notifier(segment, _NOTIFIER)
         self._mutex = Mutex(segment, _MUTEX, "the weights' lock", create=handle is None)
         self._banks = [block.views(segment.bytes[_BANKS + n * nbytes :], ()) for n in range(2)]
         if handle is None:
-            self._banks[0][_STAMPS][:] = -1
+            self._banks[0][_STAMPS][:] = self._banks[1][_STAMPS][:] = -1
+            self.words[VERSION], self.words[_BANK] = -1, after << 1
             self.words[ROUNDS] = self.words[ROUNDS_LIMIT] = UNLIMITED
 
     @classmethod
@@ -79,16 +91,33 @@ class WeightStore:
             version = (self.words[_BANK] >> 1) + 1 if version is None else version
             old, new = self._banks[bank], self._banks[1 - bank]
             for place, name in enumerate(self.fields):
-                if name in weights:
-                    new[name,][...], new[_STAMPS][place] = weights[name], version
-                else:
-                    new[name,][...], new[_STAMPS][place] = old[name,], old[_STAMPS][place]
+                stamp = version if name in weights else old[_STAMPS][place]
+                if name in weights or new[_STAMPS][place] != stamp:
+                    new[_STAMPS][place] = _TORN
+                    new[name,][...] = weights[name] if name in weights else old[name,]
+                    new[_STAMPS][place] = stamp
             self.words[_BANK] = version << 1 | 1 - bank  # One store switches both.
             self.words[VERSION] = version
             if new_round:
                 self.words[ROUNDS] = min(self.words[ROUNDS] + 1, self.words[ROUNDS_LIMIT])
         self.notifier.notify()
         return version
+
+    async def wait_for_version(self, newer_than: int, seconds: float) -> int:
+        """The newest version. Unless it is newer than that, this first waits for a change."""
+        mark = self.notifier.mark()
+        if self.words[VERSION] <= newer_than and seconds:
+            await self.notifier.wait(mark, seconds)
+        return self.words[VERSION]
+
+    async def until_unlocked(self) -> None:
+        """Wait, off the event loop, for a publisher that is copying."""
+
+        def pass_through() -> None:
+            with self._locked():
+                pass
+
+        await run_blocking(pass_through)
 
     def load(self, after: int, use: Callable[[dict[str, Array]], None]) -> int:
         """Have `use` copy the keys set since version `after`, and return the newest. Blocks.
@@ -122,3 +151,33 @@ class WeightStore:
         copies: dict[str, Array] = {}
         version = self.load(after, lambda new: copies.update({n: a.copy() for n, a in new.items()}))
         return version, copies
+
+
+class WeightServer:
+    """The methods of an actor on a store's machine, for processes that can't open the store."""
+
+    _store: WeightStore | None = None
+    _newest: "tuple[int, asyncio.Future[tuple[int, dict[str, Array]]]] | None" = None
+
+    async def weights_address(self, first: WeightFields | None) -> Address | None:
+        """Where the store is. With `first`, the caller has such weights to publish."""
+        return self._store.address if self._store else None
+
+    async def publish_weights(self, weights: dict[str, Array]) -> int:
+        assert self._store is not None
+        return await in_thread(self._store.publish, weights)
+
+    @repeatable
+    async def copy_weights(self) -> tuple[int, dict[str, Array]]:
+        """The newest version. All who ask for it share one copy."""
+        assert self._store is not None
+        if self._newest is None or self._newest[0] != self._store.words[VERSION]:
+            copying = asyncio.ensure_future(in_thread(self._store.copy))
+            self._newest = self._store.words[VERSION], copying
+        return await self._newest[1]
+
+    async def wait_for_version(self, newer_than: int, seconds: float) -> int:
+        """The newest version, once it is newer than that or the time has passed."""
+        if self._store is None:
+            await asyncio.sleep(min(seconds, 0.02))
+        return await self._store.wait_for_version(newer_than, seconds) if self._store else -1

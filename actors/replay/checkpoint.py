@@ -84,6 +84,13 @@ def read_tensors(archive: Archive, entries: Mapping[str, Entry]) -> dict[str, to
     return {n: to_tensor(archive.array(e), Field((), e["dtype"])) for n, e in entries.items()}
 
 
+def read_weights(archive: Archive) -> tuple[int, dict[str, torch.Tensor]]:
+    """The saved buffer's newest version, or -1, and its own weights, if it had some."""
+    with archive.parsing():
+        saved = archive.manifest.get("buffer") or {}
+        return int(saved.get("policy_version", -1)), read_tensors(archive, saved.get("weights", {}))
+
+
 async def save_buffer(client: Client, archive: ArchiveWriter) -> dict[str, Any]:
     """Add the rows to the archive. Returns the buffer's part of the manifest."""
     await client.sync()
@@ -114,6 +121,7 @@ async def _counters(client: Client) -> dict[str, Any]:
         "next_key": spec.ids.first_with(max(int(status.head) for status in statuses)),
         "inserted": client.inserted(),
         "sampled": client.limiter.sampled,
+        "policy_version": client.state.words[state.NEWEST_VERSION],
         "balance": client.limiter.balance,
         "streams": await client.add(state.WRITERS, 0),
     }

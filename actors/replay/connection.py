@@ -253,6 +253,14 @@ class BufferConnection:
         """Add to one of the shared state's counters, on every machine. Returns its new value."""
         return await self.ask(self.coordinator.call(Coordinator.add, counter, amount))
 
+    async def note_version(self, version: int) -> None:
+        """Tell every machine that this version of the buffer's weights has been published."""
+        if self.remote or self._owner is not self.coordinator:
+            await self.ask(self.coordinator.call(Coordinator.set_newest_version, None))
+        elif version > self.state.words[state.NEWEST_VERSION]:
+            self.state.words[state.NEWEST_VERSION] = version
+            self.notifier.notify()
+
     def behind(self, work: Coroutine[Any, Any, None]) -> None:
         """Do work that the caller needn't wait for. `catch_up` and `sync` do."""
         self._behind.add(future := background().submit(work))

@@ -1,7 +1,7 @@
 """The storage owner on the driver's machine.
 
 It also fixes the schema, knows where the shards are, starts the other machines' storage owners, and
-carries counters and statuses between them.
+carries counters and statuses between them. It holds the buffer's weights, or its pipeline's.
 """
 
 import asyncio
@@ -9,7 +9,17 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
+from headrace.actors.policy.weights import (
+    CLOSED,
+    REPLACED,
+    VERSION,
+    Address,
+    WeightFields,
+    WeightServer,
+    WeightStore,
+)
 from headrace.actors.replay import rate_limiter, state
 from headrace.actors.replay.owner import StorageOwner, stamped_statuses
 from headrace.actors.replay.state import (
@@ -25,12 +35,13 @@ from headrace.actors.runtime.runtime import Actor, Named, Runtime
 from headrace.actors.transport.direct import Port
 from headrace.storage.ring.ring import Status
 from headrace.storage.schema import Array, Schema
+from headrace.storage.threads import in_thread
 
 SYNC_PERIOD = 0.02  # Seconds between exchanges with each other machine.
 _SILENT = 3.0  # Seconds without an answer, after which a machine's shards count as empty.
 
 
-class Coordinator(StorageOwner, Named):
+class Coordinator(StorageOwner, Named, WeightServer):
     """`description` is for programs that connect by name."""
 
     def __init__(self, config: Config, node: str, runtime: Runtime, description: object) -> None:
@@ -42,6 +53,8 @@ class Coordinator(StorageOwner, Named):
         self._tasks: list[asyncio.Task[None]] = []
         self._changing = asyncio.Lock()
         self._callers = 0
+        self._replacing = asyncio.Lock()
+        self._weights_are_own = False  # Whether the buffer, and no pipeline, made its store.
 
     async def join(self, node: str) -> tuple[Actor[StorageOwner] | None, int]:
         """The storage owner on `node`, or None for this one, and a number for the caller."""
@@ -115,6 +128,54 @@ class Coordinator(StorageOwner, Named):
         self._state.notifier.notify()
         await self.sync()
         return value
+
+    async def weights_address(self, first: WeightFields | None) -> Address | None:
+        """The buffer's store. The first weights that are published make it."""
+        async with self._replacing:
+            if self._store is None and first is not None:
+                newest = self._state.words[state.NEWEST_VERSION]  # A restore may have set it.
+                store = await in_thread(WeightStore, first, after=newest)
+                self._replace_store(store, own=True)
+        return await super().weights_address(first)
+
+    async def has_own_weights(self) -> bool:
+        return self._weights_are_own
+
+    async def share_weights(self, address: Address) -> bool:
+        """Make a pipeline's store the buffer's. False if another running pipeline's is that."""
+        async with self._replacing:
+            if self._has_running_pipeline():
+                return False
+            self._replace_store(store := WeightStore.open(address), own=False)
+        await self.set_newest_version(store.words[VERSION])
+        return True
+
+    async def restore_weights(self, version: int, fields: WeightFields, arrays: Any) -> None:
+        """Go on from a checkpoint's version, and its weights if it has some."""
+        async with self._replacing:
+            if self._has_running_pipeline() or (self._store and not arrays):
+                return
+            if arrays:
+                store = await in_thread(WeightStore, fields)
+                await in_thread(store.publish, arrays, version)
+                self._replace_store(store, own=True)
+        await self.set_newest_version(version)
+
+    def _has_running_pipeline(self) -> bool:
+        return bool(self._store and not (self._weights_are_own or self._store.words[CLOSED]))
+
+    def _replace_store(self, store: WeightStore, *, own: bool) -> None:
+        if self._store:
+            self._store.set(REPLACED, 1)
+        self._store, self._weights_are_own, self._newest = store, own, None
+
+    async def set_newest_version(self, version: int | None) -> None:
+        """Tell every machine of this version, or with None, of the store's newest."""
+        if version is None:
+            version = self._store.words[VERSION] if self._store else -1
+        self._state.words[state.NEWEST_VERSION] = version
+        self._state.notifier.notify()
+        await self.sync()
 
     async def sync(self) -> None:
         """Bring all machines up to date: one round to hear from each, and one to tell them."""

@@ -24,8 +24,9 @@ from headrace.storage.shm.notifier import Notifier
 
 GENERATION_BITS = 40  # A ring that replaces a lost one starts this far past all other serials.
 ENDED, EPOCH, UNLINKED, FEEDERS, FINISHED, INSERTED_ELSEWHERE, WRITERS, CLEARS = range(8)
-COUNTERS = range(FEEDERS, CLEARS + 1)  # The words that the coordinator keeps for all machines.
-_NOTIFIER, _LIMITER, _ENDING = 64, 128, 128 + rate_limiter.NBYTES
+NEWEST_VERSION = 8
+COUNTERS = range(FEEDERS, NEWEST_VERSION + 1)  # The coordinator keeps these for all machines.
+_NOTIFIER, _LIMITER, _ENDING = 128, 192, 192 + rate_limiter.NBYTES
 _STATUSES = _ENDING + (1 << 17)
 
 
@@ -117,12 +118,15 @@ class SharedState:
     INSERTED_ELSEWHERE: Rows counted as inserted that no present ring saw: lost or restored.
     WRITERS: The last number given to a collector.
     CLEARS: How often all rows were dropped, by `clear` or `restore`.
+    NEWEST_VERSION: That of the buffer's weights, or -1 before the first.
     """
 
     def __init__(self, config: Config, segment: Segment | None = None) -> None:
         shape = (config.spec.shards, len(Status._fields) + 1)
         self.segment = segment or Segment.create(_STATUSES + 8 * shape[0] * shape[1])
-        self.words = self.segment.array(0, (8,), np.int64).data
+        self.words = self.segment.array(0, (16,), np.int64).data
+        if segment is None:
+            self.words[NEWEST_VERSION] = -1
         self.notifier = Notifier(self.segment, _NOTIFIER)
         self.limiter = rate_limiter.RateLimiter(
             self.segment, _LIMITER, self.notifier, config.samples_per_insert, config.min_size

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 from headrace.actors.replay.client import Client
 from headrace.actors.replay.connection import CLOSED
@@ -21,12 +21,14 @@ from headrace.actors.runtime.ray_runtime import Ray
 from headrace.actors.runtime.runtime import Actor, Runtime
 from headrace.control.lifecycle import Service, import_tensordict
 from headrace.control.supervisor import Worker, WorkerState
+from headrace.control.weights import WeightClient
 from headrace.stats import BufferStats
 from headrace.storage import allocation
 from headrace.storage.errors import HeadraceError, WorkerError
 from headrace.storage.sample.samplers import Sampler
 from headrace.storage.threads import in_thread, shielded, together
 
+T = TypeVar("T")
 Transform = Callable[[Any], Any]
 
 _YIELD_EVERY = 0.002  # Seconds after which a call that needn't wait still lets others run.
@@ -71,6 +73,7 @@ class BufferService(Service):
         self._shared = name is not None
         self.yield_at = 0.0
         self.shards: list[ShardWorker] = []
+        self.weights = WeightClient(self._check, ask=self._ask, on_publish=self.note_version)
 
     @property
     def reachable_elsewhere(self) -> bool:
@@ -85,6 +88,19 @@ class BufferService(Service):
         self.about = replace(about, runtime=about.runtime or runtime, seed=seed)
         self._shard_timeout = step_timeout
         return True
+
+    def _check(self) -> None:
+        if self.running:
+            self.client.check()
+        elif self.closed or not (self._is_copy or self.started):
+            raise self.not_running()
+
+    async def _ask(self, call: Callable[[Actor[Coordinator]], Awaitable[T]]) -> T:
+        client = await self.ready()
+        return await client.ask(call(client.coordinator))
+
+    async def note_version(self, version: int) -> None:
+        await self.client.note_version(version)
 
     def share(self) -> tuple[About, None, Actor[Coordinator]]:
         """The arguments that make a copy, in any process."""
@@ -130,6 +146,8 @@ class BufferService(Service):
             own=not self._is_copy,
         )
         self.undo.callback(client.detach)
+        self.undo.callback(self.weights.close)
+        self.weights.local = self._coordinator.node == runtime.here()
         if not self._is_copy:
             await self._start_shards(runtime, client)
         self.undo.push_async_callback(client.catch_up)

@@ -7,17 +7,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.actors.policy.weights import Address, WeightStore
+from headrace.actors.policy.weights import Address, WeightServer, WeightStore
 from headrace.actors.replay.coordinator import Coordinator
 from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import Failure
-from headrace.actors.runtime.runtime import Actor, Named, Runtime, repeatable
+from headrace.actors.runtime.runtime import Actor, Named, Runtime
 from headrace.control.buffer_service import About
 from headrace.control.supervisor import Worker, WorkerState
 from headrace.stats import PipelineStats
 from headrace.storage.errors import HeadraceError
-from headrace.storage.schema import Array
-from headrace.storage.threads import in_thread
 
 _POST_EVERY = 0.5
 _SILENT = 30.0
@@ -30,14 +28,14 @@ class PipelineInfo:
 
     stats: PipelineStats
     store: Address
+    shares_weights: bool  # Whether the buffer's weights are this store.
     buffer: tuple[About, None, Actor[Coordinator]] | None
 
 
-class Gateway(Named):
+class Gateway(Named, WeightServer):
     """Carries a pipeline's name on its driver's machine, for programs that connect to it."""
 
     def __init__(self) -> None:
-        self._store: WeightStore | None = None
         self._requests = asyncio.Queue[tuple[int, Any]]()
         self._replies: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count()
@@ -45,15 +43,6 @@ class Gateway(Named):
     async def post(self, description: object, store: Address) -> None:
         self._store = self._store or WeightStore.open(store)
         self.description = description
-
-    async def publish(self, weights: dict[str, Array]) -> int:
-        assert self._store is not None
-        return await in_thread(self._store.publish, weights)
-
-    @repeatable
-    async def weights(self) -> dict[str, Array]:
-        assert self._store is not None
-        return (await in_thread(self._store.copy))[1]
 
     async def ask_driver(self, request: Any) -> Any:
         """The driver is no actor, so it fetches the request and brings the reply."""

@@ -26,6 +26,7 @@ from headrace.actors.policy.weights import (
 )
 from headrace.actors.replay import checkpoint, state
 from headrace.actors.replay.client import Client
+from headrace.actors.replay.coordinator import Coordinator
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import Failure
 from headrace.control.agents import Agents
@@ -37,6 +38,7 @@ from headrace.control.lifecycle import Service, import_tensordict
 from headrace.control.progress import Progress, Saved
 from headrace.control.routing import BufferConsumer, Consumer
 from headrace.control.supervisor import WorkerState
+from headrace.control.weights import WeightClient
 from headrace.control.worker_set import WorkerSet
 from headrace.control.workers import SharedState
 from headrace.stats import ActorInfo, Episode, PendingActor, PipelineStats
@@ -70,6 +72,7 @@ class Run(Service):
     changed: Notifier
     workers: WorkerSet
     store: WeightStore
+    weights: WeightClient
     agents: Agents
     progress: Progress
 
@@ -92,7 +95,7 @@ class Run(Service):
         self._gateway = (
             GatewayWorker(config.runtime, name, self._info, self._serve) if name else None
         )
-        self._feeding = self._owns_buffer = False
+        self._feeding = self._owns_buffer = self._shares_weights = False
         self._pauses = itertools.count(1)
 
     @property
@@ -116,7 +119,7 @@ class Run(Service):
             self._shared = SharedState(config, self.saved.steps)
             self.progress = Progress(self.saved.episodes, self.saved.returns)
             await self._launch()
-            self._open_store(self._shared.signature)
+            await self._open_store(self._shared.signature)
             if self.buffer is None:
                 await self._feed_learner()
             else:
@@ -156,7 +159,7 @@ class Run(Service):
             acquired, actors(), shielded(imported), *([buffer.start()] if buffer else [])
         )
 
-    def _open_store(self, signature: Signature) -> None:
+    async def _open_store(self, signature: Signature) -> None:
         config = self.config
         self.store = WeightStore(signature.weights)
         self.undo.callback(self.store.set, CLOSED, 1)
@@ -165,11 +168,39 @@ class Run(Service):
             arrays = checked({**late, **self.saved.weights}, self.store.fields, saved=True)
         except SchemaError as error:
             raise SchemaError(f"The checkpoint's weights don't fit the policy: {error}") from None
-        self.store.publish(arrays, self.saved.version)
+        self.store.publish(arrays, await self._first_version())
+        self.weights = WeightClient(self.guard, store=self.store, on_publish=self._note_version)
         self.saved.weights.clear()
         if config.max_policy_lag is not None:
             self.store.set(ROUNDS, config.max_policy_lag + 1)
         self.agents = Agents(config.runtime, self.store, config.step_timeout, self._take_digest)
+
+    async def _first_version(self) -> int:
+        """A buffer whose versions matter keeps one series: the policy follows its newest."""
+        if self.buffer is None or self._restore_from is not None:
+            return self.saved.version
+        client = self.buffer.client
+        own = await client.ask(client.coordinator.call(Coordinator.has_own_weights))
+        if own or getattr(client.config, "max_staleness", None) is not None:
+            return client.state.words[state.NEWEST_VERSION] + 1
+        return 0
+
+    async def _share_weights(self, client: Client) -> None:
+        """Make this run's store the buffer's too, unless another pipeline's is."""
+        if self.config.policy is None:
+            return
+        if client.coordinator.node == self.config.runtime.here():
+            sharing = client.coordinator.call(Coordinator.share_weights, self.store.address)
+            self._shares_weights = await client.ask(sharing)
+        if not self._shares_weights and getattr(client.config, "max_staleness", None) is not None:
+            raise OptionError(
+                "A buffer with max_staleness has one series of versions, so it takes one pipeline "
+                "with a policy at a time, which must be started on the buffer's machine."
+            )
+
+    async def _note_version(self, version: int) -> None:
+        if self.client and self._shares_weights:
+            await self.client.note_version(version)
 
     async def _feed_buffer(self, client: Client, archive: Archive | None) -> None:
         """The buffer's rows are replaced last, when nothing is left that could refuse the run."""
@@ -181,6 +212,7 @@ class Run(Service):
         self._feeding = True
         await client.add(state.FEEDERS, 1)
         await self._connect(BufferConsumer(client))
+        await self._share_weights(client)
         if restoration:
             await checkpoint.restore(client, restoration)
 
@@ -358,7 +390,7 @@ class Run(Service):
 
     def _info(self) -> PipelineInfo:
         shared = self.buffer.share() if self.buffer else None
-        return PipelineInfo(self.snapshot(), self.store.address, shared)
+        return PipelineInfo(self.snapshot(), self.store.address, self._shares_weights, shared)
 
     async def save(self, path: str, extra: Packed) -> None:
         async with checkpoint.writing(path) as (archive, manifest):

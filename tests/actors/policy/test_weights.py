@@ -9,13 +9,19 @@ from headrace.storage.schema import Field
 FIELDS = {"weight": Field((3,), "float32"), "steps": Field((), "int64")}
 
 
+def started():
+    store = WeightStore(FIELDS)
+    assert store.publish({}) == 0
+    return store
+
+
 def read(home, after=-1):
     version, weights = WeightStore.open(home.address).copy(after)
     return version, {name: array.tolist() for name, array in weights.items()}
 
 
 def test_a_reader_gets_only_the_keys_set_since_its_version():
-    home = WeightStore(FIELDS)
+    home = started()
     assert read(home) == (0, {})
     assert home.publish({"weight": np.ones(3)}) == 1
     assert home.publish({"steps": np.array(5)}) == 2
@@ -26,7 +32,7 @@ def test_a_reader_gets_only_the_keys_set_since_its_version():
 
 @pytest.mark.parametrize(("publishes", "version"), [(1, 1), (2, 3)])
 def test_publishing_in_the_middle_of_a_load_tears_nothing(publishes, version):
-    home, loaded = WeightStore(FIELDS), {}
+    home, loaded = started(), {}
     home.publish({"weight": np.ones(3), "steps": np.array(1)})
 
     def use(weights):
@@ -41,7 +47,7 @@ def test_publishing_in_the_middle_of_a_load_tears_nothing(publishes, version):
 
 
 def test_a_publish_that_stops_halfway_leaves_the_old_version_whole():
-    home = WeightStore(FIELDS)
+    home = started()
     home.publish({"weight": np.ones(3), "steps": np.array(1)})
     with pytest.raises(ValueError, match=r"broadcast|sequence"):
         home.publish({"weight": np.zeros(3), "steps": np.zeros(2)})

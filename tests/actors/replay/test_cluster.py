@@ -339,3 +339,29 @@ async def test_a_batch_costs_one_call_to_a_node_however_many_shards_it_has(nodes
         asked.clear()
         assert (await buffer.sample(4000))["x"].unique().tolist() == list(range(64))
     assert [len(node.shards) for node in asked] == [2]
+
+
+@pytest.mark.parametrize("megabytes", [1, pytest.param(2300, marks=pytest.mark.slow)])
+async def test_weights_cross_nodes_both_ways(nodes, megabytes):
+    import ray
+
+    def model():
+        module = torch.nn.Module()
+        module.register_buffer("table", torch.zeros(megabytes << 19, dtype=torch.bfloat16))
+        return module
+
+    @ray.remote(num_cpus=0, **THERE)
+    def double(buffer):
+        copy, module = hr.sync.ReplayBuffer.wrap(buffer), model()
+        pulled = copy.pull_policy(module, newer_than=0)
+        module.table *= 2
+        return pulled, copy.update_policy(module)
+
+    async with hr.ReplayBuffer(8) as buffer:
+        doubling, module = double.remote(buffer), model()
+        await buffer.update_policy(module)
+        module.table[[0, -1]] = 1.5
+        await buffer.update_policy(module)
+        assert await doubling == (1, 2)
+        assert await buffer.pull_policy(module) == 2
+    assert module.table[[0, 1, -1]].tolist() == [3, 0, 3]
