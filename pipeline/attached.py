@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from headrace.actors.envs.steering import Answer, Request
+from headrace.actors.envs.steering import Answer, EnvRequest
 from headrace.actors.policy.weights import CLOSED, WeightFields, WeightStore
 from headrace.actors.replay.client import Guard
 from headrace.actors.runtime import cluster, ray_connection
@@ -94,7 +94,7 @@ class AttachedPipeline(
             raise OptionError("The pipeline has no buffer, so only its own program gets its data.")
         return self._service.buffer, bool
 
-    async def _steer(self, request: Callable[[Runtime], Request]) -> list[Answer]:
+    async def _steer(self, request: Callable[[Runtime], EnvRequest]) -> list[Answer]:
         made = request(self._service.runtime)
         return list(await self._service.ask(lambda gateway: gateway.call(Gateway.ask_driver, made)))
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
-from headrace.actors.envs.steering import Answer, Request
+from headrace.actors.envs.steering import Answer, EnvRequest
 from headrace.actors.options import Acting, Central, Recording
 from headrace.actors.policy.weights import PAUSED, WeightFields
 from headrace.actors.replay.client import Guard
@@ -43,7 +43,7 @@ class SteeringCalls(ABC):
     """What a pipeline and a program that is attached to it can both do to its collectors."""
 
     @abstractmethod
-    async def _steer(self, request: Callable[[Runtime], Request]) -> list[Answer]:
+    async def _steer(self, request: Callable[[Runtime], EnvRequest]) -> list[Answer]:
         """Make the request with the runtime that copies for actors, and send it."""
 
     @abstractmethod
@@ -78,7 +78,9 @@ class SteeringCalls(ABC):
         if name in _COLLECTORS_OWN:
             raise OptionError(f"call({name!r}) would make stored steps false: collectors call it.")
         answers = await self._steer(
-            lambda runtime: Request(name, runtime.copier((args, kwargs), "An argument"), sets=False)
+            lambda runtime: EnvRequest(
+                name, runtime.copier((args, kwargs), "An argument"), sets=False
+            )
         )
         return await in_thread(lambda: [each for answer in answers for each in answer()])
 
@@ -89,7 +91,7 @@ class SteeringCalls(ABC):
         """
         checks.instance("name", name, str, "a string")
         await self._steer(
-            lambda runtime: Request(name, runtime.copier([value], "The value"), sets=True)
+            lambda runtime: EnvRequest(name, runtime.copier([value], "The value"), sets=True)
         )
 
 
@@ -236,7 +238,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightC
             raise OptionError(f"{call}() needs a buffer. Pass buffer=, or use rollouts().")
         return run.buffer, run.guard
 
-    async def _steer(self, request: Callable[[Runtime], Request]) -> list[Answer]:
+    async def _steer(self, request: Callable[[Runtime], EnvRequest]) -> list[Answer]:
         run = self._live("call")
         return await shielded(run.steer(request(run.config.runtime)))
 

@@ -7,7 +7,6 @@ stuck, while they go on during a wait for a full queue.
 
 import asyncio
 import functools
-import random
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -21,7 +20,7 @@ from headrace.actors.envs.checks import Warnings
 from headrace.actors.envs.env_set import EnvSet
 from headrace.actors.envs.source import EnvSource
 from headrace.actors.envs.spaces import Interface
-from headrace.actors.envs.steering import Answer, Request
+from headrace.actors.envs.steering import Answer, EnvRequest
 from headrace.actors.options import Context, PolicyRecipe, Recording, call, wants_context
 from headrace.actors.policy.action_source import ActionSource, RemoteSource
 from headrace.actors.policy.spec import Signature
@@ -114,13 +113,10 @@ class Collector(Producer):
         self._oldest_version = -1
         self._filling = self._retiring = False
 
-    async def setup(self, context: Context, attributes: Sequence[Request]) -> CollectorInfo:
+    async def setup(self, context: Context, attributes: Sequence[EnvRequest]) -> CollectorInfo:
         """Build the envs, set those attributes, reset the envs, and try the policy on them."""
         config, self._context = self._config, context
         *seeds, action_seed = seeds_of(context.seed, config.envs + 1)
-        if not config.shares_process:
-            random.seed(context.seed)
-            np.random.seed(context.seed)
         self._env_set.build(config.env, context, seeds, attributes)
         envs = self._envs = await self._env_set.reset(seeds, action_seed)
         self._size, self._lanes = envs.count * config.rollout_length, envs.lanes(config.overlap)
@@ -171,7 +167,7 @@ class Collector(Producer):
         self._tasks += map(asyncio.ensure_future, (self._keep_collecting(), self._keep_beating()))
         return None if self._postprocess else self._worker.schema
 
-    async def steer(self, request: Request) -> Answer:
+    async def steer(self, request: EnvRequest) -> Answer:
         """The loop only gets to this between two steps."""
         return self._env_set.steer(request)
 

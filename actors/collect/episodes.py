@@ -30,8 +30,10 @@ class EpisodeTracker:
     def __init__(self, envs: Envs, first_env: int, stream: int) -> None:
         self._first_env, self._rewards, self._players = first_env, envs.rewards, envs.players
         self._last_id = (stream << ID_BITS) - 1
-        self._ids, self._versions, self._steps = np.zeros((3, envs.tracks), np.int64)
-        self._returns, self._lengths = np.zeros((2, envs.tracks))
+        self._steps = np.zeros(envs.tracks, np.int64)
+        # Of each track's episode under way: its id, first version and first STEP, and its return.
+        self._ids, self._versions, self._first_steps = np.zeros((3, envs.tracks), np.int64)
+        self._returns = np.zeros(envs.tracks)
         self._games: dict[int, _Game] = {}  # By track: the earlier part of its game.
 
     @property
@@ -44,9 +46,10 @@ class EpisodeTracker:
     @property
     def lengths(self) -> Array:
         """For each track, the steps so far of its episode under way."""
-        lengths = self._lengths.copy()
-        lengths[list(self._games)] += [game.length for game in self._games.values()]
-        return lengths.astype(np.int64)
+        lengths = self._steps - self._first_steps
+        for track, game in self._games.items():
+            lengths[track] += game.length
+        return lengths
 
     def add(self, rows: Arrays, notes: dict[int, EpisodeNote]) -> Finished:
         """Fill in the ids and STEP of `[time, tracks]` rows. Returns the episodes that they end."""
@@ -63,27 +66,22 @@ class EpisodeTracker:
 
         flat, versions = pieces.ravel(), rows[POLICY_VERSION].ravel()
         first_versions = np.concatenate([self._versions, versions[begins]])
-        returns: Array = np.zeros(len(ids))
+        steps = rows[STEP].ravel()
+        first_steps = np.concatenate([self._first_steps, steps[begins]])
+        returns: Array = np.concatenate([self._returns, np.zeros(len(begins))])
         for key in self._rewards.keys() & rows.keys():  # The first row may have yet to come.
             each = rows[key].reshape(*kept.shape, -1)
             rewards = each[..., 0] if each.shape[2] == 1 else each.sum(2, np.float64)
-            returns += np.bincount(flat, np.where(kept, rewards, 0).ravel(), len(ids))
-        lengths: Array = np.bincount(flat, kept.ravel(), len(ids))
-        returns[:tracks] += self._returns
-        lengths[:tracks] += self._lengths
+            np.putmask(rewards, ~kept, 0)
+            returns += np.bincount(flat, rewards.ravel(), len(ids))
 
         ends = np.flatnonzero(rows[DONE][..., 0] & kept)
-        ended = flat[ends]
-        games = [
-            returns[ended],
-            lengths[ended],
-            versions[ends],
-            ends % tracks,
-            first_versions[ended],
-        ]
-        returns[ended] = lengths[ended] = 0
+        ended, next_steps = flat[ends], steps[ends] + 1
+        lengths = next_steps - first_steps[ended]
+        games = [returns[ended], lengths, versions[ends], ends % tracks, first_versions[ended]]
+        returns[ended], first_steps[ended] = 0, next_steps
         self._ids, self._versions = ids[latest], first_versions[latest]
-        self._returns, self._lengths = returns[latest], lengths[latest]
+        self._returns, self._first_steps = returns[latest], first_steps[latest]
         if self._games or any(n.score or n.goes_on or n.after for n in notes.values()):
             newest = int(rows[POLICY_VERSION][kept].max(initial=-1))
             return self._finished(*self._rescore(ends, games, notes, newest))
@@ -93,7 +91,7 @@ class EpisodeTracker:
     def _follow(self, pieces: Array, rows: Arrays) -> Array:
         """Give each row its track's piece and STEP. Returns each track's last piece."""
         latest, steps = np.arange(len(self._ids)), self._steps
-        taken = rows[FLAGS] < SKIP
+        taken = rows[FLAGS] != SKIP  # A lost step counts, which leaves a gap.
         if len(latest) < _MANY_TRACKS:
             np.maximum(pieces[0], latest, out=pieces[0])
             np.maximum.accumulate(pieces, out=pieces)
@@ -139,7 +137,7 @@ class EpisodeTracker:
         return list(np.array(whole, float).reshape(-1, len(_Game._fields)).T), infos
 
     def _finished(self, games: list[Array], infos: list[dict[str, Any]]) -> Finished:
-        lengths, versions, tracks, first_versions = (array.astype(np.int64) for array in games[1:])
+        lengths, versions, tracks, first_versions = (np.asarray(a, np.int64) for a in games[1:])
         envs, players = np.divmod(tracks, max(self._players, 1))
         return Finished(
             games[0],

@@ -52,7 +52,7 @@ class EvaluationJob:
 
     config: CollectorConfig
     context: Context
-    attributes: Sequence[steering.Request]
+    attributes: Sequence[steering.EnvRequest]
     episodes: int
     max_steps: int | None
     video: str | None
@@ -137,7 +137,7 @@ class Evaluator:
                 share = len(trained) // self._job.context.count
                 values[name] = trained[(self._job.context.index * share + place) % len(trained)]
             for name, value in values.items():
-                request = steering.Request(name, [value].copy, sets=True)
+                request = steering.EnvRequest(name, [value].copy, sets=True)
                 steering.assign(env, request, config.warnings)
         # Seeding a TorchRL env seeds PyTorch, which would make a learner here repeat its draws.
         seeds_torch = is_a(self._env_set.envs[0], "torchrl.envs", "EnvBase")

@@ -1,7 +1,7 @@
 """The `[time, tracks]` arrays that steps are recorded into, and dense blocks cut from them.
 
 Each track has a column, which it fills from the top at its own pace. A step records only what
-can't wait. Next observations, flags and checks are worked out once, when the arrays are closed.
+can't wait. Next observations, flags and checks are all worked out once, when the arrays are closed.
 """
 
 from collections.abc import Callable
@@ -9,12 +9,15 @@ from collections.abc import Callable
 import numpy as np
 
 from headrace.actors.collect.rollout import FLAGS, TRACK
-from headrace.actors.envs.base import Envs, EpisodeNote
+from headrace.actors.envs.base import LOST, Envs, EpisodeNote, Tracks
 from headrace.actors.envs.checks import check_actions, check_finite
 from headrace.storage.schema import (
     DONE,
+    GAP,
+    IS_INIT,
     SKIP,
     TERMINATED,
+    TERMINATES,
     TRUNCATED,
     Array,
     Arrays,
@@ -42,7 +45,9 @@ class RolloutBuffer:
         self.schema, self.lines, self.begun = schema, 0, 0
         self._envs, self._all = envs, np.arange(envs.tracks)
         self._carried: Arrays = {}  # Each track's newest row.
-        self._unsent = np.zeros(envs.tracks, bool)  # Which of those have not been handed on.
+        self._unsent = envs.waiting.copy()  # Which of those have not been handed on.
+        self._first_is_init = np.ones(envs.tracks, bool)  # Of each track's row in the first line.
+        envs.time[envs.waiting] = 0  # An env that has yet to answer its reset has a row for that.
         recording = envs.settings.recording
         defaults = recording.info_defaults().items()
         # A default that is itself NaN asks for that.
@@ -50,50 +55,62 @@ class RolloutBuffer:
 
     def open(self, allocate: Allocate, length: int) -> None:
         """Make room for `length` new rows of each track."""
-        envs, carries = self._envs, bool(self._carried)
-        self._allocate, self.lines = allocate, length + carries
+        self._allocate, self.begun = allocate, int(np.count_nonzero(self._unsent))
+        self.lines = length + 1 if self.begun else length
         rows = self._attach(allocate(self.schema, self.lines))
         for key in (FLAGS, TERMINATED, TRUNCATED):
             rows[key][...] = 0
         for key, values in self._carried.items():
-            rows[key][0] = values
-        if carries:
-            rows[FLAGS][0, ~self._unsent & (envs.time == 0)] = SKIP
-        self.begun = int(np.count_nonzero(self._unsent))
+            rows[key][0, self._envs.time == 0] = values[self._envs.time == 0]
+        self._repeated = (self._envs.time == 0) & ~self._unsent
 
     def _attach(self, arrays: Arrays) -> Arrays:
         rows = self._envs.rows
         rows.clear()
         rows.update(arrays)
-        self._envs.flags = rows[FLAGS]
+        self._envs.marks = rows[FLAGS]  # They become the flags when the arrays are closed.
+        self._envs.attach()
         return rows
+
+    def restarts(self, at: tuple[Array | int, Tracks]) -> Array:
+        """For each of these rows, whether its track's next row begins an episode."""
+        rows = self._envs.rows
+        ends: Array = (rows[TERMINATED][at] | rows[TRUNCATED][at])[..., 0]
+        return ends | self._envs.marks[at].astype(bool)
 
     def close(self, room: int | None) -> dict[int, EpisodeNote]:
         """Complete the rows, and carry over all but `room` of them. Returns the notes on them."""
         envs = self._envs
         rows, time = self._widen(), envs.time
-        flags, started = rows[FLAGS], (time >= 0).nonzero()[0]
-        if time.min() < self.lines - 1:
-            flags[np.arange(self.lines)[:, None] > time] = SKIP
+        marks, started = envs.marks, (time >= 0).nonzero()[0]
         terminated, done = rows[TERMINATED][..., 0], rows[DONE][..., 0]
         np.logical_or(terminated, rows[TRUNCATED][..., 0], out=done)
+        is_init, skipped = rows[IS_INIT][..., 0], marks != 0
+        is_init[0] = self._first_is_init
+        np.logical_or(done[:-1], skipped[:-1], out=is_init[1:])
         self._derive_next(rows, done, started)
 
+        lost = marks == LOST
+        lost[0, self._repeated] = False
+        skipped[0] |= self._repeated
+        if time.min() < self.lines - 1:
+            skipped |= np.arange(self.lines)[:, None] > time
         unsent = self._unsent = envs.waiting & (time >= 0)
+        skipped[time[unsent], unsent] = True
         if room is not None and self.begun > room:
             # Only newest rows can be too many, as no row is begun once there are enough.
-            kept = flags < SKIP
-            newest = started[kept[time[started], started] & ~unsent[started]]
-            excess = (
-                int(np.count_nonzero(kept) - np.count_nonzero(kept[time, self._all] & unsent))
-                - room
-            )
-            unsent[newest[len(newest) - max(excess, 0) :]] = True
-        notes = self._carry(rows, unsent)
-        flags |= done.view(np.uint8) | terminated.view(np.uint8) << 1
+            newest = started[~skipped[time[started], started]]
+            excess = max(skipped.size - int(np.count_nonzero(skipped)) - room, 0)
+            unsent[newest[len(newest) - excess :]] = True
+            skipped[time[unsent], unsent] = True
+        notes = self._carry(rows, unsent, started)
+
+        flags = np.add(done, terminated.view(np.uint8) * TERMINATES, out=marks)
+        np.putmask(flags, skipped, SKIP)
+        np.putmask(flags, lost, SKIP | GAP)
         if TRACK in rows:
             rows[TRACK][...] = self._all
-        self._check(rows, flags < SKIP)
+        self._check(rows, ~skipped)
         return notes
 
     def _widen(self) -> Arrays:
@@ -109,25 +126,28 @@ class RolloutBuffer:
 
     def _derive_next(self, rows: Arrays, done: Array, started: Array) -> None:
         """Give each row its track's next observation, unless it has an episode's last."""
-        envs, ends = self._envs, done.nonzero()
+        envs = self._envs
+        ends = np.flatnonzero(done) if envs.writes_final else self._all[:0]
         for key in envs.derived:
             following = rows["next", *key]
-            final = following[ends]
+            flat = following.reshape(done.size, *following.shape[2:])
+            final = flat.take(ends, 0)
             following[:-1] = rows[key][1:]
             following[envs.time[started], started] = envs.inputs[key][started]
-            following[ends] = final
+            flat[ends] = final
 
-    def _carry(self, rows: Arrays, unsent: Array) -> dict[int, EpisodeNote]:
+    def _carry(self, rows: Arrays, unsent: Array, started: Array) -> dict[int, EpisodeNote]:
         """Keep the newest rows for the first line of the next arrays, if any has to be."""
         envs, notes = self._envs, self._envs.notes
         time, envs.notes, self._carried = envs.time, {}, {}
+        newest = time[started], started
         if not unsent.any():
+            self._first_is_init[started] = self.restarts(newest)
             time[:] = -1
             return notes
+        self._first_is_init[started] = rows[IS_INIT][newest][:, 0]
         self._carried = {key: array[time, self._all] for key, array in rows.items()}
-        self._carried[FLAGS][time < 0] = 0
         for track in unsent.nonzero()[0].tolist():
-            rows[FLAGS][time[track], track] = SKIP
             if note := notes.pop(time.item(track) * envs.tracks + track, None):
                 envs.notes[track] = note
         np.minimum(time, 0, out=time)
@@ -150,11 +170,12 @@ class Backlog:
 
     Attributes:
         end: How many lines are filled.
+        stale: How many of each env's next rows are to be dropped.
     """
 
     def __init__(self, envs: int, players: int, length: int) -> None:
         self.rows: Arrays = {}
-        self.end = 0
+        self.end, self.stale = 0, np.zeros(envs, np.int64)
         self._envs, self._players, self._length = envs, max(players, 1), length
 
     def allocate(self, schema: Schema, lines: int) -> Arrays:
@@ -171,30 +192,33 @@ class Backlog:
     def missing(self) -> Array:
         """How many more rows each env needs for a block."""
         if not self.end:
-            return np.full(self._envs, self._length)
+            return self._length + self.stale
         kept = (self.rows[FLAGS][: self.end] < SKIP).reshape(self.end, self._envs, -1)
-        missing: Array = np.maximum(self._length - kept.sum((0, 2)), 0)
+        missing: Array = np.maximum(self._length + self.stale - kept.sum((0, 2)), 0)
         return missing
 
-    def cut(self, keep: int) -> tuple[Arrays, int]:
-        """Each env's first `length` rows, and how many others were dropped as too old.
-
-        Those stay that are in the last `keep` lines.
-        """
+    def cut(self, keep: int | None) -> tuple[Arrays, int]:
+        """Each env's first `length` rows, and how many were dropped as all but `keep` are."""
         flags = self.rows[FLAGS][: self.end]
         order = flags >= SKIP
         if ORDER in self.rows:
             order = np.where(order, np.iinfo(np.int64).max, self.rows[ORDER][: self.end])
         by_env = order.reshape(self.end, self._envs, -1).swapaxes(0, 1).reshape(self._envs, -1)
-        first_rows = np.argsort(by_env, axis=1, kind="stable")[:, : self._length]
-        times, players = np.divmod(first_rows, self._players)
-        tracks = np.arange(self._envs)[:, None] * self._players + players
+        envs = np.arange(self._envs)[:, None]
+        ranks = self.stale[:, None] + np.arange(self._length)
+        times, players = np.divmod(by_env.argsort(1, kind="stable")[envs, ranks], self._players)
+        tracks = envs * self._players + players
         block = {key: array[times, tracks] for key, array in self.rows.items() if key != ORDER}
         flags[times, tracks] = SKIP
-        left = np.flatnonzero((flags < SKIP).any(1))
-        first = max(int(left[0]), self.end - keep) if len(left) else self.end
-        dropped = int(np.count_nonzero(flags[:first] < SKIP))
-        for array in self.rows.values():
-            array[: self.end - first] = array[first : self.end]
-        self.end -= first
-        return block, dropped
+        if self.stale.any():
+            flags[np.arange(self.end)[:, None] < times[:, 0]] = SKIP
+
+        # Each track's other rows move up, in their order, and the newest of them stay.
+        left = flags < SKIP
+        counts = left.sum(0)
+        self.end = int(counts.max()) if keep is None else min(int(counts.max()), keep)
+        if self.end:
+            newest = left.argsort(0, kind="stable")[-self.end :], np.arange(len(counts))
+            for array in self.rows.values():
+                array[: self.end] = array[newest]
+        return block, int(np.maximum(counts - self.end, 0).sum() + self.stale.sum())

@@ -4,6 +4,7 @@ import asyncio
 import functools
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -27,17 +28,20 @@ from headrace.actors.policy.spec import Signature
 from headrace.actors.transport.queue import Slot
 from headrace.storage.errors import HeadraceError, SchemaError, key_name
 from headrace.storage.schema import (
+    IS_INIT,
     POLICY_VERSION,
     SKIP,
+    Array,
     Arrays,
     Field,
     Key,
     Schema,
+    bytes_of,
     schema_of,
     with_agents,
 )
 
-_YIELD_EVERY = 0.01  # Seconds of stepping after which the actor's other calls get their turn.
+_YIELD_EVERY = 0.02  # Seconds of stepping after which the actor's other calls get their turn.
 _NUMBER = Field((), "int64")
 
 Postprocess = Callable[[Arrays, Schema, Slot], bool]
@@ -79,12 +83,35 @@ class Stopwatch:
         return {k: v for k, v in self._totals.items() if k not in ("starting", "done")}
 
 
+@dataclass(slots=True)
+class _Lane:
+    """Envs that act together. The last four attributes serve envs in lockstep.
+
+    Attributes:
+        tracks: Whom its request for actions is for.
+        source: Whom it has asked, or None if it has no request open.
+        inputs: Its part of the inputs.
+        copies: For each input: the bytes of its rows, their stride and offset, and its own bytes.
+        line: That of its newest rows.
+        version: The one that the rest of its rows are marked with.
+    """
+
+    number: int
+    envs: slice
+    tracks: Tracks
+    source: ActionSource | None = None
+    inputs: Arrays = field(default_factory=dict)
+    copies: list[tuple[memoryview, int, int, memoryview]] = field(default_factory=list)
+    line: int = -1
+    version: int | None = None
+
+
 class RolloutWorker:
     """Steps `envs` with actions from `source`, or at random if there is none.
 
     Each of `lanes` has one request for actions open, and steps while the others wait for theirs.
     `first_env` is the first env's global number, and `stream` makes the episodes' ids unique.
-    `on_yield` is awaited between steps, about every 10 ms.
+    `on_yield` is awaited between steps, about every 20 ms.
 
     Attributes:
         random_steps: How many more steps act at random.
@@ -106,19 +133,17 @@ class RolloutWorker:
         self.random_steps = 0
         self.episodes = EpisodeTracker(envs, first_env, stream)
         self._envs, self._signature, self._source = envs, signature, source
-        self._lanes = list(lanes or envs.lanes(overlap=False))
+        self._lanes = [_Lane(n, some, some) for n, some in enumerate(lanes or envs.lanes(False))]
+        self._turns = deque(self._lanes)  # A lane that had to stop first goes on first.
         self._clock, self._on_yield = clock or Stopwatch(), on_yield
         self._yield_at = 0.0
-        self._acting: list[Tracks] = list(self._lanes)  # Whom each lane's request is for.
-        # The lanes in the order of their turns, each with the source that it has asked.
-        self._turns: deque[tuple[int, ActionSource | None]] = deque()
-        self._turns.extend((lane, None) for lane in range(len(self._lanes)))
         self._random = RandomSource(
-            signature, lambda lane, _: envs.random_actions(self._acting[lane])
+            signature, lambda n, _: envs.random_actions(self._lanes[n].tracks)
         )
         self._all = np.arange(envs.tracks)
         self._add_inputs(first_env)
-        schema = schema_of(self._inputs) | signature.inputs | envs.results
+        self._carries = bool(self._carried) or IS_INIT in self._inputs
+        schema = schema_of(envs.inputs) | signature.inputs | envs.results
         schema |= signature.outputs | envs.action.schema | DERIVED
         schema = with_agents(schema, envs.agents)
         self._buffer = RolloutBuffer(envs, schema | ({TRACK: _NUMBER} if envs.players else {}))
@@ -131,15 +156,18 @@ class RolloutWorker:
         offered = {key: f for key, f in signature.inputs.items() if key not in signature.state}
         envs.offer(offered, signature.outputs)
         self._inputs = dict(envs.inputs)
+        if IS_INIT not in signature.inputs:
+            del self._inputs[IS_INIT]  # The rows get it when they are closed.
         # For each carried input: the key of the last row that it repeats, and its first value.
         self._carried: list[tuple[Key, Key, Any]] = []
-        for key, field in signature.inputs.items():
+        for key, given in signature.inputs.items():
             if key in self._inputs and key not in signature.state:
                 continue
-            array = self._inputs[key] = np.zeros((envs.tracks, *field.shape), field.numpy)
+            array = self._inputs[key] = np.zeros((envs.tracks, *given.shape), given.numpy)
             if key == ENV_INDEX:
                 array[:] = first_env + self._all // max(envs.players, 1)
             elif key in signature.state:
+                array[:] = signature.state[key]
                 self._carried.append((key, ("next", *key), signature.state[key]))
             else:
                 self._carried.append((key, signature.previous[key], 0))
@@ -166,24 +194,26 @@ class RolloutWorker:
             episodes.append(
                 await self._record(allocate, lines, min(room, length * envs.count), room)
             )
-            kept = envs.flags < SKIP
+            kept = envs.rows[FLAGS] < SKIP
             steps = int(np.count_nonzero(kept))
         versions = envs.rows[POLICY_VERSION]
-        return Rollout(steps, True, episodes, _oldest(versions if kept.all() else versions[kept]))
+        return Rollout(steps, True, episodes, _oldest(versions, kept))
 
     async def collect_dense(
         self, slot: Slot, length: int, carry: bool, postprocess: Postprocess | None = None
     ) -> Rollout:
         """Put exactly `length` consecutive steps of each env into the slot.
 
-        Steps of an env that is ahead wait for the next rollout if `carry`, and are dropped once
-        they are `length` steps old. A player's rows always wait.
+        Steps of an env that is ahead wait for the next rollout if `carry`, up to `length` of
+        them. Others are dropped. A player's rows always wait.
         """
         envs, buffer, episodes = self._envs, self._buffer, []
         if self._backlog is None:
             self._backlog = Backlog(envs.count, envs.players, length)
             buffer.schema = buffer.schema | ({ORDER: _NUMBER} if envs.players else {})
         backlog = self._backlog
+        if not (carry or envs.players):
+            backlog.stale[:] = envs.waiting  # Older weights chose the actions under way.
         self._begin_rollout(int(backlog.missing().max()))
         while (missing := backlog.missing()).any():
             lines = int(missing.max())
@@ -192,7 +222,7 @@ class RolloutWorker:
             episodes.append(await self._record(backlog.allocate, lines, wanted, None))
             backlog.end += buffer.lines
         keep = length if carry else 0
-        block, dropped = backlog.cut(backlog.end if envs.players else keep)
+        block, dropped = backlog.cut(None if envs.players else keep)
         schema = {key: buffer.schema[key] for key in block}
         rollout = Rollout(
             block[FLAGS].size, True, episodes, _oldest(block[POLICY_VERSION]), dropped
@@ -219,6 +249,8 @@ class RolloutWorker:
         """Step until `rows` rows are complete, or a track has used up its `lines`."""
         envs = self._envs
         self._buffer.open(allocate, lines)
+        for lane in self._lanes if envs.lockstep else ():
+            self._attach(lane)
         steps = self._steps(rows)
         while True:
             with envs.scope:
@@ -226,64 +258,85 @@ class RolloutWorker:
             if wait is None:
                 break
             await wait()
-        self._carry(self._all)
+        for lane in self._lanes if envs.lockstep else ():
+            envs.time[lane.envs] = lane.line
+        for lane in self._lanes if self._carries else ():
+            self._carry(lane, lane.envs if envs.lockstep else self._all)
         return self.episodes.add(envs.rows, self._buffer.close(room))
+
+    def _attach(self, lane: _Lane) -> None:
+        """Look up once what each step needs."""
+        envs, some = self._envs, lane.envs
+        lane.line, lane.version, lane.copies = envs.time.item(some.start), None, []
+        lane.inputs = lane.inputs or {key: array[some] for key, array in self._inputs.items()}
+        for key, array in lane.inputs.items():
+            column, size = envs.rows[key], array[0].nbytes
+            lane.copies.append(
+                (bytes_of(column), size * envs.tracks, size * some.start, bytes_of(array))
+            )
 
     def _steps(self, rows: int) -> Iterator[Callable[[], Awaitable[Any]]]:
         """The loop. It runs in the envs' scope, so it yields whatever has to be awaited."""
         envs, buffer, clock = self._envs, self._buffer, self._clock
         turns, self._turns = self._turns, deque()
         while turns:
-            lane, source = turns.popleft()
-            if source:
-                while (result := source.result(lane)) is None:
-                    yield functools.partial(source.wait, lane)
+            lane = turns.popleft()
+            if source := lane.source:
+                while (result := source.result(lane.number)) is None:
+                    clock.switch("inference")
+                    yield functools.partial(source.wait, lane.number)
                 clock.switch("envs")
-                self._step(self._acting[lane], *result)
+                self._step(lane, *result)
             if perf_counter() > self._yield_at:
                 yield self._yield
-            tracks = self._acting[lane] = envs.ready(self._lanes[lane])
-            wanted = buffer.begun < rows or buffer.begun - np.count_nonzero(envs.waiting) < rows
-            if wanted and (source := self._begin(lane, tracks)):
-                turns.append((lane, source))
-            else:
-                self._turns.append((lane, None))
-            clock.switch("inference" if turns else "envs")
+            lane.tracks, lane.source = envs.ready(lane.envs), None
+            if buffer.begun < rows or buffer.begun - np.count_nonzero(envs.waiting) < rows:
+                self._begin(lane)
+            (turns if lane.source else self._turns).append(lane)
 
-    def _begin(self, lane: int, tracks: Tracks) -> ActionSource | None:
-        """Begin a row for each track, and ask for its action. None if one has no room for that."""
-        envs, rows, buffer = self._envs, self._envs.rows, self._buffer
+    def _begin(self, lane: _Lane) -> None:
+        """Begin a row for each of the lane's tracks, and ask for actions, if all have room."""
+        envs, buffer, tracks = self._envs, self._buffer, lane.tracks
+        # The inputs are recorded before a policy can change them.
         if isinstance(tracks, slice):
-            time = latest = envs.time.item(tracks.start) + 1
-            count = tracks.stop - tracks.start
+            if lane.line + 1 == buffer.lines:
+                return
+            if self._carries:
+                self._carry(lane, tracks)
+            lane.line += 1
+            inputs, count = lane.inputs, tracks.stop - tracks.start
+            for column, stride, offset, values in lane.copies:
+                start = lane.line * stride + offset
+                column[start : start + len(values)] = values
         else:
-            time = envs.time[tracks] + 1
-            latest, count = time.max(), len(tracks)
-        if latest == buffer.lines:
-            return None
-        if self._carried:
-            self._carry(self._all[tracks])
-        envs.time[tracks] = time
+            lines = envs.time[tracks] + 1
+            if lines.max() == buffer.lines:
+                return
+            if self._carries:
+                self._carry(lane, tracks)
+            envs.time[tracks], inputs, count = lines, {}, len(tracks)
+            for key, array in self._inputs.items():
+                envs.rows[key][lines, tracks] = inputs[key] = array[tracks]
+            if ORDER in envs.rows:
+                envs.rows[ORDER][lines, tracks] = self._moves = self._moves + 1
         buffer.begun += count
-        inputs = {}  # They are recorded first, as a policy may change them.
-        for key, array in self._inputs.items():
-            rows[key][time, tracks] = inputs[key] = array[tracks]
-        if envs.players and ORDER in rows:
-            rows[ORDER][time, tracks] = self._moves = self._moves + 1
         source = self._source
         if source is None or self.random_steps > 0:
             source, self.random_steps = self._random, self.random_steps - count
+        lane.source = source
         self._clock.switch("inference")
-        source.submit(lane, inputs)
-        return source
+        source.submit(lane.number, inputs)
 
-    def _step(self, tracks: Tracks, outputs: Arrays, version: int) -> None:
-        envs, rows = self._envs, self._envs.rows
+    def _step(self, lane: _Lane, outputs: Arrays, version: int) -> None:
+        envs, rows, tracks = self._envs, self._envs.rows, lane.tracks
+        envs.line = lane.line
         at = envs.at(tracks)
         for key, array in outputs.items():
             rows[key][at] = array
-        rows[POLICY_VERSION][at] = version
-        envs.is_init[tracks] = False
+        if not envs.lockstep:
+            rows[POLICY_VERSION][at] = version
+        elif version != lane.version:
+            rows[POLICY_VERSION][lane.line :, tracks] = lane.version = version
         try:
             envs.step(tracks, outputs)
         except Exception as error:
@@ -291,12 +344,19 @@ class RolloutWorker:
                 check_actions(envs.action, outputs)
             raise
         if version < 0 and not envs.dense:  # A reset is no step.
-            self.random_steps += int(np.count_nonzero(envs.flags[at]))
+            self.random_steps += int(np.count_nonzero(envs.marks[at]))
 
-    def _carry(self, tracks: Any) -> None:
+    def _carry(self, lane: _Lane, tracks: Tracks) -> None:
         """Make the state, action and reward of these tracks' newest rows their next inputs."""
         envs = self._envs
-        moved, new = tracks[envs.time[tracks] >= 0], tracks[envs.is_init[tracks]]
+        if not isinstance(tracks, slice):
+            tracks = tracks[envs.time[tracks] >= 0]
+        elif lane.line < 0:
+            return
+        envs.line = lane.line
+        at = envs.at(tracks)
+        envs.inputs[IS_INIT][tracks, 0] = is_init = self._buffer.restarts(at)
+        new = self._all[tracks][is_init]
         for key, source, initial in self._carried:
             inputs = self._inputs[key]
             if (column := envs.rows.get(source)) is not None:
@@ -307,7 +367,7 @@ class RolloutWorker:
                         "is a reward, give the env's outermost wrapper the reward_space of what "
                         "it returns."
                     )
-                inputs[moved] = column[envs.time[moved], moved]
+                inputs[tracks] = column[at]
             inputs[new] = initial
 
     async def _yield(self) -> None:
@@ -318,6 +378,6 @@ class RolloutWorker:
         self._yield_at = perf_counter() + _YIELD_EVERY
 
 
-def _oldest(versions: Any) -> int | None:
-    oldest = int(versions.min())
+def _oldest(versions: Array, kept: Any = True) -> int | None:
+    oldest = int(versions.min(initial=np.iinfo(np.int64).max, where=kept))
     return oldest if oldest >= 0 else None

@@ -22,7 +22,7 @@ FORMATS = {
     ".gif": ("gif", "rgb8"),
 }
 _MODE = "rgb_array"
-_RENDER = steering.Request("render", lambda: ((), {}), sets=False)
+_RENDER = steering.EnvRequest("render", lambda: ((), {}), sets=False)
 
 
 def import_ffmpeg() -> Any:

@@ -41,6 +41,7 @@ Tracks = slice | Array
 """Some tracks: a slice of them that always step together, or an array of their numbers."""
 
 FLAG = Field((1,), "bool")
+RESET, LOST = 1, 2  # The marks of a row that was only a reset, and of a step with no outcome.
 
 
 @dataclass(frozen=True)
@@ -80,25 +81,31 @@ class Envs(ABC):
     Attributes:
         players: How many take turns in one env, or 0. Player `p` of env `e` is the track
             `e * players + p`.
+        lockstep: Whether a lane's envs are always all ready, so that its tracks are a slice.
         divisible: Whether some of the envs can step without the others.
         dense: Whether each call of `step` completes one row of each env.
         inputs: What each track's next action may depend on.
         results: The fields that the adapter writes into a row.
         rewards: Those of them that add up to an episode's return.
         derived: The keys whose next value is that of the track's next row.
+        writes_final: False if an episode's last observation is itself the next row's, as when
+            the next step is a reset.
         agents: The size of each group of agents, whose keys have that axis after the envs'.
         waiting: For each track, whether its newest row still lacks its outcome.
         rows: The `[time, tracks]` arrays that the worker is filling. An adapter adds a key whose
             first value shows its shape.
-        flags: The same for each row's SKIP bit, which an adapter sets if the row is no step.
-        time: For each track, where in `rows` its newest row is.
+        marks: The same for the mark of each row: 0, or RESET or LOST if it is no transition.
+        time: For each track, the line of `rows` with its newest row.
+        line: With `lockstep`, that of the tracks that step, as `time` is set only between rollouts.
         notes: Notes on rows, by their place in the flattened `rows`.
         scope: The scope in which the envs' code has to run.
     """
 
+    lockstep = True
     divisible = True
     dense = True
-    flags: Array
+    writes_final = True
+    marks: Array
     scope: AbstractContextManager[Any]
     _random: RandomActions
 
@@ -108,7 +115,6 @@ class Envs(ABC):
         self.count, self.players, self.tracks = count, players, count * max(players, 1)
         self.observation, self.action, self.settings = observation, action, settings
         self.inputs = observation.empty(self.tracks) | {IS_INIT: np.ones((self.tracks, 1), bool)}
-        self.is_init = self.inputs[IS_INIT][:, 0]
         self.results: Schema = {("next", *key): f for key, f in observation.schema.items()}
         self.results |= {TERMINATED: FLAG, TRUNCATED: FLAG}
         self.rewards: Schema = {}
@@ -116,7 +122,7 @@ class Envs(ABC):
         self.agents: dict[str, int] = {}
         self.waiting = np.zeros(self.tracks, bool)
         self.rows: Arrays = {}
-        self.time = np.full(self.tracks, -1)
+        self.time, self.line = np.full(self.tracks, -1), -1
         self.notes: dict[int, EpisodeNote] = {}
         self._all = np.arange(self.tracks)
         self._read: list[InfoColumns] = []
@@ -153,9 +159,10 @@ class Envs(ABC):
 
     def at(self, tracks: Tracks | int) -> tuple[Any, Any]:
         """The index in `rows` of these tracks' newest rows."""
-        if isinstance(tracks, slice):
-            return self.time.item(tracks.start), tracks
-        return self.time[tracks], tracks
+        return self.line if self.lockstep else self.time[tracks], tracks
+
+    def attach(self) -> None:  # noqa: B027
+        """Note that `rows` has new arrays."""
 
     @property
     def settled(self) -> bool:
@@ -201,7 +208,7 @@ class Envs(ABC):
 
     def _note(self, track: int) -> EpisodeNote:
         """The note on the track's newest row."""
-        return self.notes.setdefault(self.time.item(track) * self.tracks + track, EpisodeNote({}))
+        return self.notes.setdefault(int(self.at(track)[0]) * self.tracks + track, EpisodeNote({}))
 
     def _add_reward(self, env: Any, agent: Any = None) -> None:
         self.rewards[REWARD] = Field(reward_shape(env, agent), "float32")
@@ -210,10 +217,14 @@ class Envs(ABC):
 
     def _record_reward(self, at: tuple[Any, Any], value: Any, batch: tuple[int, ...] = ()) -> None:
         """A wrapper may add up a vector of rewards and keep its space, so the first one decides."""
+        floats = type(value) is np.ndarray and value.dtype.kind == "f"
+        if floats and value.shape == batch and REWARD in self.results:
+            self.rows[REWARD][*at, 0] = value
+            return
         declared, scalar = self.rewards[REWARD].shape, np.shape(value) in (batch, (*batch, 1))
         if REWARD not in self.rows:
             shape = (1,) if scalar else declared
-            self.rows[REWARD] = np.zeros(self.flags.shape + shape, np.float32)
+            self.rows[REWARD] = np.zeros(self.marks.shape + shape, np.float32)
         array = self.rows[REWARD]
         if scalar and array.shape[2:] == (1,):
             rewards = exact(value, tuple(np.shape(value)), array.dtype, REWARD, "The env")

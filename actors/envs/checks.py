@@ -5,6 +5,7 @@ checked here at each call, and the values once a rollout.
 """
 
 import logging
+import math
 import threading
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
@@ -98,8 +99,11 @@ def check_finite(rows: Arrays, kept: Array, keys: Iterable[Key]) -> None:
     """Refuse NaN and infinite values under `keys`, in the rows that `kept` marks."""
     for key in keys:
         array = rows[key]
-        if array.dtype.kind != "f" or np.isfinite(array).all():
+        if array.dtype.kind != "f":
             continue
+        with np.errstate(over="ignore", invalid="ignore"):
+            if math.isfinite(np.vdot(array, array)):  # The quickest pass that numpy has.
+                continue
         if len(odd := array[kept][~np.isfinite(array[kept])]):
             raise SchemaError(
                 f"The env gave {odd[0]} for {key_name(key)}, or a number too large for "

@@ -4,13 +4,18 @@ import asyncio
 import contextlib
 import logging
 import math
+import random
+import sys
 import threading
 import time
 import weakref
 from asyncio import _enter_task, _get_running_loop, _leave_task, _set_running_loop
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from importlib.machinery import PathFinder
 from typing import Any
+
+import numpy as np
 
 from headrace.actors.envs import steering
 from headrace.actors.envs.base import Envs, EnvSettings
@@ -54,9 +59,11 @@ class EnvSet:
         source: Callable[[], EnvSource],
         context: Context,
         seeds: Sequence[int],
-        attributes: Sequence[steering.Request] = (),
+        attributes: Sequence[steering.EnvRequest] = (),
     ) -> None:
         """Make an env for each seed, or one batched env, and set the attributes."""
+        if not self._settings.shares_process:
+            _seed_process(context.seed)
         with _turn_to_build(), self.scope:
             for seed in seeds:
                 self._add(source().make(replace(context, seed=seed)))
@@ -95,7 +102,7 @@ class EnvSet:
         self._adapter.scope = self.scope
         return self._adapter
 
-    def steer(self, request: steering.Request) -> steering.Answer:
+    def steer(self, request: steering.EnvRequest) -> steering.Answer:
         """Call a method of each env, or set an attribute. No step may be under way."""
         with self.scope:
             if not request.sets:
@@ -121,6 +128,35 @@ class EnvSet:
         if not self.envs:
             self.scope.close()
         return bool(self.envs)
+
+
+def _seed_process(seed: int) -> None:
+    """Seed the global generators, from which an env may draw."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+    else:
+        sys.meta_path.insert(0, _TorchSeeder(seed))
+
+
+class _TorchSeeder:
+    """Seeds PyTorch if an env imports it. Importing it beforehand would cost the others seconds."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec: Any = PathFinder.find_spec(name, path) if name == "torch" else None
+        if spec:
+            execute = spec.loader.exec_module
+
+            def execute_and_seed(torch: Any) -> None:
+                execute(torch)
+                torch.manual_seed(self._seed)
+
+            spec.loader.exec_module = execute_and_seed
+        return spec
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ A batched env gives one dict of arrays, in which `_name` marks the envs that hav
 of dicts, which `batched` turns into that.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,7 +73,7 @@ class InfoColumns:
         for key, path in self.keys.items():
             self._put(key, place, _find(info, path), info)
 
-    def put_batch(self, place: tuple[Array, ...], info: Any, chosen: Array) -> None:
+    def put_batch(self, place: Sequence[Array], info: Any, chosen: Array) -> None:
         """Take a batched info for the envs that `chosen` marks. `place` has an index for each."""
         count = len(chosen)
         for key, path in self.keys.items():
@@ -217,9 +217,9 @@ def statistics_key(wrapper: Any) -> str:
     return str(getattr(wrapper, "__dict__", {}).get("_stats_key", "episode"))
 
 
-def reported_score(wrapper: Any, last: dict[str, Any]) -> tuple[float, int] | None:
+def reported_score(key: str, last: dict[str, Any]) -> tuple[float, int] | None:
     """The return and length that such a wrapper has put among the numbers of a last info."""
-    reported = last.get(statistics_key(wrapper))
+    reported = last.get(key)
     if isinstance(reported, dict) and {"r", "l"} <= reported.keys():
         return reported["r"], int(reported["l"])
     return None

@@ -86,7 +86,7 @@ def statistics_wrapper(env: Any) -> Any:
     recorders = (gym.wrappers.RecordEpisodeStatistics, gym.wrappers.vector.RecordEpisodeStatistics)
     found = [
         layer
-        for layer in every_layer(env)
+        for layer in layers(env)
         if isinstance(layer, recorders)
         or is_a(layer, "stable_baselines3.common.monitor", "Monitor")
     ]

@@ -191,7 +191,6 @@ class ParallelEnvs(Envs):
         for key in self.derived:
             rows["next", *key][at] = self.inputs[key][track]
         self._note(track).info = numbers(info)
-        self.is_init[track] = True
         self._begin(track, *checked_reset(env.reset(**self.settings.options())))
 
     def _record_agent_reward(self, at: tuple[Any, Any], agent: Any, reward: Any) -> None:
@@ -224,7 +223,7 @@ class ParallelEnvs(Envs):
 class TurnBasedEnvs(Envs):
     """Each player is a track. Its row runs from its turn to its next, with the rewards between."""
 
-    dense = False
+    lockstep = dense = False
 
     def __init__(
         self, envs: Sequence[Any], seeds: Sequence[int], action_seed: int, settings: EnvSettings
@@ -289,7 +288,7 @@ class TurnBasedEnvs(Envs):
     def _record(self, track: int, seen: Any, reward: Any, flags: Sequence[bool], info: Any) -> None:
         """Complete the player's row. What it gets before its first move counts in its score."""
         over, first_turn = any(flags), not self.waiting[track]
-        self.waiting[track], self.is_init[track] = False, over or first_turn
+        self.waiting[track] = False
         if first_turn:
             amount = exact(
                 reward, tuple(np.shape(reward)), np.dtype(float), REWARD, "The env"

@@ -6,6 +6,7 @@ import numpy as np
 
 from headrace.actors.envs.base import Tracks
 from headrace.actors.envs.checks import checked_reset
+from headrace.actors.envs.info import batched
 from headrace.actors.envs.layers import layers
 from headrace.actors.envs.vector import VectorEnvs
 from headrace.storage.errors import OptionError
@@ -32,6 +33,12 @@ class EnvPoolEnvs(VectorEnvs):
         self._env = env
         self.observation.put(self.inputs, slice(None), seen)
 
+    def _may_play_on(self, last: dict[str, Any]) -> bool:
+        return last.get("terminated") == 0  # With episodic_life, Atari's says if the game is over.
+
+    def _began_anew(self, track: int) -> bool:
+        return False
+
 
 def with_seed(env: Any, seed: int) -> Any:
     """`env` around a pool that was made with this seed, which is the only way to seed one."""
@@ -53,16 +60,24 @@ class AleEnvs(VectorEnvs):
     def _start(self, env: Any, seed: int) -> None:
         super()._start(env, seed)
         self._began = _first_frames(self._info)
+        self._is_new = np.zeros(self.count, bool)  # Whose last step began a game.
 
-    def _resets(self, tracks: Tracks, info: Any) -> Array | None:
-        resets = super()._resets(tracks, info)
-        if resets is not None:
-            began = _first_frames(info)
-            resets &= began != self._began[tracks]
-            self._began[tracks] = began
-        return resets
+    def _record(self, tracks: Tracks, result: Any) -> None:
+        began = _first_frames(result[4])
+        self._is_new[tracks], self._began[tracks] = began != self._began[tracks], began
+        super()._record(tracks, result)
+
+    def _resets(self, tracks: Tracks, info: Any) -> Array:
+        return np.asarray(self._resetting[tracks] & self._is_new[tracks])
+
+    def _may_play_on(self, last: dict[str, Any]) -> bool:
+        return last.get("lives") != 0
+
+    def _began_anew(self, track: int) -> bool:
+        return bool(self._is_new[track])
 
 
 def _first_frames(info: Any) -> Array:
     """The frame at which each env's game began."""
+    info = batched(info)
     return np.asarray(info["frame_number"] - info["episode_frame_number"])

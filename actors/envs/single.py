@@ -1,6 +1,7 @@
 """Ordinary Gymnasium envs, stepped one by one."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -8,7 +9,7 @@ import numpy as np
 
 from headrace.actors.envs.base import Envs, EnvSettings, Tracks
 from headrace.actors.envs.checks import checked_flag, checked_reset, checked_step
-from headrace.actors.envs.info import InfoColumns, numbers, reported_score
+from headrace.actors.envs.info import InfoColumns, numbers, reported_score, statistics_key
 from headrace.actors.envs.layers import statistics_wrapper
 from headrace.actors.envs.random_actions import RandomActions
 from headrace.actors.envs.spaces import Shape
@@ -20,6 +21,7 @@ from headrace.storage.schema import (
     TRUNCATED,
     Array,
     Arrays,
+    Key,
 )
 
 _NUMBERS = frozenset((float, int, np.float64, np.float32))
@@ -44,90 +46,97 @@ class SingleEnvs(Envs):
         # Each env's own part of the observations, which is quicker to write than by its index.
         seen = self.inputs.get(OBSERVATION)
         self._seen: list[Any] = [seen if seen is None else seen[n, ...] for n in range(len(envs))]
+        self._steps = [env.step for env in envs]
         self._start(seeds)
 
     def _start(self, seeds: Sequence[int]) -> None:
         for track, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
             self._observe(track, *checked_reset(env.reset(seed=seed, **self.settings.options())))
 
+    def attach(self) -> None:
+        """A memoryview sets one number in a fraction of numpy's time."""
+        keys = [TERMINATED, TRUNCATED, *({REWARD} & self.results.keys())]
+        self._cells: dict[Key, Any] = {key: self.rows[key].reshape(-1).data for key in keys}
+
     def step(self, tracks: Tracks, actions: Arrays) -> None:
         assert isinstance(tracks, slice)
-        time, envs, inputs, latest = (
-            self.time.item(tracks.start),
-            self._envs,
-            self._seen,
-            self._latest,
-        )
-        dtype, shape = self.observation.space.dtype, self.observation.space.shape
-        # Most steps give an array and a number, and end nothing. Those need no more than two
-        # copies, of which a memoryview makes the number's in a fraction of numpy's time.
-        simple = REWARD in self.results and not (self._stored_info.keys or self._read_info.keys)
-        rewards: Any = self.rows[REWARD][time, :, 0].data if simple else None
-        for track, action in enumerate(self._each(actions), tracks.start):
-            result = envs[track].step(action)
-            if simple and type(result) is tuple and len(result) == 5:
-                seen, reward, terminated, truncated, info = result
-                if (
-                    (terminated is False or terminated is np.False_)
-                    and (truncated is False or truncated is np.False_)
-                    and type(info) is dict
-                    and type(reward) in _NUMBERS
-                    and type(seen) is np.ndarray
-                    and seen.dtype is dtype
-                    and seen.shape == shape
-                ):
-                    inputs[track][...], rewards[track], latest[track] = seen, reward, info
-                    continue
-            if self._record(track, result):
-                self._reset(track)
+        results = map(operator.call, self._steps[tracks], self._each(actions))
+        self._record(enumerate(results, tracks.start), self.line)
 
     def _each(self, actions: Arrays) -> Any:
-        """Each env's action, as a copy that it may keep."""
-        if self.action.plain:
-            return actions[ACTION].astype(self.action.space.dtype)
-        count = len(next(iter(actions.values())))
-        return [self.action.for_env(actions, place) for place in range(count)]
+        """Each env's action, in its space's type and as a copy that it may keep."""
+        if not self.action.plain:
+            count = len(next(iter(actions.values())))
+            return [self.action.for_env(actions, place) for place in range(count)]
+        array, dtype = actions[ACTION], self.action.space.dtype
+        return array if array.ndim == 1 and array.dtype is dtype else array.astype(dtype)
 
-    def _record(self, track: int, result: Any) -> bool:
-        """Take the result of a step. Returns whether it ended the episode."""
-        seen, reward, terminated, truncated, info = checked_step(result)
-        rows, time = self.rows, self.time.item(track)
-        if type(reward) in _NUMBERS and REWARD in self.results:
-            rows[REWARD][time, track, 0] = reward
-        else:
-            self._record_reward((time, track), reward)
-        self._stored_info.put((time, track), info)
-        terminated, truncated = (
-            checked_flag(terminated, TERMINATED),
-            checked_flag(truncated, TRUNCATED),
-        )
-        if not (terminated or truncated):
-            self._observe(track, seen, info)
-            return False
-        rows[TERMINATED][time, track, 0], rows[TRUNCATED][time, track, 0] = terminated, truncated
-        self.observation.put(rows, (time, track), seen, ("next",))
-        self.is_init[track] = True
-        if info:
-            self._note(track).info = numbers(info)
-        return True
+    def _record(self, results: Iterable[tuple[int, Any]], line: int) -> None:
+        """Take each track's result for its row in this line, before the next env steps.
+
+        Each value is first tried in its usual type, which needs no call to check it.
+        """
+        inputs, latest, first = self._seen, self._latest, line * self.count
+        dtype, shape = self.observation.space.dtype, self.observation.space.shape
+        rewards: Any = self._cells.get(REWARD)
+        usual, array, false = _NUMBERS if rewards else (), np.ndarray, np.False_
+        reads_info, stores_info = self._read_info.keys, self._stored_info.keys
+        for track, result in results:
+            if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
+                checked_step(result)
+            seen, reward, terminated, truncated, info = result
+            if type(reward) in usual:
+                rewards[first + track] = reward
+            else:
+                self._record_reward((line, track), reward)
+            if stores_info:
+                self._stored_info.put((line, track), info)
+            goes_on = (terminated is False or terminated is false) and (
+                truncated is False or truncated is false
+            )
+            if not goes_on and self._record_end(line, track, result):
+                if not (fresh := self._reset(track)):
+                    continue
+                seen, info = fresh
+            if type(seen) is array and seen.dtype is dtype and seen.shape == shape:
+                inputs[track][...] = seen
+            else:
+                self.observation.put(self.inputs, track, seen)
+            if reads_info:
+                self._read_info.put(track, info)
+            latest[track] = info
+
+    def _record_end(self, line: int, track: int, result: Any) -> bool:
+        """Returns whether the step has ended the episode, and if so keeps its last values."""
+        seen, _, terminated, truncated, info = result
+        place = line * self.count + track
+        self._cells[TERMINATED][place] = terminated = checked_flag(terminated, TERMINATED)
+        self._cells[TRUNCATED][place] = truncated = checked_flag(truncated, TRUNCATED)
+        if terminated or truncated:
+            self.observation.put(self.rows, (line, track), seen, ("next",))
+            if info:
+                self._note(track).info = numbers(info)
+        return terminated or truncated
 
     def _observe(self, track: int, seen: Any, info: Any) -> None:
         self.observation.put(self.inputs, track, seen)
         self._read_info.put(track, info)
         self._latest[track] = info
 
-    def _reset(self, track: int) -> None:
-        wrapper = self._statistics[track]
+    def _reset(self, track: int) -> tuple[Any, Any] | None:
+        """The first observation and info of the env's next episode, or None if they come later."""
+        env, wrapper = self._envs[track], self._statistics[track]
         before = _counted(wrapper) if wrapper else (0.0, 0)
-        self._observe(track, *checked_reset(self._envs[track].reset(**self.settings.options())))
+        fresh = checked_reset(env.reset(**self.settings.options()))
         if wrapper:
             # A wrapper outside the statistics may end an episode that they don't. If they begin
             # anew, the reset was real. If not, it was a lost life, and the game goes on.
             note = self._note(track)
-            note.score = reported_score(wrapper, note.info)
+            note.score = reported_score(statistics_key(wrapper), note.info)
             if note.score is None and _counted(wrapper)[1] < before[1]:
                 note.score = before
             note.goes_on = note.score is None
+        return fresh
 
     def _infos(self, tracks: Array) -> list[tuple[InfoColumns, Any, Any]]:
         return [(self._read_info, track, self._latest[track]) for track in tracks.tolist()]

@@ -81,6 +81,9 @@ class Shape:
 
     def put(self, arrays: Arrays, place: Any, value: Any, prefix: Key = ()) -> None:
         """Check what an env gave, and copy it to `place` of the arrays under `prefix`."""
+        if self.plain:
+            put(arrays[prefix + self.root], place, value, self.root)
+            return
         for key, leaf in self.split(value, "the env").items():
             put(arrays[prefix + key], place, leaf, key)
 
@@ -162,7 +165,7 @@ def put(array: Array, place: Any, value: Any, key: Key) -> None:
 
 def exact(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], key: Key, who: str) -> Array:
     """`value` as an array of this shape that fits `dtype`. numpy would broadcast and truncate."""
-    if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
+    if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
         return value
     try:
         array = np.asarray(value if type(value) is np.ndarray else on_host(value))

@@ -19,7 +19,7 @@ Answer = Callable[[], list[Any]]
 
 
 @dataclass(frozen=True)
-class Request:
+class EnvRequest:
     """Each call of `given` gives a copy of `(args, kwargs)`, or if it `sets`, of `[value]`."""
 
     name: str
@@ -27,7 +27,7 @@ class Request:
     sets: bool
 
 
-def answer(request: Request, envs: Sequence[Any], count: int, shares_process: bool) -> Answer:
+def answer(request: EnvRequest, envs: Sequence[Any], count: int, shares_process: bool) -> Answer:
     """Call each of the `count` envs in `envs`, and copy the results."""
     results = [each for env in envs for each in _call(env, count // len(envs), request)]
     try:
@@ -41,7 +41,7 @@ def answer(request: Request, envs: Sequence[Any], count: int, shares_process: bo
         ) from error
 
 
-def _call(env: Any, count: int, request: Request) -> list[Any]:
+def _call(env: Any, count: int, request: EnvRequest) -> list[Any]:
     """One result for each of the `count` envs in `env`. A batch that is one object answers once."""
     name, (args, kwargs) = request.name, request.given()
 
@@ -62,7 +62,7 @@ def _call(env: Any, count: int, request: Request) -> list[Any]:
     return [result_of(getattr(env, name))] * count  # Its __getattr__ may still know the name.
 
 
-def assign(env: Any, request: Request, warnings: Warnings) -> None:
+def assign(env: Any, request: EnvRequest, warnings: Warnings) -> None:
     """Give each env in `env` its own copy, on the outermost layer that has the attribute."""
     name, [value] = request.name, request.given()
     for layer in layers(env, held=True):

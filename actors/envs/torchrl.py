@@ -134,7 +134,6 @@ class TorchRLEnvs(Envs):
             return np.hstack(each).all(1) if each else False
 
         done, terminated, at = everywhere("done"), everywhere("terminated"), self.at(tracks)
-        self.is_init[tracks] = done
         self.rows[TERMINATED][*at, 0] = done & terminated
         self.rows[TRUNCATED][*at, 0] = done & (everywhere("truncated") | np.logical_not(terminated))
         for track in (done.nonzero()[0] + tracks.start).tolist():

@@ -30,8 +30,9 @@ from headrace.actors.envs.random_actions import MASK, RandomActions
 from headrace.actors.envs.spaces import Shape, exact, on_host
 from headrace.actors.options import autoreset_name
 from headrace.storage.errors import MissingKeyError, OptionError, SchemaError, missing_key
-from headrace.storage.schema import ACTION, OBSERVATION, SKIP, TERMINATED, TRUNCATED, Array, Arrays
+from headrace.storage.schema import ACTION, OBSERVATION, TERMINATED, TRUNCATED, Array, Arrays
 
+_LISTS = (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv)
 _STATE_THE_MODE = (
     "State its mode with recording=hr.Recording(autoreset=...): 'same_step' if step() resets the "
     "envs that end, 'next_step' if the following step() does, or 'disabled' if none does."
@@ -72,9 +73,10 @@ class VectorEnvs(Envs):
         self._add_reward(env)
         self._read_info, self._stored_info = self._add_info()
         self._random = RandomActions(action, [action.space] * self.count, action_seed)
-        self._statistics = statistics_wrapper(env) or _statistics_in_workers(env)
+        self._statistics = _Statistics(env)
+        self._undecided: dict[int, dict[str, Any]] = {}  # The last infos of games that may go on.
         self._mode = _declared_mode(env, settings)
-        self.dense = self._mode != "next_step"
+        self.dense = self.writes_final = self._mode != "next_step"
         if self._mode != "disabled":
             _prepare_autoresets(env, self._mode, settings)
         self._resetting = np.zeros(self.count, bool)  # Whose next step is its reset.
@@ -96,58 +98,67 @@ class VectorEnvs(Envs):
     def _record(self, tracks: Tracks, result: Any) -> None:
         """Take the result of a step of these envs."""
         seen, rewards, terminated, truncated, info = checked_step(result)
-        rows, at, numbers = self.rows, self.at(tracks), self._all[tracks]
+        rows, at = self.rows, self.at(tracks)
+        count = self.count if isinstance(tracks, slice) else len(tracks)
         info = self._info = batched(info)
-        count, self._reset_info = len(numbers), None
         self._record_reward(at, rewards, (count,))
         rows[TERMINATED][*at, 0] = terminated = checked_flags(terminated, count, TERMINATED)
         rows[TRUNCATED][*at, 0] = truncated = checked_flags(truncated, count, TRUNCATED)
         self.observation.put(self.inputs, tracks, seen)
-        ended, resets = terminated | truncated, self._resets(tracks, info)
-        self.is_init[tracks] = ended if resets is None else ended | resets
-        if resets is not None:
-            self.flags[at] = resets.view(np.uint8) * SKIP
-            ended &= ~resets
-            self._resetting[tracks] = ended & (self._mode == "next_step")
-        places, last_info = ended.nonzero()[0], info
+        ended = terminated | truncated
+        if not self.dense:
+            self.marks[at] = resets = self._resets(tracks, info)
+            np.greater(ended, resets, out=ended)
+            self._resetting[tracks] = ended if self._mode == "next_step" else False
+        if info or self.writes_final or self._stored_info.keys or self._read_info.keys:
+            self._record_rest(self._all[tracks], ended, seen, info)
+        for track in [track for track in self._undecided if not self._resetting[track]]:
+            last = self._undecided.pop(track)
+            if self._began_anew(track):
+                self._note(track).after = [(0.0, last)]
+
+    def _resets(self, tracks: Tracks, info: Any) -> Array:
+        """Which of these envs spent their step on a reset."""
+        return self._resetting[tracks]
+
+    def _began_anew(self, track: int) -> bool:
+        """Whether the reset after an end that left its game undecided has begun a new game."""
+        return self._statistics.have_begun_anew(track)
+
+    def _record_rest(self, tracks: Array, ended: Array, seen: Any, info: Any) -> None:
+        """Take the infos and what else ends an episode, and reset the envs that need it."""
+        places, last_info, self._reset_info = ended.nonzero()[0], info, None
         if len(places):
-            last_info = self._record_ends(numbers, places, seen, info)
+            final = info.get("final_obs", info.get("final_observation"))  # The latter is older.
+            self._check_mode(final)
+            if self._mode == "same_step" and final is not None:
+                self._record_final(tracks[places], places, final, seen, len(tracks))
+            elif self.writes_final:
+                self._record_stand_in(tracks[places], info)
+            last_info = self._last_info(info) if self._mode == "same_step" else info
+            if last_info or info:
+                self._note_ends(tracks[places], numbers_of_batch(last_info, places, len(tracks)))
         if self._stored_info.keys:
-            real = np.ones(count, bool) if resets is None else ~resets
-            self._stored_info.put_batch(self.at(numbers), info, real & ~ended)
-            self._stored_info.put_batch(self.at(numbers), last_info, ended)
+            at = np.broadcast_arrays(*self.at(tracks))
+            self._stored_info.put_batch(at, info, (self.marks[*at] == 0) & ~ended)
+            self._stored_info.put_batch(at, last_info, ended)
         if self._read_info.keys:
-            self._read_info.put_batch((numbers,), info, ~ended | (self._mode == "same_step"))
+            self._read_info.put_batch((tracks,), info, ~ended | (self._mode == "same_step"))
         if len(places) and self._mode == "disabled":
             self._reset_ended(ended)
 
-    def _resets(self, tracks: Tracks, info: Any) -> Array | None:
-        """Which of these envs spent their step on a reset, or None if none ever does."""
-        return None if self.dense else self._resetting[tracks].copy()
-
-    def _record_ends(self, numbers: Array, places: Array, seen: Any, info: Any) -> Any:
-        """Keep the last observation and info of the envs at `places`. Returns that info."""
-        final = info.get("final_obs", info.get("final_observation"))  # ManiSkill has the latter.
-        self._check_mode(final)
-        tracks = numbers[places]
-        at = self.at(tracks)
-        if self._mode == "same_step" and final is not None:
-            self._record_final(tracks, places, final, seen, len(numbers))
-        elif self._mode == "same_step" and self.settings.recording.final_fallback is None:
+    def _record_stand_in(self, tracks: Array, info: Any) -> None:
+        """With no `final_obs`, store what the step returned, or else what came before it."""
+        fallback = self.settings.recording.final_fallback
+        if self._mode == "same_step" and fallback is None:
             raise _lacks(
                 "final_obs", info, "as Isaac Lab does with compute_final_obs", "observation"
             )
-        else:
-            earlier = (
-                self._mode == "same_step" and self.settings.recording.final_fallback != "reset"
+        at, previous = self.at(tracks), self._mode == "same_step" and fallback == "previous"
+        for key in self.derived:
+            self.rows["next", *key][at] = (
+                self.rows[key][at] if previous else self.inputs[key][tracks]
             )
-            for key in self.derived:
-                last = self.rows[key][at] if earlier else self.inputs[key][tracks]
-                self.rows["next", *key][at] = last
-        last_info = self._last_info(info) if self._mode == "same_step" else info
-        if last_info or self._statistics:
-            self._note_ends(tracks, numbers_of_batch(last_info, places, len(numbers)))
-        return last_info
 
     def _check_mode(self, final: Any) -> None:
         if self._mode is None and final is None:
@@ -189,7 +200,7 @@ class VectorEnvs(Envs):
         last = info.get("final_info")
         if last is None and self.settings.recording.final_fallback:
             return info
-        key = statistics_key(self._statistics)  # A vector wrapper reports beside the final info.
+        key = self._statistics.key  # A vector wrapper reports beside the final info.
         outer = {name: info[name] for name in (key, f"_{key}") if name in info}
         if last is None and any(path[0] != key for path in self._stored_info.keys.values()):
             raise _lacks("final_info", info, "as Gymnasium's do", "info")
@@ -197,12 +208,19 @@ class VectorEnvs(Envs):
 
     def _note_ends(self, tracks: Array, infos: list[dict[str, Any]]) -> None:
         notes = [EpisodeNote(info) for info in infos]
-        places = self.time[tracks] * self.tracks + tracks
+        places = self.at(tracks)[0] * self.tracks + tracks
         self.notes.update(zip(places.tolist(), notes, strict=True))
-        if self._statistics:
-            for note, truncated in zip(notes, self.rows[TRUNCATED][self.at(tracks)], strict=True):
-                note.score = reported_score(self._statistics, note.info)
-                note.goes_on = note.score is None and not truncated[0]
+        for track, note in zip(tracks.tolist(), notes, strict=True):
+            if self._statistics.present:
+                note.score = reported_score(self._statistics.key, note.info)
+            if note.score is None and self._may_play_on(note.info):
+                note.goes_on = not self.rows[TRUNCATED][self.at(track)][0]
+            if note.goes_on:
+                self._undecided[track] = note.info
+
+    def _may_play_on(self, last: dict[str, Any]) -> bool:
+        """Whether an end with this info, and no reported score, may be only that of a life."""
+        return self._statistics.present
 
     def _reset_ended(self, ended: Array) -> None:
         self._info = copy.copy(self._info)  # The reset may fill the same dict anew.
@@ -334,11 +352,29 @@ def _check_keeps_observations(env: Any) -> None:
             )
 
 
-def _statistics_in_workers(env: Any) -> bool:
-    """Whether an `AsyncVectorEnv`'s envs have episode statistics or a Monitor."""
-    *_, inner = layers(env)
-    workers = isinstance(inner, gym.vector.AsyncVectorEnv)
-    return workers and all(inner.call("has_wrapper_attr", "episode_returns"))
+class _Statistics:
+    """Gymnasium's episode statistics or a Monitor, around a vector env or around each of its envs.
+
+    Attributes:
+        key: Where in info they report.
+    """
+
+    def __init__(self, env: Any) -> None:
+        *_, self._inner = layers(env)
+        self._in_members = isinstance(self._inner, _LISTS) and self._all_have("episode_returns")
+        wrapper = statistics_wrapper(env)
+        self.present, self.key = self._in_members or wrapper is not None, statistics_key(wrapper)
+        if self._in_members:
+            named = self._all_have("_stats_key")
+            self.key = self._inner.get_attr("_stats_key")[0] if named else "episode"
+            self._counter = "episode_lengths" if named else "rewards"  # The latter is a Monitor's.
+
+    def _all_have(self, name: str) -> bool:
+        return all(self._inner.call("has_wrapper_attr", name))
+
+    def have_begun_anew(self, place: int) -> bool:
+        """A wrapper outside them may end an episode that they don't, and then reset them."""
+        return not self._in_members or not self._inner.get_attr(self._counter)[place]
 
 
 def _lacks(name: str, info: Any, example: str, what: str) -> MissingKeyError:

@@ -17,7 +17,7 @@ from headrace.actors.collect import video as videos
 from headrace.actors.collect.collector import CollectorConfig
 from headrace.actors.collect.evaluator import SEEDS, EvaluationJob, Evaluator, JobResult
 from headrace.actors.envs.source import EnvSource
-from headrace.actors.envs.steering import Answer, Request
+from headrace.actors.envs.steering import Answer, EnvRequest
 from headrace.actors.options import Context, wants_context
 from headrace.actors.policy.state_dict import checked
 from headrace.actors.policy.weights import WeightFields
@@ -169,8 +169,8 @@ class Trained:
     weights: Any
     version: int = 0
     collectors: int | None = None
-    attributes: Sequence[Request] = ()
-    steer: Callable[[Request], Awaitable[list[Answer]]] | None = None
+    attributes: Sequence[EnvRequest] = ()
+    steer: Callable[[EnvRequest], Awaitable[list[Answer]]] | None = None
 
 
 class Evaluations:
@@ -274,7 +274,7 @@ class Evaluations:
             if trained.steer:
                 nothing = config.runtime.copier(((), {}), "No argument")
                 for name in kept:
-                    statistics[name] = await trained.steer(Request(name, nothing, sets=False))
+                    statistics[name] = await trained.steer(EnvRequest(name, nothing, sets=False))
             await self._ask(actor.call(Evaluator.load, arrays, statistics), "set up")
             deadline = Deadline("evaluate()", slow=True)
             while not (result := await self._ask(actor.call(Evaluator.play), "take one step", 0)):

@@ -13,7 +13,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from headrace.actors.collect.node_agent import Digest
-from headrace.actors.envs.steering import Answer, Request
+from headrace.actors.envs.steering import Answer, EnvRequest
 from headrace.actors.policy.spec import Signature
 from headrace.actors.policy.state_dict import as_tensors, checked, weights_of
 from headrace.actors.policy.weights import (
@@ -322,7 +322,7 @@ class Run(Service):
         finally:
             await stop(task)
 
-    async def _serve(self, request: Request | EvaluationRequest | int) -> object:
+    async def _serve(self, request: EnvRequest | EvaluationRequest | int) -> object:
         """What an attached program asks for."""
         if isinstance(request, EvaluationRequest):
             return await self.evaluate(request)
@@ -337,7 +337,7 @@ class Run(Service):
         trained = Trained(tensors, version, len(self.workers.admitted), attributes, self.steer)
         return await self._evaluations.run(request, trained)
 
-    async def steer(self, request: Request) -> list[Answer]:
+    async def steer(self, request: EnvRequest) -> list[Answer]:
         return await self.workers.steer(request, self.guard)
 
     async def stats(self) -> PipelineStats:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from headrace.actors.collect.collector import CollectorConfig
-from headrace.actors.envs.steering import Answer, Request
+from headrace.actors.envs.steering import Answer, EnvRequest
 from headrace.actors.runtime.deadline import HEARTBEAT
 from headrace.control.agents import Agents
 from headrace.control.budget import Budget, whole_rollouts
@@ -122,7 +122,7 @@ class WorkerSet:
             if refusal:
                 raise refusal
 
-    async def steer(self, request: Request, guard: Callable[[], object]) -> list[Answer]:
+    async def steer(self, request: EnvRequest, guard: Callable[[], object]) -> list[Answer]:
         """Each collector's answer. All collectors see requests in the same order."""
         shared = self._shared
         async with self._steering:

@@ -22,7 +22,7 @@ from headrace.actors.collect.collector import (
     seeds_of,
 )
 from headrace.actors.collect.journal import CollectorStatus
-from headrace.actors.envs.steering import Answer, Request
+from headrace.actors.envs.steering import Answer, EnvRequest
 from headrace.actors.options import Context
 from headrace.actors.policy.server import InferenceServer
 from headrace.actors.policy.spec import Signature
@@ -77,7 +77,7 @@ class SharedState:
 
     def __init__(self, config: PipelineConfig, earlier_steps: int) -> None:
         self.config, self.earlier_steps, self.wanted = config, earlier_steps, 0
-        self.attributes: dict[str, Request] = {}
+        self.attributes: dict[str, EnvRequest] = {}
         self.changed, self.has_first, self.opened = (asyncio.Event() for _ in range(3))
         self.collecting = self.finished = False
         self._starts = Counter[tuple[str, int]]()
@@ -431,7 +431,7 @@ class CollectorWorker(PipelineWorker[Collector]):
                     return
             await asyncio.sleep(0.005)
 
-    async def steer(self, request: Request, guard: Callable[[], object]) -> Answer:
+    async def steer(self, request: EnvRequest, guard: Callable[[], object]) -> Answer:
         """If its actor is lost, its successor is asked, but only one: the call may be the cause."""
         what = f"{'set_attr' if request.sets else 'call'}({request.name!r})"
         deadline, lost = Deadline(what), None

@@ -99,6 +99,25 @@ async def test_nan_is_refused_unless_it_is_allowed(env, message):
     assert not (rollout["next", "observation"].sum() + rollout["next", "reward"].sum()).isfinite()
 
 
+async def test_nan_in_a_stored_info_is_refused_unless_it_is_the_default():
+    class Lost(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"distance": np.nan}
+
+    assert "'distance'" in await failure(Lost, recording=hr.Recording(info_keys=["distance"]))
+    rollout = await collect(Lost, recording=hr.Recording(info_keys={"distance": np.nan}))
+    assert rollout["next", "info", "distance"].isnan().all()
+
+
+@pytest.mark.parametrize("flag", [None, 0.5, "no", np.zeros(2, bool)], ids=str)
+async def test_a_flag_must_be_one_truth_value(flag):
+    class Odd(Counter):
+        def step(self, action):
+            return *super().step(action)[:3], flag, {}
+
+    assert "truncated" in await failure(Odd)
+
+
 @pytest.mark.parametrize("env", [Counter, "CartPole-v1"], ids=["takes it", "raises"])
 async def test_an_action_outside_its_space_is_put_down_to_the_policy(env):
     message = await failure(env, policy=lambda seen: torch.full((len(seen),), 7))

@@ -138,6 +138,14 @@ async def test_unequal_spaces_in_a_group_are_refused():
     assert "listener" in await collect(lambda: Unequal({"speaker_0": 2, "listener": 2}))
 
 
+async def test_agents_named_like_a_row_s_key_get_a_group_of_another_name():
+    from mpe2 import collect_treasure_v1
+
+    rollout = await collect(collect_treasure_v1.parallel_env, num_collectors=1)
+    assert rollout["collector_agents"].batch_size == (2, 8, 6)
+    assert list(rollout["collector"].keys()) == ["traj_ids"]
+
+
 async def test_an_env_that_keeps_something_else_as_its_state_has_none():
     rollout = await collect(lambda: pettingzoo.make("parallel", "classic/rps-v2"))
     assert "state" not in rollout

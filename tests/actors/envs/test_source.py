@@ -2,10 +2,13 @@
 
 import asyncio
 import multiprocessing
+import random
 import subprocess
+import sys
 import threading
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from gymnasium.utils import EzPickle
@@ -149,6 +152,26 @@ async def test_envs_do_the_same_on_ray(ray_runtime):
     )
     assert_transitions(rollout[:4], 3)
     assert_transitions(rollout[4:], 5)
+
+
+class Drawn(Counter):
+    def reset(self, **options):
+        self.name = random.getrandbits(8) + np.random.randint(999) + int(torch.randint(2**30, ()))
+        return super().reset()
+
+
+async def test_an_env_that_draws_from_global_generators_repeats_on_ray(ray_runtime):
+    options = {"runtime": ray_runtime, "num_collectors": 1, "seed": 3}
+    first, again = [(await collect(Drawn, **options))["observation"] for _ in range(2)]
+    assert torch.equal(first, again)
+
+
+def test_pytorch_is_seeded_also_if_only_the_env_imports_it():
+    program = (
+        "import sys; from headrace.actors.envs.env_set import _seed_process; _seed_process(7);"
+        "assert 'torch' not in sys.modules; import torch; assert torch.initial_seed() == 7"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_a_factory_s_annotations_are_not_evaluated():

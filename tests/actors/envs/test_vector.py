@@ -186,6 +186,98 @@ async def test_final_observations_that_a_reset_overwrote_are_refused():
         await collect(Aliasing, num_collectors=1)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+async def test_workers_whose_resets_overwrite_final_observations_are_refused():
+    class Reusing(Counter):
+        array = np.zeros(3, np.int64)
+
+        def observe(self):
+            self.array[:] = super().observe()
+            return self.array
+
+    def make():
+        return gym.vector.AsyncVectorEnv([Reusing] * 2, autoreset_mode="SameStep", context="fork")
+
+    with pytest.raises(hr.SchemaError, match="overwrites its final_obs"):
+        await small(make, num_collectors=1).start()
+
+
+async def test_the_info_of_a_reset_is_not_stored_as_an_episode_s_last():
+    class Forgetful(Simulator):
+        def step(self, actions):
+            *results, info = super().step(actions)
+            return *results, {name: value for name, value in info.items() if name != "final_info"}
+
+    with pytest.raises(hr.MissingKeyError, match=r"final_info.*final_fallback"):
+        await collect(Forgetful, recording=hr.Recording(info_keys=["time"]))
+    async with small(Forgetful, buffer=hr.ReplayBuffer(99), total_steps=32) as pipe:
+        assert [episode.info async for episode in pipe.episodes()] == [{}] * 8
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+async def test_reset_options_reach_every_reset_or_are_refused(mode):
+    options = {"reset_options": {"low": 0.1, "high": 0.1}, "rollout_length": 60}
+    rows = await collect(lambda: vector(mode, lambda: gym.make("CartPole-v1")), **options)
+    starts = rows["observation"][rows["is_init"][..., 0]]
+    assert len(starts) > 4
+    assert (starts == 0.1).all()
+    with pytest.raises(hr.OptionError, match="reset_options would reach only the first"):
+        await collect(lambda: gym.make_vec("CartPole-v1", 2), **options)
+
+
+async def test_a_simulator_s_batch_of_one_is_a_batch():
+    class One(gym.Env):
+        num_envs, single_observation_space = 1, gym.spaces.Box(0, 1, (5,))
+        observation_space = gym.spaces.Box(0, 1, (1, 5))
+        action_space = single_action_space = gym.spaces.Box(0, 1, (2,))
+
+        def reset(self, *, seed=None, options=None):
+            return torch.zeros(1, 5), {}
+
+        def step(self, actions):
+            return torch.zeros(1, 5), torch.ones(1), *torch.zeros(2, 1, dtype=torch.bool), {}
+
+    assert (await collect(One))["observation"].shape == (2, 8, 5)
+
+
+async def test_a_vector_env_without_single_spaces_is_told_so():
+    class Whole(Silent):
+        single_observation_space = None
+
+    with pytest.raises(hr.SchemaError, match="no single_observation_space"):
+        await small(Whole).start()
+
+
+@pytest.mark.parametrize(
+    "flags", [False, np.zeros(1, bool), np.full(2, 0.5), [None, None]], ids=str
+)
+async def test_flags_are_neither_broadcast_nor_rounded(flags):
+    class Odd(Silent):
+        def step(self, actions):
+            return *super().step(actions)[:3], flags, {}
+
+    with pytest.raises(hr.SchemaError, match="truncated"):
+        await collect(Odd)
+
+
+async def test_ale_s_step_after_a_lost_life_is_no_reset():
+    from ale_py.vector_env import AtariVectorEnv
+
+    def make():
+        return AtariVectorEnv("breakout", 1, life_loss_info=True, img_height=8, img_width=8)
+
+    recording = hr.Recording(info_keys=["episode_frame_number"])
+    [rows] = await collect(make, num_collectors=1, rollout_length=90, recording=recording)
+    assert rows["next", "done"].any()
+    assert (rows["next", "info", "episode_frame_number"].diff() <= 4).all()
+    assert torch.equal(rows["is_init"][1:], rows["next", "done"][:-1])
+
+
+async def test_an_envpool_of_several_players_says_what_to_use():
+    with pytest.raises(hr.OptionError, match="PettingZoo"):
+        await small(lambda: envpool.make_gymnasium("Go9x9-v1", num_envs=2)).start()
+
+
 async def test_envpool_stores_no_reset_as_a_step(caplog):
     def make(context):
         return envpool.make_gymnasium("CartPole-v1", num_envs=4, seed=context.seed)
