@@ -331,6 +331,8 @@ class ReplayCalls(ABC):
         *,
         keys: Mapping[str, str | tuple[str, ...] | None] | None = None,
         max_episode_steps: int | None = None,
+        split: str | None = None,
+        next_observations: bool | None = None,
         evict: bool = False,
         allow_nan: bool = False,
     ) -> int:
@@ -339,11 +341,15 @@ class ReplayCalls(ABC):
         The rate limit doesn't count them. Nothing is unpickled.
 
         Args:
-            path: A Minari dataset, HDF5 or npz with D4RL's names, or the imitation library's npz.
+            path: A dataset of Minari, LeRobot v3, robomimic or imitation, or an HDF5 or npz file
+                with D4RL's names.
             keys: The key for each array that has another name, or isn't loaded by default.
                 None leaves an array out.
             max_episode_steps: The env's time limit. It tells timeouts from terminations where the
                 file doesn't, and a longer episode is refused.
+            split: Loads only this one of LeRobot's splits, or of robomimic's masks.
+            next_observations: Whether rows have them. By default they do, except those of LeRobot
+                and robomimic, where the file has none and the buffer needs none.
             evict: Lets the oldest rows go if there is no room. Otherwise that is refused.
             allow_nan: Stores NaN and infinite values, which are otherwise refused.
 
@@ -353,7 +359,16 @@ class ReplayCalls(ABC):
         """
         file = checks.path("path", path)
         client = await self._replay("load")[0].ready()
-        return await load(client, file, keys, max_episode_steps, evict, allow_nan)
+        return await load(
+            client,
+            file,
+            keys=keys,
+            max_episode_steps=max_episode_steps,
+            split=split,
+            next_observations=next_observations,
+            evict=evict,
+            allow_nan=allow_nan,
+        )
 
     async def export(self, path: str | os.PathLike[str], *, env: Any = None) -> int:
         """Write the episodes as a Minari dataset, while writers go on. Returns how many rows.

@@ -76,7 +76,7 @@ def _check_unread(dataset: Dataset, options: LoadOptions) -> None:
 
     if REWARD not in names:
         refuse(is_scalar, "it has no 'rewards'", f"{key_name(REWARD)}}}")
-    if not dataset.saves_next:
+    if dataset.derives_next(options):
         shapes = {arrays[name].shape for key, name in names.items() if under(key, OBSERVATION)}
         lack = "it has no 'next_observations'"
         refuse(lambda saved: saved.shape in shapes, lack, f"{key_name(NEXT_OBSERVATION)}}}")

@@ -5,6 +5,7 @@ A DatasetError that is raised while reading holds the end of a sentence, which `
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from headrace.datasets.files import SavedArray
 from headrace.storage.errors import DatasetError, key_name
@@ -54,6 +55,8 @@ class LoadOptions:
     max_episode_steps: int | None
     stored: Schema
     allow_nan: bool = False
+    split: str | None = None
+    next_observations: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,15 @@ class Span:
     has_start: bool = True
     has_end: bool = True
 
+    def array(self, name: str) -> SavedArray:
+        try:
+            return self.arrays[name]
+        except KeyError:
+            raise DatasetError(
+                f"it has no {self.prefix + name!r}, but every episode needs the same arrays. "
+                f"Leave it out with keys={{{name!r}: None}}."
+            ) from None
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -83,6 +95,8 @@ class Dataset:
         episodic: Each span is one episode. Otherwise arrays of `EPISODE_KEYS` mark the ends.
         one_more: The arrays that have a row for the reset, and then one after each step.
         declared: The shapes and types that its metadata states, by the arrays' names.
+        lasting: Flags that may be set before an episode's last step too, where they don't count.
+        for_imitation: Its users want every action, rather than next observations that it lacks.
     """
 
     format: str
@@ -93,6 +107,8 @@ class Dataset:
     episodic: bool = True
     one_more: Collection[str] = ()
     declared: Mapping[str, Field] = field(default_factory=dict)
+    lasting: Collection[str] = ()
+    for_imitation: bool = False
 
     @property
     def marks_all_ends(self) -> bool:
@@ -109,16 +125,18 @@ class Dataset:
         """Whether it has arrays of next observations."""
         return any(under(key, NEXT_OBSERVATION) for key in self.names)
 
-    @property
-    def lacks_finals(self) -> bool:
-        """Whether it has no observation after an episode's last step."""
+    def derives_next(self, options: LoadOptions) -> bool:
+        """Whether next observations are taken from the following rows, which can cost a row."""
         observed = (name for key, name in self.names.items() if under(key, OBSERVATION))
-        return not self.saves_next and not any(name in self.one_more for name in observed)
+        if self.saves_next or any(name in self.one_more for name in observed):
+            return False
+        wanted = options.next_observations
+        return not self.for_imitation if wanted is None else wanted
 
     def unread(self) -> list[str]:
-        return sorted(self.arrays.keys() - set(self.names.values()))
+        return sorted(set(self.arrays) - set(self.names.values()))
 
-    def summary(self, max_episode_steps: int | None) -> str:
+    def summary(self, options: LoadOptions) -> str:
         """The description in one line."""
         read = [f"{name!r} as {key_name(key)}" for key, name in self.names.items()]
         ends = [repr(self.names[key]) for key in EPISODE_KEYS if key in self.names]
@@ -126,9 +144,9 @@ class Dataset:
             ends = ["the ends of the saved episodes"]
         elif not self.marks_all_ends:
             ends += ["breaks in the observations"] if self.saves_next else []
-            ends += [f"{max_episode_steps:,} steps"] if max_episode_steps else []
+            ends += [f"{options.max_episode_steps:,} steps"] if options.max_episode_steps else []
         parts = [self.format, ", ".join(read), f"episodes end at {' and '.join(ends)}"]
-        if self.lacks_finals:
+        if self.derives_next(options):
             parts.append("next observations are the following rows'")
         if unread := self.unread():
             parts.append(f"unread: {listing(unread)}")
@@ -180,6 +198,12 @@ def check_outcomes_are_known(names: Mapping[Key, str], options: LoadOptions) -> 
             f"{marks[0]!r} shows where episodes end, but not whether they terminated or met a "
             f"time limit. Give an array the key {key_name(TERMINATED)}, or pass {LIMIT_ADVICE}"
         )
+
+
+def choose_split(splits: Mapping[str, Any], name: str) -> Any:
+    if name not in list(splits):
+        raise DatasetError(f"it has no split {name!r}. Its splits are: {listing(splits)}.")
+    return splits[name]
 
 
 def is_within(name: str, group: str) -> bool:

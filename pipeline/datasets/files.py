@@ -1,8 +1,9 @@
-"""The arrays in an npz or HDF5 file, by name, each of which can be read a few rows at a time."""
+"""Arrays in npz, HDF5 and Arrow files, by name, each of which can be read a few rows at a time."""
 
+import io
 import math
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, Protocol
@@ -26,6 +27,50 @@ class SavedArray(Protocol):
     def dtype(self) -> np.dtype[Any]: ...
 
     def __getitem__(self, rows: slice, /) -> Array: ...
+
+
+class LazyArrays(Mapping[str, SavedArray]):
+    """Arrays that are opened only when they are asked for."""
+
+    def __init__(self, names: Collection[str], open_array: Callable[[str], SavedArray]) -> None:
+        self._names, self._open = names, open_array
+
+    def __getitem__(self, name: str) -> SavedArray:
+        return self._open(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class Images:
+    """An array whose rows are saved as the bytes of JPEG or PNG files."""
+
+    def __init__(self, files: SavedArray) -> None:
+        self._files, self._open = files, require("PIL.Image", "datasets", "A saved image").open
+        first = self[:1] if files.shape[0] else np.empty(0)
+        self.shape, self.dtype = (files.shape[0], *first.shape[1:]), first.dtype
+
+    def __getitem__(self, rows: slice) -> Array:
+        files = self._files[rows]
+        return np.stack([self._open(io.BytesIO(file), formats=["JPEG", "PNG"]) for file in files])
+
+
+def from_arrow(values: Any, name: str) -> Array:
+    """An Arrow array of numbers or text, in lists of any depth."""
+    shape = [len(values)]
+    values = getattr(values, "storage", values)  # Hugging Face's Array2D wraps plain lists.
+    while not values.null_count and hasattr(values, "value_lengths"):
+        if len(lengths := values.value_lengths().unique()) > 1:
+            raise DatasetError(f"the rows of {name!r} differ in shape. Leave it out with keys=.")
+        shape.append(lengths[0].as_py() if len(lengths) else 0)
+        values = values.flatten()
+    if values.null_count:
+        raise DatasetError(f"{name!r} has missing values. Leave it out with keys=.")
+    array: Array = values.to_numpy(zero_copy_only=False).reshape(shape)
+    return array.astype("T") if str(values.type).endswith("string") else array
 
 
 def npz_arrays(path: Path, stack: ExitStack) -> dict[str, SavedArray]:

@@ -11,6 +11,7 @@ import zipfile
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,8 @@ from headrace.actors.replay import state
 from headrace.actors.replay.client import Client
 from headrace.actors.replay.writer import Writer
 from headrace.actors.runtime.deadline import Deadline
-from headrace.datasets import d4rl, files, imitation, minari
-from headrace.datasets.dataset import USUAL_NAMES, Dataset, LoadOptions
+from headrace.datasets import d4rl, files, imitation, lerobot, minari, robomimic
+from headrace.datasets.dataset import NEXT_OBSERVATION, USUAL_NAMES, Dataset, LoadOptions
 from headrace.datasets.steps import read_steps
 from headrace.datasets.thread import FileThread, progress
 from headrace.storage import bookkeeping, checks
@@ -45,21 +46,25 @@ from headrace.storage.schema import (
     as_key,
     check_fits,
     schema_of,
+    under,
 )
 
 _KEPT_BYTES = 64 << 20
 _EPISODE_BITS = 36
 _FORMATS = (
-    "load() reads a Minari dataset's folder, an HDF5 or npz file with D4RL's names, and the "
-    "imitation library's npz."
+    "load() reads the folders of Minari, LeRobot and imitation, robomimic's HDF5, imitation's npz, "
+    "and an HDF5 or npz file with D4RL's names."
 )
 
 
 async def load(
     client: Client,
     path: str,
+    *,
     keys: Mapping[str, Any] | None,
     max_episode_steps: int | None,
+    split: str | None,
+    next_observations: bool | None,
     evict: bool,
     allow_nan: bool,
 ) -> int:
@@ -67,6 +72,8 @@ async def load(
     renamed = {} if keys is None else _checked_keys(keys)
     if max_episode_steps is not None:
         max_episode_steps = checks.whole("max_episode_steps", max_episode_steps)
+    checks.instance("split", split, (str, NoneType), "the name of a split")
+    checks.instance("next_observations", next_observations, (bool, NoneType), "True or False")
     checks.instance("evict", evict, bool, "True or False")
     checks.instance("allow_nan", allow_nan, bool, "True or False")
     spec = client.config.spec
@@ -76,14 +83,19 @@ async def load(
         raise DatasetNotFoundError(f"There is no dataset at {path!r}.")
     await client.refresh()
     client.check()
-    options = LoadOptions(renamed, max_episode_steps, client.directory.schema or {}, allow_nan)
+    stored = client.directory.schema or {}
+    kept_keys = [*stored, *(client.config.store_keys or ())]
+    needs_next = spec.compact or any(under(key, NEXT_OBSERVATION) for key in kept_keys)
+    if next_observations is None and needs_next:
+        next_observations = True
+    options = LoadOptions(renamed, max_episode_steps, stored, allow_nan, split, next_observations)
     most_rows = max(1, spec.shard_capacity(0) // 16) if spec.queue else spec.capacity
     name = repr(Path(path).name)
     async with FileThread() as thread:
         with _blamed_on(path):
             dataset = await thread.run(describe, Path(path), options, thread.stack)
-            summary = await thread.run(dataset.summary, max_episode_steps)
-            if not (evict or dataset.lacks_finals):  # Every step is a row, so this is known now.
+            summary = await thread.run(dataset.summary, options)
+            if not (evict or dataset.derives_next(options)):  # Each step is a row, so it is known.
                 await _check_room(client, dataset.steps, 0)
             survey = _Survey(client, dataset.steps)
             with progress(f"Checking {name}", dataset.steps) as advance:
@@ -106,19 +118,25 @@ async def load(
 
 def describe(path: Path, options: LoadOptions, stack: contextlib.ExitStack) -> Dataset:
     """Open a dataset by what it holds, whatever it is called. Closing `stack` closes its files."""
+    if (path / lerobot.INFO).is_file():
+        return lerobot.describe(path, options, stack)
     if path.is_dir():
+        _refuse_split(options)
+        if (path / imitation.STATE).is_file():
+            return imitation.describe_folder(path, options, stack)
         for folder in (path / "data", path):
             if (folder / minari.METADATA).is_file() or (folder / minari.MAIN_FILE).is_file():
                 return minari.describe(folder / minari.MAIN_FILE, options, stack)
-        raise DatasetError(f"it is a folder with no data/{minari.METADATA}. {_FORMATS}")
+        raise DatasetError(f"it is a folder with no dataset's metadata. {_FORMATS}")
     if not path.is_file():
         raise DatasetError(f"it is a pipe, a device or a broken link. {_FORMATS}")
     with path.open("rb") as stream:
         magic = stream.read(2)
     if magic == b"PK":
+        _refuse_split(options)
         arrays = files.npz_arrays(path, stack)
         if arrays.keys() >= imitation.MARKS:
-            return imitation.describe(arrays, options)
+            return imitation.describe_npz(arrays, options)
         return d4rl.describe(arrays, options)
     if not magic or magic.startswith(b"\x80"):
         raise DatasetError(
@@ -127,9 +145,17 @@ def describe(path: Path, options: LoadOptions, stack: contextlib.ExitStack) -> D
     if not files.import_h5py().is_hdf5(path):
         raise DatasetError(f"it is neither HDF5 nor npz. {_FORMATS}")
     file = files.open_hdf5(path, stack)
+    if robomimic.demonstrations(file):
+        return robomimic.describe(file, options)
+    _refuse_split(options)
     if "episode_0" in file:
         return minari.describe(path, options, stack)
     return d4rl.describe(dict(files.Hdf5Arrays(file)), options)
+
+
+def _refuse_split(options: LoadOptions) -> None:
+    if options.split is not None:
+        raise DatasetError("only LeRobot's and robomimic's datasets have splits. Leave split= out.")
 
 
 def _checked_keys(keys: object) -> dict[str, Key | None]:

@@ -1,8 +1,6 @@
 """Minari's datasets: a group of arrays for each episode, with one more observation than steps."""
 
-import io
 import json
-from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,10 +16,10 @@ from headrace.datasets.dataset import (
     choose_arrays,
     is_within,
 )
-from headrace.datasets.files import Hdf5Arrays, SavedArray, open_hdf5
+from headrace.datasets.files import Hdf5Arrays, Images, LazyArrays, SavedArray, open_hdf5
 from headrace.storage.errors import DatasetError, key_name
 from headrace.storage.extras import require
-from headrace.storage.schema import Array, Field
+from headrace.storage.schema import Field
 
 MAIN_FILE, METADATA = "main_data.hdf5", "metadata.json"
 # Minari has no word for part of an episode, so an export lists those in its metadata.
@@ -43,7 +41,7 @@ def describe(main_file: Path, options: LoadOptions, stack: ExitStack) -> Dataset
     if not (count := int(metadata["total_episodes"])):
         raise DatasetError("it has no episodes.")
     declared = declared_fields(_spaces(metadata))
-    images = {n: f for n, f in declared.items() if f.dtype == "uint8" and len(f.shape) >= 2}
+    images = {n for n, f in declared.items() if f.dtype == "uint8" and len(f.shape) >= 2}
     storage = _arrow_storage(folder, metadata) if file is None else None
 
     def episode(number: int) -> Mapping[str, SavedArray]:
@@ -51,9 +49,13 @@ def describe(main_file: Path, options: LoadOptions, stack: ExitStack) -> Dataset
             (read,) = storage.get_episodes([number])
             return {name: np.asarray(values) for name, values in leaves(read) if name != "id"}
         arrays = Hdf5Arrays(file, f"episode_{number}")
-        # Minari saves an image as the bytes of a JPEG file, unless it is told not to.
-        jpegs = {n: _Jpegs(arrays[n], f) for n, f in images.items() if len(arrays[n].shape) <= 2}
-        return ChainMap[str, SavedArray](jpegs, arrays) if jpegs else arrays  # type: ignore[arg-type]
+
+        def open_array(name: str) -> SavedArray:
+            """Minari saves an image as the bytes of a JPEG file, unless it is told not to."""
+            saved = arrays[name]
+            return Images(saved) if name in images and len(saved.shape) <= 2 else saved
+
+        return LazyArrays(arrays, open_array)
 
     def spans() -> Iterator[Span]:
         headless, unfinished = (
@@ -86,16 +88,6 @@ def _arrow_storage(folder: Path, metadata: Mapping[str, Any]) -> Any:
         raise DatasetError(f"its {METADATA} lacks the spaces.")
     require("pyarrow", "datasets", "A Minari dataset in Arrow or Parquet")
     return import_minari("minari.dataset.minari_storage").MinariStorage.read(folder)
-
-
-class _Jpegs:
-    def __init__(self, files: SavedArray, field: Field) -> None:
-        self.shape, self.dtype = (files.shape[0], *field.shape), field.numpy
-        self._files, self._open = files, require("PIL.Image", "datasets", "A JPEG image").open
-
-    def __getitem__(self, rows: slice) -> Array:
-        opened = (self._open(io.BytesIO(file), formats=["JPEG"]) for file in self._files[rows])
-        return np.stack([np.asarray(image) for image in opened])
 
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:

@@ -58,12 +58,14 @@ def read_steps(dataset: Dataset, options: LoadOptions, most_rows: int) -> Iterat
     chunks = _chunks(dataset, columns, min(most_rows, chunk_rows(row_bytes)))
     episodes = _EpisodeMarker(dataset, options.max_episode_steps, observed)
     chunks = itertools.starmap(episodes.mark, _with_following(chunks))
-    if dataset.lacks_finals:
+    if dataset.derives_next(options):
         chunks = (_take_next(*pair, observed) for pair in _with_following(chunks))
     for chunk in chunks:
         if count := len(chunk[IS_INIT]):
             chunk[DONE] = chunk[TERMINATED] | chunk[TRUNCATED]
             chunk.setdefault(POLICY_VERSION, np.broadcast_to(np.int64(-1), count))
+            if options.next_observations is False:
+                chunk = {key: chunk[key] for key in chunk if not under(key, NEXT_OBSERVATION)}
             yield chunk
     episodes.check_finals()
 
@@ -98,15 +100,6 @@ class _ArrayReader:
                 "or in this buffer, or by the dataset's own metadata."
             )
         return cls(name, field, name in dataset.one_more, options.allow_nan)
-
-    def open(self, span: Span) -> SavedArray:
-        try:
-            return span.arrays[self.name]
-        except KeyError:
-            raise DatasetError(
-                f"it has no {span.prefix + self.name!r}, but every episode needs the same "
-                f"arrays. Leave it out with keys={{{self.name!r}: None}}."
-            ) from None
 
     def read(self, saved: SavedArray, start: int, stop: int, prefix: str) -> Array:
         given = array = saved[start:stop]
@@ -178,7 +171,7 @@ def _chunks(dataset: Dataset, columns: dict[Key, _ArrayReader], rows: int) -> It
 
 
 def _pieces(span: Span, columns: dict[Key, _ArrayReader], rows: int) -> Iterator[Arrays]:
-    arrays = {key: column.open(span) for key, column in columns.items()}
+    arrays = {key: span.array(column.name) for key, column in columns.items()}
     counted = REWARD if REWARD in columns else next(key for key in columns if under(key, ACTION))
     steps = arrays[counted].shape[0]
     for key, column in columns.items():
@@ -261,7 +254,9 @@ class _EpisodeMarker:
         terminated, timed_out, done = (
             chunk[key][:, 0] if key in chunk else unset for key in (TERMINATED, TRUNCATED, DONE)
         )
-        if dataset.episodic:  # Robots' datasets set it at every step at which the task is solved.
+        if dataset.names.get(TERMINATED) in dataset.lasting:
+            terminated = terminated & last
+        if dataset.names.get(DONE) in dataset.lasting:
             done = done & last
         done = done | self._before_starts(chunk, following)
         ends = terminated | timed_out | done | last

@@ -6,6 +6,7 @@ import pickle
 import sys
 import tracemalloc
 from functools import partial
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -366,6 +367,13 @@ async def test_imitations_ends_are_truncated_unless_shorter_than_the_limit(tmp_p
     for fault, bad in {"obs": saved["obs"][1:], "indices": saved["indices"][::-1]}.items():
         with pytest.raises(hr.DatasetError, match=f"'{fault}'"):
             await loaded(save_npz(path, saved | {fault: bad}), max_episode_steps=LIMIT)
+
+
+async def test_a_folder_that_imitation_has_written_loads():
+    path = Path(__file__).with_name("written") / "imitation"
+    assert_rows(await loaded(path, max_episode_steps=LIMIT), CLEAN)
+    with pytest.raises(hr.DatasetError, match="max_episode_steps="):
+        await loaded(path)
 
 
 OPTIONS = {
