@@ -13,7 +13,7 @@ from headrace.actors.replay.client import Guard
 from headrace.actors.runtime.ray_runtime import Ray
 from headrace.actors.runtime.runtime import Runtime
 from headrace.buffer import ReplayBuffer, check_placing
-from headrace.calls import ReplayCalls
+from headrace.calls import Device, Keys, ReplayCalls
 from headrace.control import config
 from headrace.control.buffer_service import BufferService
 from headrace.control.config import PipelineConfig
@@ -25,7 +25,9 @@ from headrace.prefetch import Iteration
 from headrace.stats import Episode, PipelineStats
 from headrace.storage import checks
 from headrace.storage.checkpoint.extra import Packed
+from headrace.storage.columns import cuda
 from headrace.storage.errors import OptionError
+from headrace.storage.schema import as_wanted
 from headrace.storage.threads import background, in_thread, shielded
 
 if TYPE_CHECKING:
@@ -87,12 +89,11 @@ class SteeringCalls(ABC):
     async def set_attr(self, name: str, value: Any) -> None:
         """Give every env a copy of `value`, between two of its steps and through its wrappers.
 
-        The envs of a restarted or added collector get it too, before their first reset.
+        The envs of a restarted or added collector get it too, before their first reset, and so do
+        those of a restored pipeline.
         """
         checks.instance("name", name, str, "a string")
-        await self._steer(
-            lambda runtime: EnvRequest(name, runtime.copier([value], "The value"), sets=True)
-        )
+        await self._steer(lambda runtime: config.attribute_request(runtime, name, value))
 
 
 class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightCalls):
@@ -107,6 +108,8 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightC
             An env may be Gymnasium's, PettingZoo's or TorchRL's, or a simulator of tensors.
         env_kwargs: Arguments for `gym.make` or for the factory.
         reset_options: The `options` of every reset.
+        env_attributes: Values that every env gets before its first reset, as from `set_attr`. They
+            take the place of a checkpoint's.
         policy: A module or callable from a batch of observations to a batch of actions, or a
             `TensorDictModule`. Actors get copies, which `update_policy` keeps up to date.
         policy_factory: Builds the policy in each actor. With neither, actions are random.
@@ -120,6 +123,8 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightC
         total_steps: Stop after this many steps, rounded up to whole rollouts.
         random_steps: Act at random for this many first steps.
         seed: Seeds the envs, the policy's draws and a buffer that has no seed. None is random.
+        repeatable: One seed gives the same batches, bit for bit, however busy the machine is. A
+            buffer needs `samples_per_insert`.
         max_policy_lag: Each collector may begin this many rollouts, plus one, and one more for
             each `update_policy`. 0 is on-policy.
         postprocess: Called in the collector with each dense rollout. What it returns is stored.
@@ -139,6 +144,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightC
         *,
         env_kwargs: Mapping[str, Any] | None = None,
         reset_options: Mapping[str, Any] | None = None,
+        env_attributes: Mapping[str, Any] | None = None,
         policy: Callable[..., Any] | None = None,
         policy_factory: Callable[..., Any] | None = None,
         buffer: ReplayBuffer | _SyncBuffer | None = None,
@@ -149,6 +155,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightC
         total_steps: int | None = None,
         random_steps: int = 0,
         seed: int | None = 0,
+        repeatable: bool = False,
         max_policy_lag: int | None = None,
         postprocess: Callable[..., Any] | None = None,
         acting: Acting = _ACTING,
@@ -164,6 +171,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightC
             raise OptionError(f"buffer must be an hr.ReplayBuffer, not {buffer!r}.")
         config.check_policy(policy, policy_factory)
         check_placing(name, runtime)
+        checks.instance("env_attributes", env_attributes, (Mapping, type(None)), "a dict")
         if not isinstance(inference, Central):
             checks.one_of("inference", inference, ("local", "central"))
         central = inference if isinstance(inference, Central) else Central()
@@ -199,7 +207,16 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightC
             max_policy_lag=max_policy_lag,
             max_restarts=checks.whole("max_restarts", max_restarts, 0),
             step_timeout=step_timeout,
+            repeatable=repeatable,
+            env_attributes=dict(env_attributes or {}),
         )
+        if repeatable and seed is None:
+            raise OptionError("repeatable=True needs a seed, but seed=None.")
+        if repeatable and replay and replay._service.about.config.samples_per_insert is None:
+            raise OptionError(
+                "repeatable=True needs a buffer with samples_per_insert, which fixes the samples "
+                "between which each rollout is stored."
+            )
         file = None if restore_from is None else checks.path("restore_from", restore_from)
         self._buffer = replay
         self._service = Run(plan, replay._service if replay else None, seed, file, name)
@@ -257,24 +274,44 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightC
         return self._started().weights
 
     def rollouts(
-        self, *, lazy: bool = False, timeout: float | None = None
+        self,
+        *,
+        lazy: bool = False,
+        keys: Keys | None = None,
+        device: Device = None,
+        timeout: float | None = None,
     ) -> "Iteration[TensorDictBase]":
         """Each collector's `[envs, time]` TensorDicts, for a pipeline with no buffer.
 
-        With `max_policy_lag`, each one joins a rollout from every collector.
+        With `max_policy_lag` or `repeatable`, each one joins a rollout from every collector.
 
         Args:
             lazy: Lend a lazy stack over the collector's memory, until the next one is asked for.
+            keys: Copy only these, and those nested in them.
+            device: Where to deliver each. A frame that several observations share goes there once.
             timeout: Seconds to wait for each, before raising StallError.
         """
-        if self._live("rollouts").learner is None:
+        if self._live("rollouts").buffer:
             raise OptionError("rollouts() needs a pipeline with no buffer. Use sample().")
-        timeout = checks.timeout(timeout)
-        return Iteration(lambda check: self._service.next_rollout(lazy, timeout, check))
+        from headrace.control.rollouts import RolloutForm  # See `import_tensordict`.
 
-    def episodes(self) -> Iteration[Episode]:
-        """Every finished episode, from the start of this run until collection has finished."""
-        cursor = EpisodeCursor(self._live("episodes"))
+        place = None if device is None else cuda.resolve(device)
+        wanted = None if keys is None else as_wanted("keys", keys)
+        form = RolloutForm(lazy, wanted, place if place and place.type != "cpu" else None)
+        if lazy and (form.keys or form.device):
+            raise OptionError("lazy=True copies nothing, so it takes neither keys= nor a GPU.")
+        timeout = checks.timeout(timeout)
+        return Iteration(lambda check: self._service.next_rollout(form, timeout, check))
+
+    def episodes(self, *, missing: Literal["error", "skip"] = "error") -> Iteration[Episode]:
+        """Every finished episode, from the start of this run until collection has finished.
+
+        Raises:
+            EvictedError: The iterator is more than 200,000 episodes behind, and older ones are no
+                longer kept. With `missing="skip"`, it goes on from the oldest that is.
+        """
+        checks.one_of("missing", missing, ("error", "skip"))
+        cursor = EpisodeCursor(self._live("episodes"), skips=missing == "skip")
         return Iteration(cursor.next, owner=self)
 
     async def pause(self) -> None:
@@ -283,7 +320,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightC
 
     async def resume(self) -> None:
         """Undo `pause`."""
-        self._live().store.set(PAUSED, 0)
+        self._live().acting.set(PAUSED, 0)
 
     async def join(self, timeout: float | None = None) -> None:
         """Return once `total_steps`, rounded up to whole rollouts, are stored.

@@ -111,7 +111,7 @@ class Prefetcher:
         self._client, self._request = collator.client, collator.request
         # Epochs and queues use rows up, and a user's sampler or reward function may have state.
         stateless = type(self._client.sampler) in (Uniform, Prioritized, Recent)
-        self._ahead = ahead and stateless and not collator.hindsight
+        self._ahead = ahead and stateless and not self._client.refill and not collator.hindsight
         self._ready = deque[tuple[Batch, float | None, "TensorDict"]]()
         self._changes: object = None  # What `client.changes()` gave before those were drawn.
         self._depth = 1
@@ -190,6 +190,11 @@ class PrefetchThread:
         clients: Sequence[Client],
         depth: int,
     ) -> None:
+        if any(client.refill for client in clients):
+            raise OptionError(
+                "prefetch= draws on another thread, at moments that vary from run to run. With "
+                "repeatable=True, leave it out."
+            )
         self._sample, self._clients = sample, clients
         self._adopt_stream = cuda.lend_stream()
         self._thread = LoopThread("headrace-prefetch")

@@ -45,7 +45,7 @@ class CollectorConfig:
     Attributes:
         overlap: Whether half the envs step while the others wait for central inference.
         buffered: Whether the rollouts go into a buffer, rather than to `rollouts()`.
-        in_rounds: Whether the learner says when each rollout may begin.
+        in_rounds: Whether `max_policy_lag` is set, so that no step may wait for a later rollout.
     """
 
     env: Callable[[], EnvSource]
@@ -146,6 +146,7 @@ class Collector(Producer):
     async def start(self, assignment: Assignment) -> Schema | None:
         """Get ready for a grant. Returns what a row will hold, if that is known before a step."""
         self._position = self._committed = self._limit = assignment.position
+        self._rounds = assignment.position // self._size
         self._store, signature = WeightStore.open(assignment.store), assignment.signature
         source: ActionSource | None = self._policy
         if self._policy:
@@ -229,7 +230,7 @@ class Collector(Producer):
         sender, words = self.senders["rollouts"], self._store.words
         self._clock.switch(self._blocked_by)
         slot = await sender.reserve()
-        await self._wait_for(lambda: self._committed // self._size < words[ROUNDS], "learner")
+        await self._wait_for(lambda: self._rounds < words[ROUNDS], "learner")
         await self._between_steps()
         if self._retiring:
             return
@@ -237,10 +238,13 @@ class Collector(Producer):
         self._filling = True
         rollout = await self._fill(slot, self._limit - self._committed)
         self._filling, self._committed = False, self._committed + rollout.steps
+        self._rounds += 1
         self._sent[slot.index] = rollout.oldest_version
         self._journal.warn(self._config.warnings.take())
         self._journal.add_rollout(self._committed, rollout.episodes, rollout.dropped)
-        sender.commit(slot, Header(self._committed, rollout.time_major))
+        sender.commit(
+            slot, Header(self._committed, rollout.time_major, self._committed >= self._limit)
+        )
 
     async def _fill(self, slot: Slot, room: int) -> Rollout:
         config, length = self._config, self._config.rollout_length
@@ -291,7 +295,7 @@ class Collector(Producer):
 
     def _beat(self) -> None:
         in_flight = len(self.senders["rollouts"].pending)
-        waits = self._committed // self._size >= self._store.words[ROUNDS]
+        waits = self._rounds >= self._store.words[ROUNDS]
         status = CollectorStatus(self._position, self._oldest_version, in_flight, waits)
         self._journal.beat(status, self._clock.totals())
 

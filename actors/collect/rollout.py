@@ -36,10 +36,12 @@ class Header(NamedTuple):
         position: The collector's steps so far, these included.
         time_major: Whether the slot is `[time, envs]`, with the hidden keys. If not, `postprocess`
             reshaped it, and it continues no other rollout.
+        last: Whether it uses up the steps that the collector has been granted.
     """
 
     position: int
     time_major: bool
+    last: bool = False
 
 
 class Finished(NamedTuple):

@@ -8,7 +8,7 @@ never gets it, `give_back` undoes the sample. A batch that is drawn ahead isn't 
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from itertools import starmap
 from typing import Any, TypeVar
 
@@ -61,7 +61,11 @@ class Client(BufferConnection):
 
     Attributes:
         random: This caller's random numbers.
+        refill: For a repeatable pipeline: stores its next rollout, when a sample would have to
+            wait for writers. It returns whether there was one.
     """
+
+    refill: Callable[[Deadline], Awaitable[bool]] | None = None
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -79,6 +83,7 @@ class Client(BufferConnection):
     def _forked(self) -> None:
         """Share no random numbers and no connections with the parent process."""
         self.seeds.seed(f"{self.seeds.getrandbits(62)}/{os.getpid()}")
+        self.refill = None
         self.reconnect()
         self._begin()
 
@@ -116,7 +121,7 @@ class Client(BufferConnection):
         """`count` items, as soon as the buffer and the rate limit allow."""
         waived = False
 
-        async def attempt() -> Batch:
+        async def attempt() -> Batch | None:
             nonlocal waived
             last = guard() or self.finished
             self.check()
@@ -140,10 +145,14 @@ class Client(BufferConnection):
                 )
             if allowed:  # Only more rows can help, so writers must not wait for this learner.
                 waived |= self.limiter.waive()
+            if self.refill and await self.refill(deadline):
+                return None
             raise BusyError(reason)
 
         try:
-            return await self.retry(attempt, deadline)
+            while (batch := await self.retry(attempt, deadline)) is None:
+                pass
+            return batch
         finally:
             if waived and deadline.timeout != 0:  # A caller that only polls needs it to last.
                 self.limiter.end_waiver()

@@ -67,12 +67,13 @@ class RolloutConsumer:
             while True:
                 slot = await receiver.get()
                 try:
-                    receiver.release(slot, failure or await self._store(slot))
+                    receiver.release(slot, failure or await self.store(slot))
                 except Exception as error:
                     receiver.release(slot, failure := Failure.of(error))
                 await asyncio.sleep(0)
 
-    async def _store(self, slot: Slot) -> bool:
+    async def store(self, slot: Slot) -> bool:
+        """Returns whether the learners held the rollout back."""
         header: Header = slot.note
         # The last write may be unfinished, and each ring drops what it has had of it. But whole
         # episodes may go to other shards the second time, so there no part of a repeat is written.

@@ -30,7 +30,7 @@ _SLOWEST_READING = 1.0  # Seconds between two digests of a node, however many no
 _log = logging.getLogger("headrace")
 
 
-class Listener(Protocol):
+class StatusListener(Protocol):
     """Whoever wants one collector's news."""
 
     def note_status(self, status: CollectorStatus) -> None: ...
@@ -90,7 +90,7 @@ class AgentLink:
 
     def __init__(self, agents: Agents, node: str, *, local: bool) -> None:
         self._agents, self._node, self._store = agents, node, agents.store
-        self.listeners: dict[int, Listener] = {}
+        self.listeners: dict[int, StatusListener] = {}
         self.opened = asyncio.Event()
         self._local = NodeAgent() if local else None
         self._actor: Actor[NodeAgent] | None = None
@@ -161,7 +161,7 @@ class AgentLink:
             await asyncio.sleep(min(nodes * HEARTBEAT, _SLOWEST_READING))
             await self._read({})
 
-    async def watch(self, stream: int, journal: Handle, listener: Listener) -> None:
+    async def watch(self, stream: int, journal: Handle, listener: StatusListener) -> None:
         self.listeners[stream] = listener
         await self._call(NodeAgent.watch, stream, journal)
 

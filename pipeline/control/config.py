@@ -14,6 +14,7 @@ from gymnasium.envs import registration
 from headrace.actors.collect.collector import CollectorConfig
 from headrace.actors.envs.checks import Warnings
 from headrace.actors.envs.source import TAKEN, EnvSource, kind_of
+from headrace.actors.envs.steering import EnvRequest
 from headrace.actors.options import Acting, Central, PolicyRecipe, Recording
 from headrace.actors.runtime.runtime import Runtime
 from headrace.storage import checks
@@ -51,6 +52,8 @@ class PipelineConfig:
     max_policy_lag: int | None
     max_restarts: int
     step_timeout: float | None
+    repeatable: bool
+    env_attributes: Mapping[str, Any]
 
     def __post_init__(self) -> None:
         checks.instance("acting", self.acting, Acting, "an hr.Acting")
@@ -63,6 +66,19 @@ class PipelineConfig:
             raise OptionError(
                 f"Central(actors={self.central.actors}) is more than the {len(self.envs)} "
                 "collectors."
+            )
+        for name in self.env_attributes:
+            checks.instance("A key of env_attributes", name, str, "a string")
+        checks.instance("repeatable", self.repeatable, bool, "True or False")
+        if self.repeatable and self.central:
+            raise OptionError(
+                "repeatable=True needs inference='local': an inference actor batches requests in "
+                "the order in which they arrive."
+            )
+        if self.repeatable and self.buffered and self.max_policy_lag is not None:
+            raise OptionError(
+                "With repeatable=True and a buffer, collecting is always one round behind. Leave "
+                "max_policy_lag out."
             )
         state = state_on_host(self.acting.initial_state)
         acting = replace(self.acting, device=self._device_name(), initial_state=state)
@@ -78,12 +94,14 @@ class PipelineConfig:
             return "env is a list, with one for each. Pass a factory that reads context.index."
         if self.max_policy_lag is not None:
             return "with max_policy_lag, each round has a rollout from every one. Leave it out."
+        if self.repeatable:
+            return "with repeatable=True, each round has a rollout from every one. Leave it out."
         return None
 
     @property
     def in_rounds(self) -> bool:
         """Whether the collectors begin each rollout together, when the learner allows it."""
-        return self.max_policy_lag is not None
+        return self.repeatable or self.max_policy_lag is not None
 
     @property
     def collector_device(self) -> str:
@@ -138,7 +156,7 @@ class PipelineConfig:
             recording=self.recording,
             postprocess=self.postprocess and runtime.copier(self.postprocess, "postprocess"),
             buffered=self.buffered,
-            in_rounds=self.in_rounds,
+            in_rounds=self.max_policy_lag is not None,
             shares_process=runtime.shares_process,
             warnings=Warnings(),
         )
@@ -192,6 +210,10 @@ def _spec(name: str) -> registration.EnvSpec:
         atari = name.startswith("ALE/") and not any(n.startswith("ALE/") for n in gym.registry)
         hint = " Atari games need the package ale-py: install the 'atari' extra." if atari else ""
         raise OptionError(f"env={name!r} isn't registered. {error}{hint}") from None
+
+
+def attribute_request(runtime: Runtime, name: str, value: Any) -> EnvRequest:
+    return EnvRequest(name, runtime.copier([value], "The value"), sets=True)
 
 
 def check_policy(policy: Any, factory: Any) -> None:

@@ -1,9 +1,8 @@
 """What the collectors have reported, added up for `stats()`, `episodes()` and checkpoints."""
 
-import logging
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, Self
@@ -18,14 +17,13 @@ from headrace.stats import Episode, Times
 from headrace.storage import checks
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter
 from headrace.storage.checkpoint.extra import Extra, Packed, read_extra
-from headrace.storage.errors import CheckpointError
+from headrace.storage.errors import CheckpointError, EvictedError, OptionError
 from headrace.storage.schema import Array
+from headrace.storage.threads import in_thread
 
 _KEPT = 200_000  # Episodes that wait for an `episodes()` iterator.
 _RECENT = 5.0  # Seconds over which the bottleneck is judged.
 _SHARDS, _LEARNER, _PAUSED = map(ACTIVITIES.index, ("shards", "learner", "paused"))
-
-_log = logging.getLogger("headrace")
 
 
 class _EpisodeLog:
@@ -85,11 +83,14 @@ class Progress:
         lately = (totals - self._times[0][1])[:_PAUSED]
         return Times(*totals.tolist()), ACTIVITIES[lately.argmax()] if lately.any() else None
 
-    def since(self, cursor: int) -> tuple[int, Iterator[Episode]]:
+    def since(self, cursor: int, *, skips: bool = False) -> tuple[int, Iterator[Episode]]:
         """The episodes from number `cursor` on, and the number after them."""
         with self._lock:
-            if (missed := self._log.first - cursor) > 0:
-                _log.warning("episodes() missed %d episodes: only %d are kept.", missed, _KEPT)
+            if (missed := self._log.first - cursor) > 0 and not skips:
+                raise EvictedError(
+                    f"episodes() has missed {missed:,} episodes, as only the newest {_KEPT:,} are "
+                    "kept. Iterate sooner, or pass missing='skip' to leave them out."
+                )
             end, (entries, infos) = self._log.end, self._log.since(cursor)
         return end, map(_episode, entries.tolist(), infos)
 
@@ -101,7 +102,13 @@ def _episode(numbers: tuple[Any, ...], info: dict[str, Any] | None) -> Episode:
 
 @dataclass(frozen=True)
 class Saved:
-    """What a run goes on from. `writers` is the last number given to a collector."""
+    """What a run goes on from.
+
+    Attributes:
+        writers: The last number given to a collector.
+        attributes: What `set_attr` has set, each as `[value]`. It is `[]` for a value that a
+            checkpoint can't hold.
+    """
 
     steps: int = 0
     episodes: int = 0
@@ -110,6 +117,7 @@ class Saved:
     writers: int = 0
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
     extra: Extra = field(default_factory=dict)
+    attributes: dict[str, list[Any]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, archive: Archive) -> Self:
@@ -132,11 +140,23 @@ class Saved:
                 min(writers, checks.MAX_WRITERS),
                 checkpoint.read_tensors(archive, saved["weights"]),
                 read_extra(archive, saved["extra"]),
+                read_extra(archive, saved.get("attributes", {})),
             )
+
+    def env_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The values for the envs of the run that goes on from this. The `given` ones win."""
+        for name, value in self.attributes.items():
+            if not value and name not in given:
+                raise CheckpointError(
+                    f"The saved run had set_attr({name!r}) with a value that a checkpoint can't "
+                    f"hold. Pass it again, as env_attributes={{{name!r}: ...}}."
+                )
+        return {name: value[0] for name, value in self.attributes.items() if value} | dict(given)
 
     async def add_to(self, archive: ArchiveWriter, extra: Packed) -> dict[str, Any]:
         """Add the tensors to the archive. Returns the pipeline's part of the manifest."""
         archive.end_rows()
+        attributes = await in_thread(Packed, self.attributes)
         return {
             "steps": self.steps,
             "episodes": self.episodes,
@@ -145,4 +165,24 @@ class Saved:
             "streams": self.writers,
             "weights": await checkpoint.add_tensors(archive, self.weights),
             "extra": await checkpoint.add_extra(archive, extra),
+            "attributes": await checkpoint.add_extra(archive, attributes),
         }
+
+
+def saveable(given: Callable[[], list[Any]]) -> list[Any]:
+    """An attribute's `[value]`, or `[]` unless a checkpoint would give back just that value."""
+    try:
+        Packed({"value": (value := given())})
+    except (OptionError, ImportError, AttributeError):  # Its class may be another program's.
+        return []
+    return value if _is_plain(value) else []
+
+
+def _is_plain(value: Any) -> bool:
+    """A subclass, such as an enum or a named tuple, would come back as its base."""
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    if type(value) is torch.Tensor:
+        return bool(value.is_cpu)
+    plain = (type(None), bool, int, float, complex, str, bytes, np.ndarray)
+    return type(value) in plain or isinstance(value, np.number | np.bool_)

@@ -4,9 +4,12 @@ import asyncio
 import itertools
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 
 from headrace.actors.collect.rollout import HIDDEN
@@ -14,8 +17,20 @@ from headrace.actors.transport.queue import QueueAddress, Receiver, Slot
 from headrace.control.routing import Consumer
 from headrace.storage import tensordicts
 from headrace.storage.errors import SchemaError
-from headrace.storage.schema import Arrays, Schema
+from headrace.storage.schema import Array, Arrays, Field, Key, Schema, agent_groups, narrow
+from headrace.storage.tensors import to_tensor
 from headrace.storage.threads import QUICK_BYTES, in_thread
+
+_LARGE_ROW = 1024  # Bytes of an observation, from which on its repeats aren't sent to a device.
+
+
+@dataclass(frozen=True)
+class RolloutForm:
+    """The checked options of `rollouts()`. A `device` of None is the host."""
+
+    lazy: bool
+    keys: tuple[Key, ...] | None
+    device: torch.device | None
 
 
 class LearnerConsumer(Consumer):
@@ -26,6 +41,7 @@ class LearnerConsumer(Consumer):
     ) -> None:
         self.positions: dict[int, int] = {}
         self.taken = self._gone_steps = 0
+        self._ended: set[int] = set()  # The writers whose last rollouts have been taken.
         self._offsets: dict[int, int] = {}
         self._node, self._arrived, self._in_rounds = node, arrived, in_rounds
         self._loop = asyncio.get_running_loop()
@@ -73,14 +89,14 @@ class LearnerConsumer(Consumer):
         """The lowest goes next. A later collector begins level with the others."""
         return self.positions[writer] + self._offsets[writer]
 
-    def give_back(self) -> None:
+    def give_back(self, reply: Any = None) -> None:
         """End the loan of the last lazy rollout."""
         with self._lock:
             loans, self._lent = self._lent, []
         for receiver, item in loans:
-            self._loop.call_soon_threadsafe(receiver.release, item)
+            self._loop.call_soon_threadsafe(receiver.release, item, reply)
 
-    async def take(self, *, lazy: bool) -> TensorDictBase | None:
+    async def take(self, form: RolloutForm) -> TensorDictBase | None:
         """The next rollout, or None if there is none yet. A cancelled call has taken nothing."""
         while True:
             with self._lock:
@@ -88,33 +104,46 @@ class LearnerConsumer(Consumer):
                     return None
                 taken, items = self.taken, [receiver.items[0] for receiver in chosen.values()]
                 empty = any(0 in item.shape for item in items)  # No lazy stack has no members.
-                form = lent if lazy and not empty else copied
-                if _is_quick(items, lazy):
-                    rollout: TensorDictBase = form(items)
-                    self._lend(chosen)
+                make = (
+                    partial(lent, items)
+                    if form.lazy and not empty
+                    else partial(copied, items, form)
+                )
+                if _is_quick(items, form):
+                    rollout: TensorDictBase = make()
+                    self._lend_all(chosen)
                     break
-            rollout = await in_thread(form, items)
+            rollout = await in_thread(make)
             with self._lock:  # Another caller may have taken them, or a collector been replaced.
                 if taken == self.taken and all(receiver.items for receiver in chosen.values()):
-                    self._lend(chosen)
+                    self._lend_all(chosen)
                     break
-        if not lazy:
+        if not form.lazy:
             self.give_back()
         return rollout
+
+    def _awaited(self) -> dict[int, Receiver]:
+        """The collectors that have a part in the next round."""
+        return {w: receiver for w, receiver in self._receivers.items() if w not in self._ended}
 
     def _next(self) -> dict[int, Receiver]:
         """The collectors whose first slots make the next rollout."""
         ready = [index for index, receiver in sorted(self._receivers.items()) if receiver.items]
-        if not ready or (self._in_rounds and len(ready) < len(self._receivers)):
+        if not ready or (self._in_rounds and len(ready) < len(self._awaited())):
             return {}
         chosen = ready if self._in_rounds else [min(ready, key=self._turn)]
         return {index: self._receivers[index] for index in chosen}
 
-    def _lend(self, chosen: dict[int, Receiver]) -> None:
-        for index, receiver in chosen.items():
-            self._lent.append((receiver, item := receiver.items.popleft()))
-            self.positions[index] = item.note.position
+    def _lend_all(self, chosen: dict[int, Receiver]) -> None:
+        for writer, receiver in chosen.items():
+            self._lend(writer, receiver)
         self.taken += 1
+
+    def _lend(self, writer: int, receiver: Receiver) -> None:
+        self._lent.append((receiver, item := receiver.items.popleft()))
+        self.positions[writer] = item.note.position
+        if item.note.last and self._in_rounds:
+            self._ended.add(writer)
 
     async def close(self) -> None:
         with self._lock:
@@ -132,28 +161,68 @@ def _by_env(item: Slot) -> tuple[Arrays, Schema, tuple[int, ...]]:
     return {key: item.arrays[key].swapaxes(0, 1) for key in schema}, schema, item.shape[::-1]
 
 
-def _nested(arrays: Arrays, schema: Schema, shape: tuple[int, ...]) -> Any:
-    return tensordicts.from_arrays(arrays, schema, shape)
-
-
-def _is_quick(items: list[Slot], lazy: bool) -> bool:
+def _is_quick(items: list[Slot], form: RolloutForm) -> bool:
     """Whether their rollout may be made on an event loop. Lending a slot again copies nothing."""
-    new = [item for item in items if not lazy or item.cache is None]
-    return sum([array.nbytes for item in new for array in item.arrays.values()]) <= QUICK_BYTES
+    new = [item for item in items if not form.lazy or item.cache is None]
+    nbytes = sum([array.nbytes for item in new for array in item.arrays.values()])
+    return nbytes <= QUICK_BYTES and form.device is None
 
 
-def copied(items: list[Slot]) -> Any:
+def copied(items: list[Slot], form: RolloutForm) -> Any:
     blocks, schemas, shapes = zip(*map(_by_env, items), strict=True)
     for schema, shape in zip(schemas[1:], shapes[1:], strict=True):
         if schema != schemas[0] or shape[1:] != shapes[0][1:]:
             raise SchemaError(
                 "The collectors' rollouts differ in keys or shapes, so can't be joined."
             )
+    schema, leaves = narrow(schemas[0], form.keys, "keys="), dict[Key, torch.Tensor]()
     shape = (sum(shape[0] for shape in shapes), *shapes[0][1:])
-    arrays = {key: np.empty(shape + field.shape, field.numpy) for key, field in schemas[0].items()}
-    for key, array in arrays.items():
-        np.concatenate([block[key] for block in blocks], out=array)
-    return _nested(arrays, schemas[0], shape)
+    if form.device and len(shape) == 2 and all(shape):
+        for key, field in schema.items():
+            if field.nbytes >= _LARGE_ROW and schemas[0].get(following := ("next", *key)) == field:
+                sent = [send_frames(b[key], b[following], field, form.device) for b in blocks]
+                for name, parts in zip((key, following), zip(*sent, strict=True), strict=True):
+                    if name in schema:
+                        leaves[name] = torch.cat([frames[index] for frames, index in parts])
+                        leaves[name] = leaves[name].reshape(shape + field.shape)
+    for key, field in schema.items():
+        if key not in leaves:
+            array = np.empty(shape + field.shape, field.numpy)
+            np.concatenate([block[key] for block in blocks], out=array)
+            leaves[key] = to_tensor(array, field).to(form.device)
+    rollout = tensordicts.nest({key: leaves[key] for key in schema}, shape, form.device)
+    return tensordicts.set_agent_axes(rollout, agent_groups(schema))
+
+
+def send_frames(
+    seen: Array, following: Array, field: Field, device: torch.device
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Move `[envs, time]` observations and next observations, with no frame that only repeats.
+
+    An observation usually equals the last step's next one, and a stack of frames along its first
+    axis shifts by one. Both are verified byte for byte. Returns, for each of the two arrays, the
+    frames on the device and the index that rebuilds it from them.
+    """
+    envs, length, stack = seen.shape[0], seen.shape[1], field.shape[0]
+    seen, following = (each.reshape(envs, length, stack, -1) for each in (seen, following))
+    is_new = np.ones((2, envs, length, stack), bool)
+    for step in range(length):
+        if step:
+            is_new[0, :, step] = _differs(seen[:, step], following[:, step - 1])[:, None]
+        is_new[1, :, step, :-1] = _differs(following[:, step, :-1], seen[:, step, 1:])[:, None]
+    index = is_new.cumsum().reshape(is_new.shape) - 1
+    for step in range(length):
+        now, after = index[:, :, step]
+        if step:
+            np.copyto(now, index[1, :, step - 1], where=~is_new[0, :, step])
+        np.copyto(after[:, :-1], now[:, 1:], where=~is_new[1, :, step, :-1])
+    frames = to_tensor(np.concatenate([seen[is_new[0]], following[is_new[1]]]), field).to(device)
+    return [(frames, each) for each in torch.from_numpy(index).to(device)]
+
+
+def _differs(one: Array, other: Array) -> Array:
+    """For each env, whether any byte differs. So NaN equals itself, and -0.0 is not 0.0."""
+    return np.array([a.tobytes() != b.tobytes() for a, b in zip(one, other, strict=True)])
 
 
 def lent(items: list[Slot]) -> Any:
@@ -163,7 +232,7 @@ def lent(items: list[Slot]) -> Any:
         if item.cache is None:  # Once a slot: building one takes longer than copying would.
             arrays, schema, shape = _by_env(item)
             arrays = {key: np.require(arrays[key], requirements="W") for key in schema}
-            members = _nested(arrays, schema, shape).unbind(stack_dim)
+            members = tensordicts.from_arrays(arrays, schema, shape).unbind(stack_dim)
             item.cache = LazyStackedTensorDict(*members, stack_dim=stack_dim).lock_()
     if len(items) == 1:
         return items[0].cache

@@ -31,29 +31,36 @@ from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import Failure
 from headrace.control.agents import Agents
 from headrace.control.buffer_service import BufferService, stats_of
-from headrace.control.config import PipelineConfig
+from headrace.control.config import PipelineConfig, attribute_request
 from headrace.control.evaluation import EvaluationRequest, Evaluations, Scored, Trained
 from headrace.control.gateway import GatewayWorker, PipelineInfo
 from headrace.control.lifecycle import Service, import_tensordict
-from headrace.control.progress import Progress, Saved
+from headrace.control.progress import Progress, Saved, saveable
 from headrace.control.routing import BufferConsumer, Consumer
 from headrace.control.supervisor import WorkerState
 from headrace.control.weights import WeightClient
 from headrace.control.worker_set import WorkerSet
-from headrace.control.workers import SharedState
+from headrace.control.workers import RunState
 from headrace.stats import ActorInfo, Episode, PendingActor, PipelineStats
 from headrace.storage.checkpoint.archive import Archive
 from headrace.storage.checkpoint.extra import Packed
 from headrace.storage.checkpoint.restore import saved_buffer
-from headrace.storage.errors import ClosedError, HeadraceError, OptionError, SchemaError
+from headrace.storage.errors import (
+    CheckpointError,
+    ClosedError,
+    HeadraceError,
+    OptionError,
+    SchemaError,
+)
 from headrace.storage.shm.memory import Segment
 from headrace.storage.shm.notifier import Notifier
 from headrace.storage.threads import in_thread, shielded, stop, together
 
-if TYPE_CHECKING:  # Both import tensordict, which is left until Ray is starting.
+if TYPE_CHECKING:  # These import tensordict, which is left until Ray is starting.
     from tensordict import TensorDictBase
 
-    from headrace.control.rollouts import LearnerConsumer
+    from headrace.control.repeatable import RoundConsumer
+    from headrace.control.rollouts import LearnerConsumer, RolloutForm
 
 _log = logging.getLogger("headrace")
 
@@ -64,7 +71,9 @@ class Run(Service):
     Attributes:
         changed: Is notified when the state or a counter changes.
         saved: What the run goes on from.
-        learner: The consumer, if there is no buffer.
+        learner: The consumer, if the rollouts come to this process rather than to shards.
+        acting: The store whose weights and switches the actors follow. Unless the run is
+            repeatable, that is `store`, to which weights are published.
         ending: Why it failed or closed.
     """
 
@@ -72,6 +81,7 @@ class Run(Service):
     changed: Notifier
     workers: WorkerSet
     store: WeightStore
+    acting: WeightStore
     weights: WeightClient
     agents: Agents
     progress: Progress
@@ -88,6 +98,7 @@ class Run(Service):
         self.config, self.buffer, self.saved = config, buffer, Saved()
         self.client: Client | None = None
         self.learner: LearnerConsumer | None = None
+        self._rounds: RoundConsumer | None = None  # The same, if the run is repeatable.
         self.ending: Failure | None = None
         self.finished = False
         self.last_stats: PipelineStats | None = None
@@ -114,9 +125,10 @@ class Run(Service):
             if self._restore_from is not None:
                 archive = await stack.enter_async_context(checkpoint.reading(self._restore_from))
                 self.saved = await in_thread(Saved.read, archive)
-                if self.buffer:
-                    saved_buffer(archive)
-            self._shared = SharedState(config, self.saved.steps)
+                self._check_buffer(archive)
+            self._shared = RunState(config, self.saved.steps)
+            for name, value in self.saved.env_attributes(config.env_attributes).items():
+                self._shared.attributes[name] = attribute_request(config.runtime, name, value)
             self.progress = Progress(self.saved.episodes, self.saved.returns)
             await self._launch()
             await self._open_store(self._shared.signature)
@@ -132,6 +144,16 @@ class Run(Service):
         if self._gateway:
             await self._gateway.post(limit=None)  # On a busy machine, its imports take long.
             self.keep(self._gateway.supervise())
+
+    def _check_buffer(self, archive: Archive) -> None:
+        """A checkpoint has rows if and only if the run has a buffer for them."""
+        if self.buffer:
+            saved_buffer(archive)
+        elif archive.manifest.get("buffer"):
+            raise CheckpointError(
+                f"The checkpoint {archive.name} holds a buffer, whose rows this pipeline would "
+                "lose. Pass buffer=. For only the weights, use hr.read_checkpoint()."
+            )
 
     async def _launch(self) -> None:
         """Start the buffer and the actors side by side."""
@@ -171,9 +193,10 @@ class Run(Service):
         self.store.publish(arrays, await self._first_version())
         self.weights = WeightClient(self.guard, store=self.store, on_publish=self._note_version)
         self.saved.weights.clear()
+        self.acting = WeightStore(signature.weights) if config.repeatable else self.store
         if config.max_policy_lag is not None:
             self.store.set(ROUNDS, config.max_policy_lag + 1)
-        self.agents = Agents(config.runtime, self.store, config.step_timeout, self._take_digest)
+        self.agents = Agents(config.runtime, self.acting, config.step_timeout, self._take_digest)
 
     async def _first_version(self) -> int:
         """A buffer whose versions matter keeps one series: the policy follows its newest."""
@@ -211,18 +234,34 @@ class Run(Service):
         self.undo.push_async_callback(self._stop_feeding)
         self._feeding = True
         await client.add(state.FEEDERS, 1)
-        await self._connect(BufferConsumer(client))
+        if self.buffer and self.config.repeatable:
+            from headrace.control.repeatable import RoundBufferConsumer
+
+            seed, arrived = self.buffer.about.seed, self.changed.notify
+            self.learner = self._rounds = RoundBufferConsumer(
+                self.config.runtime.here(),
+                client,
+                seed,
+                arrived,
+                self._wait_until,
+                self.store,
+                self.acting,
+            )
+        await self._connect(self.learner or BufferConsumer(client))
         await self._share_weights(client)
         if restoration:
             await checkpoint.restore(client, restoration)
 
     async def _feed_learner(self) -> None:
+        from headrace.control.repeatable import RoundConsumer
         from headrace.control.rollouts import LearnerConsumer
 
-        here, in_rounds = self.config.runtime.here(), self.config.in_rounds
-        self.learner = LearnerConsumer(
-            here, self.changed.notify, self.saved.writers, in_rounds=in_rounds
-        )
+        config = self.config
+        common = config.runtime.here(), self.changed.notify, self.saved.writers
+        if config.repeatable:
+            overlap = config.max_policy_lag != 0
+            self._rounds = RoundConsumer(*common, self.store, self.acting, overlap=overlap)
+        self.learner = self._rounds or LearnerConsumer(*common, in_rounds=config.in_rounds)
         self._limit_rounds()
         await self._connect(self.learner)
 
@@ -287,7 +326,7 @@ class Run(Service):
     @property
     def paused(self) -> int:
         """The number of the present pause, or 0."""
-        return self.store.words[PAUSED]
+        return self.acting.words[PAUSED]
 
     @property
     def steps(self) -> int:
@@ -296,7 +335,7 @@ class Run(Service):
 
     def _set_paused(self) -> None:
         if not self.paused:
-            self.store.set(PAUSED, next(self._pauses))
+            self.acting.set(PAUSED, next(self._pauses))
 
     async def pause(self) -> None:
         self._set_paused()
@@ -338,6 +377,8 @@ class Run(Service):
         return await self._evaluations.run(request, trained)
 
     async def steer(self, request: EnvRequest) -> list[Answer]:
+        if self._rounds:  # So that it reaches each env at the same step in every run.
+            await self._wait_until(self._rounds.is_between_rounds, Deadline("A call to the envs"))
         return await self.workers.steer(request, self.guard)
 
     async def stats(self) -> PipelineStats:
@@ -398,6 +439,8 @@ class Run(Service):
             version, arrays = await in_thread(self.store.copy)
             if self.client:
                 manifest["buffer"] = await checkpoint.save_buffer(self.client, archive)
+            requests = self._shared.attributes.items()
+            attributes = await in_thread(lambda: {n: saveable(each.given) for n, each in requests})
             saved = Saved(
                 stats.steps,
                 stats.episodes,
@@ -405,6 +448,7 @@ class Run(Service):
                 version,
                 self.learner.writers if self.learner else 0,
                 as_tensors(arrays, self.store.fields),
+                attributes=attributes,
             )
             manifest["pipeline"] = await saved.add_to(archive, extra)
 
@@ -418,6 +462,10 @@ class Run(Service):
             return f"the autoscaler to add a node for {' and '.join(pending)}."
         if starting := [str(each) for each in workers if each.state is WorkerState.STARTING]:
             return f"{' and '.join(starting)} to restart."
+        if self._rounds:
+            if self._rounds.is_between_rounds():
+                return "the learner: with repeatable=True, only its calls move collection on."
+            return "the collectors to finish their round."
         if any(status.waits_for_weights and not status.in_flight for status in statuses):
             lag = self.config.max_policy_lag
             return f"update_policy(): max_policy_lag={lag} holds the collectors back."
@@ -439,8 +487,17 @@ class Run(Service):
             reason = self.holdup()
             await self.changed.wait(mark, min(limit.allow(reason), standstill.allow(reason)))
 
+    async def _wait_until(self, condition: Callable[[], object], deadline: Deadline) -> bool:
+        """Returns False if the run finishes first."""
+        while True:
+            mark = self.changed.mark()
+            self.guard()
+            if (met := bool(condition())) or self.finished:
+                return met
+            await self.changed.wait(mark, deadline.allow(self.holdup()))
+
     async def next_rollout(
-        self, lazy: bool, timeout: float | None, check_open: Callable[[], None]
+        self, form: "RolloutForm", timeout: float | None, check_open: Callable[[], None]
     ) -> "TensorDictBase":
         learner, budget = self.learner, self.workers.budget
         assert learner is not None
@@ -451,7 +508,7 @@ class Run(Service):
             mark = self.changed.mark()
             check_open()
             self.guard()
-            if (rollout := await learner.take(lazy=lazy)) is not None:
+            if (rollout := await learner.take(form)) is not None:
                 self._limit_rounds()
                 if budget.is_met(learner.steps):
                     learner.give_back()  # Nothing will overwrite it, and `join` needs it back.
@@ -464,8 +521,8 @@ class Run(Service):
 class EpisodeCursor:
     """One iterator's place among a run's finished episodes."""
 
-    def __init__(self, run: Run) -> None:
-        self._run, self._number = run, 0
+    def __init__(self, run: Run, *, skips: bool) -> None:
+        self._run, self._skips, self._number = run, skips, 0
         self._ahead: Iterator[Episode] = iter(())
 
     async def next(self, check_open: Callable[[], None]) -> Episode:
@@ -473,7 +530,7 @@ class EpisodeCursor:
         run, deadline = self._run, Deadline("episodes()")
         while (episode := next(self._ahead, None)) is None:
             mark, finished, before = run.changed.mark(), run.finished, self._number
-            self._number, self._ahead = run.progress.since(before)
+            self._number, self._ahead = run.progress.since(before, skips=self._skips)
             if self._number == before:
                 if finished:
                     raise StopAsyncIteration

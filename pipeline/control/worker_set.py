@@ -19,7 +19,7 @@ from headrace.control.agents import Agents
 from headrace.control.budget import Budget, whole_rollouts
 from headrace.control.routing import Consumer
 from headrace.control.supervisor import WorkerState, race
-from headrace.control.workers import CollectorWorker, InferenceWorker, PipelineWorker, SharedState
+from headrace.control.workers import CollectorWorker, InferenceWorker, PipelineWorker, RunState
 from headrace.storage.errors import ClosedError
 from headrace.storage.threads import stop
 
@@ -37,7 +37,7 @@ class WorkerSet:
 
     budget: Budget
 
-    def __init__(self, shared: SharedState, configs: list[CollectorConfig]) -> None:
+    def __init__(self, shared: RunState, configs: list[CollectorConfig]) -> None:
         self.collectors: list[CollectorWorker] = []
         self.retired: list[CollectorWorker] = []
         self.servers: list[InferenceWorker] = []

@@ -57,7 +57,7 @@ _COMPARED = 128  # Of each collector's envs, so many have seeds that no other en
 _RAISE_TIMEOUT = "If that is normal, raise step_timeout."
 
 
-class SharedState:
+class RunState:
     """What all workers of a run share. The worker set fills it in as the run starts.
 
     Attributes:
@@ -111,12 +111,12 @@ class PipelineWorker(Worker, Generic[A]):
     role: Literal["collector", "inference"]
     _agent: AgentLink
 
-    def __init__(self, shared: SharedState, index: int) -> None:
+    def __init__(self, shared: RunState, index: int) -> None:
         self.index: int = index
         self.restarts: int = 0
         self.has_run: bool = False
         self.actor: Actor[A] | None = None
-        self._shared: SharedState = shared
+        self._shared: RunState = shared
         self._responsive: bool = False
         self._ending: asyncio.Task[None] | None = None
         self._woken: asyncio.Event = asyncio.Event()
@@ -175,6 +175,9 @@ class PipelineWorker(Worker, Generic[A]):
             raise failure.blame(f"{who} failed to start").error() from None
         if failure.permanent:
             raise failure.blame(f"{who} failed").error() from None
+        if shared.config.repeatable:
+            final = f"{who} failed, and repeatable=True allows no restart"
+            raise failure.blame(final).error() from None
         if self.restarts >= (most := shared.config.max_restarts):
             used_up = f"{who} failed, and max_restarts={most} is used up"
             raise failure.blame(used_up).error() from None
@@ -206,7 +209,7 @@ class InferenceWorker(PipelineWorker[InferenceServer]):
     role = "inference"
     signature: Signature
 
-    def __init__(self, shared: SharedState, index: int, config: CollectorConfig) -> None:
+    def __init__(self, shared: RunState, index: int, config: CollectorConfig) -> None:
         super().__init__(shared, index)
         self.clients: dict[int, QueueAddress] = {}
         self._recipe = config.policy
@@ -269,7 +272,7 @@ class CollectorWorker(PipelineWorker[Collector]):
 
     def __init__(
         self,
-        shared: SharedState,
+        shared: RunState,
         index: int,
         config: CollectorConfig,
         on_placed: Callable[["CollectorWorker"], None],
@@ -457,7 +460,9 @@ class CollectorWorker(PipelineWorker[Collector]):
                 if isinstance(error, OptionError):
                     raise
                 if not isinstance(error, ActorLostError):
-                    raise Failure.of(error).blame(f"{what} failed in {self}").error() from None
+                    others = ", though other envs may have the value now" if request.sets else ""
+                    failure = Failure.of(error).blame(f"{what} failed in {self}{others}")
+                    raise failure.error() from None
                 if lost is not None:
                     raise WorkerError(f"{what} failed: {self} died or hung twice in it.") from None
             lost = actor

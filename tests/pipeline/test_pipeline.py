@@ -276,6 +276,8 @@ async def test_a_restored_pipeline_with_its_budget_spent_is_finished(tmp_path, b
         await pipe.join()
         await pipe.save(tmp_path / "run")
     options = {"total_steps": budget, "restore_from": tmp_path / "run"}
+    with pytest.raises(hr.CheckpointError, match=r"would lose. Pass buffer="):
+        await small(**options).start()
     async with small(buffer=listing_buffer(), **options) as pipe:
         assert len(await stored(pipe)) == (await pipe.stats()).steps == 64
 

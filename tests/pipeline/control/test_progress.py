@@ -33,12 +33,13 @@ def test_an_iterator_within_the_limit_misses_no_episode(progress, caplog):
     assert not caplog.records
 
 
-def test_an_iterator_far_behind_hears_how_many_it_missed(progress, caplog):
+def test_an_iterator_far_behind_is_refused_unless_it_skips(progress):
     for number in range(1000):
         progress.add(finished(number, number + 1))
-    end, news = progress.since(0)
+    end, news = progress.since(0, skips=True)
     news = list(news)
     assert end == 1000
     assert 50 <= len(news) <= 101
     assert news == episodes(1000 - len(news), 1000)
-    assert f"missed {1000 - len(news)} episodes" in caplog.text
+    with pytest.raises(hr.EvictedError, match=f"missed {1000 - len(news)} .*missing='skip'"):
+        progress.since(0)

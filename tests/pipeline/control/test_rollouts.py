@@ -5,6 +5,7 @@ import os
 import threading
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from tensordict import LazyStackedTensorDict
@@ -73,10 +74,10 @@ async def test_large_rollouts_come_once_to_callers_that_compete_and_cancel(monke
     copied, times = rollouts.copied, []
     copying, go_on = threading.Semaphore(0), threading.Event()
 
-    def slowly(items):
+    def slowly(*arguments):
         copying.release()
         assert go_on.wait(60), "the copy blocked the loop"
-        return copied(items)
+        return copied(*arguments)
 
     async def take_all():
         async for rollout in pipe.rollouts():
@@ -214,3 +215,42 @@ async def test_join_returns_while_the_last_lazy_rollout_is_still_held():
         rollout = await anext(pipe.rollouts(lazy=True))
         await pipe.join()
         assert_transitions(rollout.to_tensordict(), 3)
+
+
+async def test_a_rollout_can_have_only_some_keys():
+    async with small(max_policy_lag=1) as pipe:
+        with pytest.raises(hr.MissingKeyError, match="actoin"):
+            await anext(pipe.rollouts(keys=["actoin"]))
+        with pytest.raises(hr.OptionError, match="lazy"):
+            pipe.rollouts(lazy=True, keys=["action"])
+        rollout = await anext(pipe.rollouts(keys=["observation", ("next", "reward")], device="cpu"))
+    assert set(rollout.keys(True, True)) == {"observation", ("next", "reward")}
+    assert torch.equal(rollout["next", "reward"][..., 0], rollout["observation"][..., 2] + 1.0)
+    assert rollout["observation"][:, 0, 1:].eq(0).all()
+
+
+class Noise(Counter):
+    observation_space = gym.spaces.Box(0, 255, (32, 32), np.uint8)
+
+    def observe(self):
+        return self.np_random.integers(256, size=(32, 32), dtype=np.uint8)
+
+
+@pytest.mark.parametrize("stack", [1, 4])
+async def test_a_frame_goes_to_the_device_once(stack, monkeypatch):
+    def env():
+        return gym.wrappers.FrameStackObservation(Noise(10), stack) if stack > 1 else Noise(10)
+
+    sent, send = [], rollouts.send_frames
+    monkeypatch.setattr(rollouts, "send_frames", lambda *a: sent.append(send(*a)) or sent[-1])
+    async with small(env, max_policy_lag=0, rollout_length=16) as pipe:
+        slots = [each.items[0] for each in (await until(pipe._service.learner._next)).values()]
+        plain, moved, meta = (
+            rollouts.copied(slots, rollouts.RolloutForm(False, None, device))
+            for device in (None, torch.device("cpu"), torch.device("meta"))
+        )
+    assert (plain == moved).all()
+    frames = 4 * (16 + 2 * stack)  # Each env has 16 steps, in 2 episodes that begin with a stack.
+    assert sum(pairs[0][0].numel() for pairs in sent[:2]) == frames * 32 * 32
+    assert all(leaf.is_meta for leaf in meta.values(True, True))
+    assert meta["next", "observation"].shape == plain["observation"].shape

@@ -221,3 +221,18 @@ async def test_a_policy_may_act_in_train_mode(inference):
     options = {"policy": Mode().eval(), "inference": inference}
     assert (await collect(acting=hr.Acting(training=True), **options))["action"].all()
     assert not (await collect(**options))["action"].any()
+
+
+async def test_a_restored_pipeline_has_the_attributes_or_says_which_to_pass(tmp_path):
+    async with small(Level, env_attributes={"level": 1}) as pipe:
+        assert await pipe.call("began_at") == [1] * 4
+        await pipe.set_attr("level", 2)
+        await pipe.save(tmp_path / "plain")
+        await pipe.set_attr("level", signal.SIGINT)  # A checkpoint would make it a plain int.
+        await pipe.save(tmp_path / "odd")
+    async with small(Level, restore_from=tmp_path / "plain") as pipe:
+        assert await pipe.call("began_at") == [2] * 4
+    with pytest.raises(hr.CheckpointError, match=r"env_attributes=.'level'"):
+        await small(Level, restore_from=tmp_path / "odd").start()
+    async with small(Level, restore_from=tmp_path / "odd", env_attributes={"level": 3}) as pipe:
+        assert await pipe.call("began_at") == [3] * 4
