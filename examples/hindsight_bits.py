@@ -27,6 +27,10 @@ def compute_reward(achieved, desired, info):
     return (achieved == desired).all(-1) - 1.0
 
 
+def compute_terminated(achieved, desired, info):
+    return (achieved == desired).all(-1)
+
+
 class BitFlip(gym.Env):
     def __init__(self, bits):
         string = gym.spaces.MultiBinary(bits)
@@ -80,14 +84,12 @@ def train(args):
         seed=args.seed,
         runtime=hr.Inline() if args.inline else hr.Ray(),
     )
-    hindsight = hr.Hindsight(compute_reward, share=args.share)
+    hindsight = hr.Hindsight(compute_reward, compute_terminated, share=args.share)
     with pipe:
         for updates, batch in enumerate(pipe.batches(BATCH_SIZE, future=hindsight), start=1):
             with torch.no_grad():
                 future = target.values(**batch["next", "observation"]).amax(1, keepdim=True)
-                # Relabelling leaves the flags alone, so the reward tells where a goal was reached.
-                reward = batch["next", "reward"]
-                goal = reward + GAMMA * future * (reward < 0)
+                goal = batch["next", "reward"] + GAMMA * future * ~batch["next", "terminated"]
             value = q.values(**batch["observation"]).gather(1, batch["action"].unsqueeze(1))
             optimizer.zero_grad()
             (value - goal).square().mean().backward()

@@ -28,7 +28,7 @@ from headrace.storage.threads import in_thread, shielded
 T = TypeVar("T")
 
 
-class _Connection(Service):
+class _PipelineConnection(Service):
     what = "connection"
 
     def __init__(
@@ -80,14 +80,14 @@ class _Connection(Service):
 
 
 class AttachedPipeline(
-    Handle[_Connection], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightCalls
+    Handle[_PipelineConnection], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightCalls
 ):
     """Another program's pipeline. Closing it leaves that pipeline running."""
 
     def __init__(self, runtime: Runtime, relay: Actor[Gateway], notice: PipelineInfo) -> None:
         self.buffer = ReplayBuffer._copy(*notice.buffer) if notice.buffer else None
         buffer = self.buffer._service if self.buffer else None
-        self._service = _Connection(runtime, relay, notice, buffer)
+        self._service = _PipelineConnection(runtime, relay, notice, buffer)
 
     def _replay(self, call: str) -> tuple[BufferService, Guard]:
         if self._service.buffer is None:

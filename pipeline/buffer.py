@@ -208,13 +208,16 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
                 entries = await checkpoint.add_tensors(archive, weights)
                 manifest["buffer"] |= {"policy_version": version, "weights": entries}
 
-    async def restore(self, path: str | os.PathLike[str]) -> None:
+    async def restore(self, path: str | os.PathLike[str], *, evict: bool = False) -> None:
         """Replace the rows with a checkpoint's, whatever its number of shards or kind of storage.
+
+        Args:
+            evict: Keep only the newest rows if not all fit. A `Fifo` never does.
 
         Raises:
             CheckpointError: The file is missing, damaged or too new. The buffer is unchanged.
             SchemaError: It has another schema. The buffer is unchanged.
-            CapacityError: The buffer is a `Fifo` that can't hold all its rows, and is unchanged.
+            CapacityError: The buffer can't hold all its rows, and is unchanged.
             OptionError: The buffer is a `Fifo` that a pipeline is filling, and is unchanged.
         """
         file = checks.path("path", path)
@@ -223,7 +226,8 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
         async def restore() -> None:
             async with checkpoint.reading(file) as archive:
                 version, weights = await in_thread(checkpoint.read_weights, archive)
-                await checkpoint.restore(client, await checkpoint.plan_restore(client, archive))
+                plan = await checkpoint.plan_restore(client, archive, evict=evict)
+                await checkpoint.restore(client, plan)
                 arrays = {name: to_array(tensor) for name, tensor in weights.items()}
                 given = version, fields_of(weights), arrays
                 await client.ask(client.coordinator.call(Coordinator.restore_weights, *given))

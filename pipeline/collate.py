@@ -1,7 +1,6 @@
 """From the rows that a client has read to the TensorDict that a learner gets."""
 
 import contextlib
-import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ from headrace.control.buffer_service import BufferService
 from headrace.storage import checks
 from headrace.storage.columns import cuda
 from headrace.storage.errors import DeviceError, OptionError
+from headrace.storage.ids import NO_IDS
 from headrace.storage.ring import kernels
 from headrace.storage.ring.layout import Spec
 from headrace.storage.sample.batch import Batch
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 Nest = Callable[[dict[Key, Any]], "TensorDict"]
 
 HOST = torch.device("cpu")
-
-_log = logging.getLogger("headrace")
 
 
 def destination(spec: Spec, device: Any) -> torch.device:
@@ -70,7 +68,7 @@ class Collator:
         self.hindsight = future if isinstance(future, Hindsight) else None
         self._beta = sampler.beta if isinstance(sampler, Prioritized) else None
         self._largest = checks.MAX_BATCH_ROWS // self.request.rows
-        self._needs_links = n_step > 1 or future is not None
+        self._gamma, self._needs_links = gamma, n_step > 1 or future is not None
         self._staging: cuda.Staging | None = None
         self._last: tuple[object, Nest] | None = None  # The latest batch's form, and its maker.
 
@@ -114,9 +112,9 @@ class Collator:
         leaves, length = batch.leaves, self.request.window.length
         shape = (len(batch.ids), length) if length else batch.ids.shape
         if self._needs_links:
-            self._warn_if_unlinked()
+            self._check_linked()
         if self.hindsight:
-            self.hindsight.relabel(batch, self.client.random)
+            self.hindsight.relabel(batch, self.client.random, self._gamma)
         if beta is not None and batch.masses is not None:
             weights = np.empty(len(batch.ids), np.float32)
             kernels.weigh(batch.masses, self.client.least_mass(), beta, weights)
@@ -131,10 +129,19 @@ class Collator:
                 leaves[key] = (
                     to_tensor(leaf, fields[key]) if key in fields else torch.from_numpy(leaf)
                 )
+        # A request's keys differ from batch to batch only by the weights, which `get` lacks.
         form, last = (shape, len(leaves)), self._last
         if last is None or last[0] != form:
             last = self._last = form, self._nester(tuple(leaves), shape)
         return last[1](leaves)
+
+    def empty(self, beta: float | None) -> "TensorDict | None":
+        """A sample of no rows, or None if only real ones can show its keys."""
+        if self._transform or (layout := self.client.layout) is None:
+            return None
+        if not self.request.fitted:
+            self.request.fit(layout)
+        return self.collate(Batch(NO_IDS.copy(), np.empty(0), self.request.empty()), beta)
 
     def _nester(self, keys: tuple[Key, ...], shape: tuple[int, ...]) -> Nest:
         from headrace.storage import tensordicts  # See `import_tensordict`.
@@ -154,11 +161,11 @@ class Collator:
                 cuda.hand_over(leaf)
         return leaves | self._staging.send(on_host, self.request.fields)
 
-    def _warn_if_unlinked(self) -> None:
-        if self.client.state.words[state.UNLINKED]:
-            self._needs_links = False
-            _log.warning(
-                "Some rows were written as [rows] with no ('collector', 'traj_ids'), so they are "
-                "independent, and no n-step return or future looks past one. To link them, write "
-                "them as [envs, time], as data.unsqueeze(0) does for one env, or give them ids."
+    def _check_linked(self) -> None:
+        if self.client.state.words[state.UNLINKED] > self.client.clears:
+            raise OptionError(
+                "n_step and future need to know which row follows which, but some were written as "
+                "[rows] with no ('collector', 'traj_ids'), so they are independent. To link them, "
+                "write them as [envs, time], as data.unsqueeze(0) does for one env, or give them "
+                "ids."
             )

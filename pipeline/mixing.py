@@ -4,8 +4,7 @@ Invariant: rows count as sampled only once every buffer has given its share and 
 Until then, a failure gives all of them back.
 """
 
-import logging
-import math
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -36,7 +35,10 @@ if TYPE_CHECKING:
 SOURCE: Key = ("source",)
 _ONES = (PRIORITY_WEIGHT, MASK)  # Where only some batches have these, the others' rows count fully.
 
-_log = logging.getLogger("headrace")
+# The part of a row that rounding has left each buffer owed. It is kept by a mix's buffers, first
+# and all, so that it lasts while a learner makes a new mix for each batch to change the shares.
+_owed: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], list[float]]]
+_owed = weakref.WeakKeyDictionary()
 
 
 def mix(shares: Mapping[Any, float]) -> "Mix":
@@ -51,12 +53,18 @@ def mix(shares: Mapping[Any, float]) -> "Mix":
 
 @dataclass
 class _Share:
-    """One buffer's rows of one batch."""
+    """One buffer's rows of one batch.
+
+    Attributes:
+        count: How many, which may be none.
+        rounded_off: By how much that falls short of its exact share.
+    """
 
     source: int
     collator: Collator
     guard: Guard
     count: int
+    rounded_off: float
     beta: float | None
     batch: Batch | None = None
 
@@ -76,19 +84,20 @@ class Mix:
             raise OptionError("mix() got one buffer twice. Name it, or its pipeline, only once.")
         # As decimals, so that 0.1 is a tenth and equal remainders tie.
         self._shares = tuple(Fraction(str(checks.number("A share", s))) for s in shares.values())
-        self._unsampled: set[int] = set()
         if not any(self._shares):
             raise OptionError("mix() needs at least one buffer with a share above 0.")
+        known = _owed.setdefault(buffers[0], {})
+        self._owed = known.setdefault(tuple(map(id, buffers)), [0.0] * len(buffers))
 
     async def sample(self, /, batch_size: int, **options: Unpack[SampleOptions]) -> "TensorDict":
         """As a buffer's, with the keys that all give, and `source`: each row's place in the dict.
 
-        Shares round by largest remainder. Rows come grouped by source. If any buffer has
-        priorities, the rows of the others get a `priority_weight` of 1.
+        What a share loses by rounding counts toward later batches. Rows come grouped by source.
+        If any buffer has priorities, the rows of the others get a `priority_weight` of 1.
         """
         checks.keywords("Mix.sample()", options, SampleOptions.__annotations__)
         deadline = Deadline("A learner", checks.timeout(options.get("timeout")))
-        return (await _sample(await self._plan("sample", batch_size, options), deadline)).data
+        return (await self._sample("sample", batch_size, options, deadline)).data
 
     def batches(
         self, /, batch_size: int, *, prefetch: int | None = None, **options: Unpack[SampleOptions]
@@ -104,8 +113,7 @@ class Mix:
             nonlocal thread
 
             async def sample(deadline: Deadline) -> Sampled:
-                shares = await self._plan("batches", batch_size, options)
-                return await _sample(shares, deadline, check_open)
+                return await self._sample("batches", batch_size, options, deadline, check_open)
 
             try:
                 if prefetch:
@@ -153,6 +161,20 @@ class Mix:
             (await buffer.ready()).check()
         return ready
 
+    async def _sample(
+        self,
+        call: str,
+        batch_size: int,
+        options: SampleOptions,
+        deadline: Deadline,
+        check_open: Callable[[], None] = lambda: None,
+    ) -> Sampled:
+        shares = await self._plan(call, batch_size, options)
+        sampled = await _draw(shares, deadline, check_open)
+        for share in shares:
+            self._owed[share.source] += share.rounded_off
+        return sampled
+
     async def _plan(self, call: str, batch_size: int, options: SampleOptions) -> list[_Share]:
         """Check a call's arguments against each buffer."""
         total = checks.whole("batch_size", batch_size, limit=checks.MAX_BATCH_ROWS)
@@ -170,31 +192,37 @@ class Mix:
             devices = [destination(spec, None) for spec in specs if spec.devices]
             form["device"] = next((device for device in devices if device.type != "cpu"), None)
         shares = []
-        for place, count in enumerate(apportion(self._shares, total)):
-            if count:
-                buffer, guard = ready[place]
-                collator = self._sources[place]._collator(buffer, **form)
-                exponent = collator.beta(None if specs[place].alpha is None else beta)
-                shares.append(_Share(place, collator, guard, collator.count(count), exponent))
-            elif self._shares[place] and place not in self._unsampled:
-                self._unsampled.add(place)
-                _log.warning("mix(): source %d's share of %d rows rounds to none.", place, total)
+        exact = _exact(self._shares, total)
+        for number, count in enumerate(apportion(exact, self._owed)):
+            if self._shares[number]:
+                buffer, guard = ready[number]
+                collator = self._sources[number]._collator(buffer, **form)
+                collator.count(count or 1)
+                exponent = collator.beta(None if specs[number].alpha is None else beta)
+                rounded_off = sum(exact[number]) - count
+                shares.append(_Share(number, collator, guard, count, rounded_off, exponent))
         return shares
 
 
 @lru_cache(64)
-def apportion(shares: tuple[Fraction, ...], total: int) -> list[int]:
-    """Round down, and give what is left to the largest remainders. The first wins a tie."""
-    exact = [share * total / sum(shares) for share in shares]
-    counts = list(map(math.floor, exact))
-    by_remainder = sorted(range(len(shares)), key=lambda place: counts[place] - exact[place])
-    for place in by_remainder[: total - sum(counts)]:
-        counts[place] += 1
+def _exact(shares: tuple[Fraction, ...], total: int) -> list[tuple[int, float]]:
+    """Each share of `total` rows, as whole rows and the part of a row that remains."""
+    parts = [divmod(share * total / sum(shares), 1) for share in shares]
+    return [(int(whole), float(remainder)) for whole, remainder in parts]
+
+
+def apportion(exact: list[tuple[int, float]], owed: list[float]) -> list[int]:
+    """Round down, and give the rows left to those that are owed most. The first wins a tie."""
+    counts = [whole for whole, _ in exact]
+    uneven = [number for number, (_, remainder) in enumerate(exact) if remainder]
+    uneven.sort(key=lambda number: -owed[number] - exact[number][1])
+    for number in uneven[: round(sum(remainder for _, remainder in exact))]:
+        counts[number] += 1
     return counts
 
 
-async def _sample(
-    shares: list[_Share], deadline: Deadline, check_open: Callable[[], None] = lambda: None
+async def _draw(
+    shares: list[_Share], deadline: Deadline, check_open: Callable[[], None]
 ) -> Sampled:
     async def wait(share: _Share) -> None:
         def guard() -> bool:  # It raises for any pipeline that has failed.
@@ -207,7 +235,7 @@ async def _sample(
 
     try:
         for queue in (False, True):  # A queue's rows are claimed last, as a claim lapses.
-            group = [share for share in shares if share.collator.client.config.spec.queue == queue]
+            group = [s for s in shares if s.count and s.collator.client.config.spec.queue == queue]
             for share in group:
                 request, device = share.collator.request, share.collator.device
                 share.batch = share.collator.client.try_sample(request, share.count, device)
@@ -215,9 +243,13 @@ async def _sample(
                 await together(*map(wait, waiting))
         parts = {}
         for share in shares:
-            assert share.batch is not None
-            collated = share.collator.collate(share.batch, share.beta)
-            parts[share.source] = share.collator.transformed(collated)
+            collator = share.collator
+            if share.batch:
+                parts[share.source] = collator.transformed(
+                    collator.collate(share.batch, share.beta)
+                )
+            elif (empty := collator.empty(share.beta)) is not None:
+                parts[share.source] = empty  # So that the keys don't change when its turn comes.
         large = sum(s.count * s.collator.request.item_bytes for s in shares) > QUICK_BYTES
         data = await read_in_thread(partial(_joined, parts)) if large else _joined(parts)
     except BaseException:
@@ -245,7 +277,7 @@ def _joined(batches: Mapping[int, Any]) -> "TensorDict":
     """The keys that all have, and `source`, which is each batch's number."""
     from tensordict import TensorDictBase  # See `import_tensordict`.
 
-    from headrace.storage.tensordicts import flatten, nest
+    from headrace.storage.tensordicts import flatten, groups_in, nest, set_agent_axes
 
     first = next(iter(batches.values()))
     for source, batch in batches.items():
@@ -266,7 +298,8 @@ def _joined(batches: Mapping[int, Any]) -> "TensorDict":
     leaves = {key: _concatenated(key, columns) for key in keys}
     device = leaves[keys[0]].device
     leaves[SOURCE] = torch.cat([torch.full(b.shape, n, device=device) for n, b in batches.items()])
-    return nest(leaves, (len(leaves[SOURCE]), *first.shape[1:]), first.device)
+    data = nest(leaves, (len(leaves[SOURCE]), *first.shape[1:]), first.device)
+    return set_agent_axes(data, groups_in(first))
 
 
 def _check_keys(keys: list[Key], columns: Mapping[int, Mapping[Key, torch.Tensor]]) -> None:

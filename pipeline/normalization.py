@@ -1,24 +1,19 @@
 """Running statistics as modules, which travel with a policy's weights and into checkpoints."""
 
 import itertools
-import logging
-from collections import Counter
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
-from headrace.actors.collect.rollout import ID_BITS
-from headrace.actors.envs.spaces import PLAYER
 from headrace.storage import checks
 from headrace.storage.errors import OptionError, SchemaError, missing_key
-from headrace.storage.schema import DONE, MASK, REWARD, TERMINATED, TRAJ_IDS, Array, Key, as_key
+from headrace.storage.schema import MASK, REWARD, TERMINATED, TRAJ_IDS, Array, Key, as_key
 
 _PRIOR = 1e-4  # The weight of the first mean and variance, 0 and 1, as in Gymnasium.
-_TRACKS = 1 << 20  # Past this many returns under way, the one that has waited longest is dropped.
-
-_log = logging.getLogger("headrace")
+_EPISODES = 1 << 20  # Past this many returns under way, the one that has waited longest is dropped.
+_FLAGS = ("terminated", "truncated", "done")
 
 
 def _tensor(values: Any) -> torch.Tensor:
@@ -38,9 +33,21 @@ class _Moments(torch.nn.Module):
         self.shape = tuple(checks.whole("shape", size) for size in sizes)
         self.epsilon = checks.number("epsilon", epsilon, zero=False)
         self.clip = None if clip is None else checks.number("clip", clip, zero=False)
-        self._warned = False
         for name, first in (("mean", 0.0), ("var", 1.0), ("count", _PRIOR)):
             self.register_buffer(name, torch.full(self.shape, first, dtype=torch.float64))
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Follow the module to another device, but stay float64 when it is cast.
+
+        In 16 bits the count would stop growing, and the mean would stop following the values.
+        """
+
+        def moved(statistic: torch.Tensor) -> torch.Tensor:
+            result = fn(statistic)
+            return result if result.dtype == statistic.dtype else statistic.to(result.device)
+
+        super()._apply(moved, recurse)  # type: ignore[no-untyped-call]
+        return self
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}, clip={self.clip}"
@@ -67,16 +74,11 @@ class _Moments(torch.nn.Module):
                 f"[..., {', '.join(map(str, self.shape))}], not {list(values.shape)}."
             )
 
-    def _add(self, rows: torch.Tensor) -> None:
-        """Chan's merge of two sets' moments."""
+    def _add(self, rows: torch.Tensor, counted: torch.Tensor | None = None) -> None:
+        """Count the values, or those that are `counted`, by Chan's merge of two sets' moments."""
         finite = rows.square().isfinite()
-        if not (self._warned or finite.all()):
-            self._warned = True
-            _log.warning(
-                "%s.update got values that are NaN, infinite or too large to square, and leaves "
-                "them out. Look for their source in the env.",
-                type(self).__name__,
-            )
+        if counted is not None:
+            finite &= counted
         added = finite.sum(0)
         mean = rows.where(finite, 0).sum(0) / added.clamp(min=1)
         squares = (rows - mean).where(finite, 0).square().sum(0)
@@ -115,7 +117,7 @@ class RunningNorm(_Moments):
 
 
 class ReturnScale(_Moments):
-    """Divides rewards by the deviation of the discounted return, as `NormalizeReward` does.
+    """Divides rewards by the deviation of the discounted return within episodes.
 
     Args:
         gamma: The discount.
@@ -133,101 +135,133 @@ class ReturnScale(_Moments):
     ) -> None:
         super().__init__(shape, epsilon, clip)
         self.gamma = checks.number("gamma", gamma, maximum=1)
-        self._carried: dict[Hashable, Array] = {}  # The returns so far, by a name of their track.
+        self._carried: dict[tuple[Key, int], Array] = {}  # The returns of unfinished episodes.
 
     def forward(self, rewards: Any) -> torch.Tensor:
         return self._scaled(_tensor(rewards), None)
 
-    def update(self, rollout: Any, terminated: Any = None, *, key: str | Key = REWARD) -> None:
+    def update(
+        self,
+        rollout: Any,
+        terminated: Any = None,
+        truncated: Any = None,
+        *,
+        key: str | Key = REWARD,
+    ) -> None:
         """Count a rollout's returns. Give each rollout once, in the order that they came.
 
         Args:
             rollout: `[envs, time]` or `[time]`, from any collectors. With `terminated`, it is bare
-                rewards of that shape, whose envs keep their places from call to call.
+                rewards of that shape, and row `i` of each call must come from the same env.
             terminated: Where episodes terminate, for bare rewards.
+            truncated: Where they are cut off, for bare rewards.
             key: Where the rewards are, as `("next", "agent", "reward")` for a group of agents.
         """
-        steps = _Steps(rollout, terminated, as_key("key", key))
-        self._check_shape(torch.from_numpy(steps.rewards))
-        tracks, envs = steps.tracks(), np.arange(len(steps.rewards))
-        carried = np.zeros((len(envs), steps.players.max(initial=0) + 1, *steps.rewards.shape[2:]))
-        for track in tracks:
-            begun = track.first if track.first in self._carried else track.env
-            carried[track.place] = self._carried.pop(begun, 0)
-        returns = np.empty_like(steps.rewards)
-        with np.errstate(all="ignore"):
-            for time in range(returns.shape[1]):
-                before = carried[places := (envs, steps.players[:, time])]
-                kept = np.where(steps.terminated[:, time], 0, self.gamma * before.T).T
-                now = returns[:, time] = kept + steps.rewards[:, time]
-                counts = (np.isfinite(now * now).T & steps.real[:, time]).T
-                carried[places] = np.where(counts, now, before)
-        for track in tracks:
-            self._carried[track.last or track.env] = carried[track.place].copy()
-        for old in list(itertools.islice(self._carried, max(0, len(self._carried) - _TRACKS))):
-            del self._carried[old]
-        self._add(self._rows(returns[steps.real]))
-
-
-class _Track(NamedTuple):
-    """One player's steps in one row of a rollout.
-
-    Attributes:
-        env: Names it in every rollout, as long as those come whole.
-        first: Names the episode that it begins in, and `last` the one that it leaves unfinished.
-    """
-
-    place: tuple[int, int]
-    env: Hashable
-    first: Hashable
-    last: Hashable
-
-
-class _Steps:
-    """What `ReturnScale` needs of a rollout, as `[envs, time]` arrays."""
-
-    def __init__(self, rollout: Any, terminated: Any, key: Key) -> None:
+        key = as_key("key", key)
         if terminated is not None:
-            shape, given = tuple(np.shape(terminated)), {key: rollout, TERMINATED: terminated}
-            shape = shape[:2] if shape[2:] == (1,) else shape
-        elif hasattr(rollout, "batch_size"):
-            shape = tuple(rollout.batch_size)
-            wanted = key, TERMINATED, DONE, TRAJ_IDS, PLAYER, MASK
-            given = {k: value for k in wanted if (value := rollout.get(k, None)) is not None}
-            for needed in (key, TERMINATED):
-                if needed not in given:
-                    raise missing_key(needed, "ReturnScale.update", rollout.keys(True, True))
+            steps = _bare_steps(rollout, terminated, truncated)
+        elif hasattr(rollout, "batch_size") and truncated is None:
+            steps = _rollout_steps(rollout, key)
         else:
             raise OptionError("ReturnScale.update takes a rollout, or rewards and `terminated`.")
-        rewards = torch.as_tensor(given[key], dtype=torch.float64).numpy(force=True)
-        if len(shape) > 2 or rewards.shape[: len(shape)] != shape:
-            raise SchemaError(
-                "ReturnScale.update takes steps of [envs, time] or [time], with a reward each, but "
-                f"the steps are {list(shape)} and the rewards {list(rewards.shape)}."
-            )
-        grid = (1, 1, *shape)[-2:]
+        self._check_shape(torch.from_numpy(steps.rewards))
+        episodes, places = np.unique(steps.episodes, return_inverse=True)
+        carried = np.zeros((len(episodes), *steps.rewards.shape[2:]))
+        for place, episode in enumerate(episodes.tolist()):
+            carried[place] = self._carried.pop((key, episode), 0)
+        returns = np.empty_like(steps.rewards)
+        with np.errstate(all="ignore"):
+            for time, at in enumerate(places.reshape(steps.episodes.shape).T):
+                now = returns[:, time] = self.gamma * carried[at] + steps.rewards[:, time]
+                going_on = np.where(np.isfinite(now * now) & steps.real[:, time], now, carried[at])
+                carried[at] = np.where(steps.ends[:, time], 0, going_on)
+        for episode, total in zip(episodes.tolist(), carried, strict=True):
+            if total.any():
+                self._carried[key, episode] = total.copy()
+        for old in list(itertools.islice(self._carried, max(0, len(self._carried) - _EPISODES))):
+            del self._carried[old]
+        real = np.broadcast_to(steps.real, returns.shape).copy()
+        self._add(self._rows(np.where(real, returns, 0)), self._rows(real).bool())
 
-        def column(key: Key, default: int) -> Array:
-            values = torch.as_tensor(given.get(key, np.full(grid, default)))
-            return values.numpy(force=True).reshape(grid)
 
-        self.rewards = rewards.reshape(*grid, *rewards.shape[len(shape) :])
-        self.terminated, self.real = column(TERMINATED, 0) != 0, column(MASK, 1) != 0
-        self.players, self._ids, self._done = (
-            column(PLAYER, 0),
-            column(TRAJ_IDS, -1),
-            column(DONE, 0),
+class _RewardSteps(NamedTuple):
+    """What `ReturnScale` needs of a rollout, as arrays that begin with `[envs, time]`.
+
+    Attributes:
+        ends: Where an episode ends, or an agent leaves it. It broadcasts to the rewards.
+        real: Where a step is no padding, and its agent is present. It broadcasts too.
+        episodes: A number that each step shares with the earlier steps of its episode.
+    """
+
+    rewards: Array
+    ends: Array
+    real: Array
+    episodes: Array
+
+
+def _bare_steps(rewards: Any, terminated: Any, truncated: Any) -> _RewardSteps:
+    shape = tuple(np.shape(terminated))
+    if shape[1:] == (1,) and shape[0] > 1:
+        raise SchemaError(
+            f"terminated is {list(shape)}, which may be one env's steps or one step of each env. "
+            "Pass the first as [time], and the second as [envs, 1, 1], with the rewards alike."
         )
+    if truncated is not None and tuple(np.shape(truncated)) != shape:
+        raise SchemaError(
+            f"terminated is {list(shape)}, but truncated {list(np.shape(truncated))}."
+        )
+    flags = [terminated] if truncated is None else [terminated, truncated]
+    return _steps(shape[:2] if shape[2:] == (1,) else shape, rewards, flags, [], None, None)
 
-    def tracks(self) -> list[_Track]:
-        tracks, rows_of = [], Counter[int]()
-        for row, (ids, players) in enumerate(zip(self._ids, self.players, strict=True)):
-            collector = int(ids.max(initial=-1)) >> ID_BITS
-            rows_of[collector] += 1
-            for player in set(players[self.real[row]].tolist()):
-                first, last = np.flatnonzero(self.real[row] & (players == player))[[0, -1]]
-                goes_on = ids[last] >= 0 and not self._done[row, last]
-                env = collector, rows_of[collector], player
-                names = (int(ids[first]), player), (int(ids[last]), player) if goes_on else None
-                tracks.append(_Track((row, player), env, *names))
-        return tracks
+
+def _rollout_steps(rollout: Any, key: Key) -> _RewardSteps:
+    stored = dict(rollout.items(True, True))
+
+    def values(*keys: Key) -> list[Any]:
+        return [stored[name] for key in keys if (name := key if key[1:] else key[0]) in stored]
+
+    for needed in (key, TERMINATED):
+        if not values(needed):
+            raise missing_key(needed, "ReturnScale.update", stored)
+    flags = values(*((*level, flag) for level in {("next",), key[:-1]} for flag in _FLAGS))
+    masks = values(MASK, (key[1], "mask")) if len(key) == 3 else values(MASK)
+    ids, players = stored.get(TRAJ_IDS), stored.get("player")
+    return _steps(tuple(rollout.batch_size), values(key)[0], flags, masks, ids, players)
+
+
+def _steps(
+    shape: tuple[int, ...], rewards: Any, flags: list[Any], masks: list[Any], ids: Any, players: Any
+) -> _RewardSteps:
+    """`shape` is that of the steps. With no `ids`, each env and player has its own episodes."""
+    rewards = torch.as_tensor(rewards, dtype=torch.float64).numpy(force=True)
+    if len(shape) > 2 or rewards.shape[: len(shape)] != shape:
+        raise SchemaError(
+            "ReturnScale.update takes steps of [envs, time] or [time], with a reward each, but "
+            f"the steps are {list(shape)} and the rewards {list(rewards.shape)}."
+        )
+    grid, own_axes = (1, 1, *shape)[-2:], rewards.shape[len(shape) :]
+
+    def array(values: Any) -> Array:
+        return torch.as_tensor(values).numpy(force=True)
+
+    def aligned(values: Any) -> Array:
+        """One flag for each step, or for each of its agents, with the rewards' number of axes."""
+        agents = np.shape(values)[len(shape) :][:1]
+        axes = (*agents, *(1 for _ in own_axes))[: len(own_axes)]
+        return array(values).reshape(*grid, *axes).astype(bool)
+
+    ends, real = aligned(np.zeros(shape)), aligned(np.ones(shape))
+    for flag in flags:
+        ends = ends | aligned(flag)
+    for mask in masks:
+        real = real & aligned(mask)
+    if ids is None:
+        turns = np.zeros(grid, np.int64) if players is None else array(players).reshape(grid)
+        episodes = -2 - (turns << 32 | np.arange(grid[0])[:, None])
+    else:
+        episodes = array(ids).reshape(grid)
+    # Padding must not touch the return of the episode whose id it happens to have.
+    padding = ~real.any(tuple(range(2, real.ndim))) & ~ends.any(tuple(range(2, ends.ndim)))
+    return _RewardSteps(
+        rewards.reshape(*grid, *own_axes), ends, real, np.where(padding, -1, episodes)
+    )

@@ -138,14 +138,14 @@ class Prefetcher:
         client, request, device = self._client, self._request, self._collator.device
         deadline = Deadline("A learner", timeout)
         if client.remote and self._depth > 1 and not self._ready and client.limiter.may_sample():
-            changes = self._changes
+            changes, clears = self._changes, client.clears
             drawing = client.draw_ahead(request, self._depth * self._count, device)
             if drawn := await deadline.wait(drawing, f"shards {client.remote} to answer."):
                 first, *others = map(self._collated, drawn.split(self._count))
                 with self._lock:
                     if self._changes == changes:  # Or another task has seen a change meanwhile.
                         self._ready += others
-                if client.admit(self._count * request.rows):
+                if clears == client.clears and client.admit(self._count * request.rows):
                     return self._collator.deliver(*first)
         batch = await client.sample(request, self._count, device, deadline, self._guard)
         return self._collator.deliver(batch, self._beta)
@@ -198,7 +198,7 @@ class PrefetchThread:
         self._sample, self._clients = sample, clients
         self._adopt_stream = cuda.lend_stream()
         self._thread = LoopThread("headrace-prefetch")
-        self._one_at_a_time, self._taking = asyncio.Lock(), threading.Lock()
+        self._one_at_a_time, self._taking = asyncio.Lock(), threading.RLock()
         self._sampling = Deadline("A learner")
         self._ahead = deque(self._thread.submit(self._next()) for _ in range(depth))
 

@@ -127,9 +127,11 @@ async def _counters(client: Client) -> dict[str, Any]:
     }
 
 
-async def plan_restore(client: Client, archive: Archive) -> Restoration:
+async def plan_restore(client: Client, archive: Archive, *, evict: bool = False) -> Restoration:
     """Raise all that could keep the archive's rows out of the buffer. It changes no row."""
-    plan = await in_thread(Restoration, archive, client.config.spec, client.config.store_keys)
+    plan = await in_thread(
+        Restoration, archive, client.config.spec, client.config.store_keys, evict
+    )
     await client.sync()
     if client.config.spec.queue and client.fed:
         raise OptionError(

@@ -112,7 +112,7 @@ class SharedState:
 
     ENDED: The length of the Failure that says why the buffer ended, or 0.
     EPOCH: The number of the storage owner's directory.
-    UNLINKED: Whether this machine has written steps of which nothing said what follows what.
+    UNLINKED: Above CLEARS if this machine has since written steps with nothing to link them by.
     FEEDERS: Pipelines that are still collecting into the buffer.
     FINISHED: Whether the pipeline that owns the buffer has finished.
     INSERTED_ELSEWHERE: Rows counted as inserted that no present ring saw: lost or restored.

@@ -166,7 +166,8 @@ class Writer:
         route.record()
         writes = route.writes.values()
         if not any(len(write.chains) for write in writes) and REWARD in data.rows.leaves:
-            self._connection.state.words[state.UNLINKED] = 1
+            words = self._connection.state.words
+            words[state.UNLINKED] = words[state.CLEARS] + 1
         rows = sum([len(write.select) for write in writes])
         self._connection.limiter.inserted(rows, counted=counted)
 

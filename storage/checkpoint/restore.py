@@ -6,7 +6,6 @@ a buffer that has rows first calls `check_growth`, and an empty one is emptied a
 """
 
 import itertools
-import logging
 import math
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -33,8 +32,6 @@ _COUNTERS = dict.fromkeys(("inserted", "sampled", "streams", "balance", "next_ke
 }
 _SERIALS = 2**52  # They travel as float64.
 
-_log = logging.getLogger("headrace")
-
 
 def saved_buffer(archive: Archive) -> dict[str, Any]:
     if not archive.manifest.get("buffer"):
@@ -53,9 +50,11 @@ class Restoration:
         pooled_bytes: The most memory that their frames can take.
     """
 
-    def __init__(self, archive: Archive, spec: Spec, store_keys: Collection[Key] | None) -> None:
+    def __init__(
+        self, archive: Archive, spec: Spec, store_keys: Collection[Key] | None, evict: bool
+    ) -> None:
         self.saved = saved_buffer(archive)
-        self._archive, self._spec = archive, spec
+        self._archive, self._spec, self._evict = archive, spec, evict
         kernels.prepare("restore")
         with archive.parsing():
             self._saved_schema = snapshot.described(self.saved["schema"])
@@ -117,20 +116,18 @@ class Restoration:
                 f"The checkpoint {self._archive.name} has {sizes.sum():,} rows, and hr.Fifo() "
                 f"drops no unread row. Raise capacity={self._spec.capacity} to hold them all."
             )
+        if self.rows < sizes.sum() and not self._evict:
+            raise CapacityError(
+                f"The checkpoint {self._archive.name} has {sizes.sum():,} rows. Raise "
+                f"capacity={self._spec.capacity} to hold them all, or keep only the newest with "
+                "the buffer's restore(path, evict=True)."
+            )
         self._last = np.full(count + len(room), -1)
         if not self.rows or (len(sizes) == len(room) and (sizes <= room).all()):
             self._shards = [np.broadcast_to(shard, size) for shard, size in enumerate(sizes)]
             return
         ages = np.concatenate([(np.arange(size) + 1) / size for size in sizes if size])
         kept = np.argsort(ages, kind="stable")[-self.rows :]
-        if len(kept) < len(ages):
-            _log.warning(
-                "The checkpoint %s has %d rows. Only the newest %d fit this buffer: the same "
-                "share of each saved shard.",
-                self._archive.name,
-                len(ages),
-                len(kept),
-            )
         chains, shards = np.concatenate(self._chains), np.full(len(ages), -1)
         shards[kept], chains[kept] = _place_chains(chains[kept], count, room)
         self._chains, self._shards = (np.split(a, sizes.cumsum()[:-1]) for a in (chains, shards))

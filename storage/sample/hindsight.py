@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -12,100 +13,172 @@ from headrace.storage.errors import OptionError, SchemaError, key_name, missing_
 from headrace.storage.sample.batch import Batch, on_host
 from headrace.storage.sample.future import FUTURE, LaterRow
 from headrace.storage.sample.rings import Rings
-from headrace.storage.schema import CARRIERS, REWARD, Array, Key, Schema, under
+from headrace.storage.schema import (
+    CARRIERS,
+    DISCOUNT,
+    DONE,
+    REWARD,
+    TERMINATED,
+    TERMINATES,
+    TRUNCATED,
+    Array,
+    Key,
+    Schema,
+    under,
+)
 
 ACHIEVED: Key = ("next", "observation", "achieved_goal")
 _DESIRED = ("observation", "desired_goal"), ("next", "observation", "desired_goal")
 _INFO: Key = ("next", "info")
-_OWN = "_own"  # Before the keys that `compute_reward` needs, whichever the caller asked for.
+_OWN: Key = ("_own",)  # Before the keys that relabelling needs, whichever the caller asked for.
+_TERMINATES: Key = ("_terminates",)  # Whether the row's episode ended by terminating.
+
+GoalFunction = Callable[[Any, Any, dict[str, Any]], Any]
 
 
 @dataclass(frozen=True)
 class Hindsight:
     """Has `sample` give a share of its rows a goal that this or a later row of theirs achieved.
 
-    That goal replaces both `desired_goal`s, and the reward is computed anew. Flags stay.
+    That goal replaces both `desired_goal`s, and the reward and the flags are computed anew.
 
     Attributes:
         compute_reward: As Gymnasium-Robotics' is: it gets arrays of the rows' next achieved goals
             and of their new goals, and a dict of their stored infos. It gives a reward for each.
-        share: The share of each batch that is relabelled.
+        compute_terminated: Gets the same, and gives a bool for each. Without it, episodes that
+            terminate are refused, as that may depend on the goal.
+        share: The share of each batch that is relabelled. It may also be the second argument.
     """
 
-    compute_reward: Callable[[Array, Array, dict[str, Any]], Any]
+    compute_reward: GoalFunction
+    compute_terminated: GoalFunction | None = None
     share: float = 0.8
 
     def __post_init__(self) -> None:
+        second: object = self.compute_terminated
+        if isinstance(second, Real) and not isinstance(second, bool):
+            object.__setattr__(self, "share", second)
+            object.__setattr__(self, "compute_terminated", None)
         if not callable(self.compute_reward):
             raise OptionError(f"compute_reward must be callable, not {self.compute_reward!r}.")
+        checks.optional_callable("compute_terminated", self.compute_terminated)
         checks.number("share", self.share, maximum=1)
 
     def lookahead(self) -> LaterRow:
         """Not public: what reads the goals."""
         return _Goals((ACHIEVED,), 1.0)
 
-    def relabel(self, batch: Batch, random: np.random.Generator) -> None:
-        """Not public. It runs in the learner's process, so `compute_reward` is never pickled."""
+    def relabel(self, batch: Batch, random: np.random.Generator, gamma: float | None) -> None:
+        """Not public. It runs in the learner's process, so the functions are never pickled."""
         leaves = batch.leaves
+        if (
+            leaves.pop(_TERMINATES, np.empty(0)).any()
+            and self.share
+            and not self.compute_terminated
+        ):
+            raise OptionError(
+                "Some of these episodes terminate, and with another goal they may do so elsewhere. "
+                "Pass hr.Hindsight(compute_reward, compute_terminated=), which gets the same "
+                "arguments and gives a bool for each row."
+            )
         count = int(self.share * len(batch) + random.random())  # Rounded so as to be fair.
         chosen = random.permutation(len(batch))[:count]
-        own = {key[1:]: on_host(leaves.pop(key))[chosen] for key in list(leaves) if key[0] == _OWN}
+        own = {k[1:]: on_host(leaves.pop(k))[chosen] for k in list(leaves) if under(k, _OWN)}
         if not count:
             return
-        goals, info = on_host(leaves[FUTURE + ACHIEVED])[chosen], dict[str, Any]()
-        achieved = own.pop(ACHIEVED)
-        for key, values in own.items():
-            level = info
-            for name in key[len(_INFO) : -1]:
-                level = level.setdefault(name, {})
-            level[key[-1]] = values
-        try:
-            rewards = np.asarray(self.compute_reward(achieved, goals.copy(), info))
-        except Exception as error:
-            error.add_note("Hindsight calls compute_reward(achieved, desired, info) with arrays.")
-            raise
-        for key, values in ((_DESIRED[0], goals), (_DESIRED[1], goals), (REWARD, rewards)):
-            if key in leaves:
-                leaf = leaves[key] = on_host(leaves[key])
-                leaf[chosen] = _fitted(values, leaf[chosen]) if key == REWARD else values
+        goals = {
+            k[1:]: on_host(v)[chosen] for k, v in leaves.items() if under(k, FUTURE + ACHIEVED)
+        }
+        new = {(*at, *key[len(ACHIEVED) :]): goal for key, goal in goals.items() for at in _DESIRED}
+
+        def computed(name: str, function: GoalFunction, stored: Array) -> Array:
+            arguments = _nested(own, ACHIEVED), _nested(goals, ACHIEVED), _nested(own, _INFO)
+            try:
+                result = np.asarray(function(*arguments))
+            except Exception as error:
+                error.add_note(f"Hindsight calls {name}(achieved, desired, info) with arrays.")
+                raise
+            return _fitted(name, result, stored)
+
+        new[REWARD] = computed("compute_reward", self.compute_reward, own[REWARD])
+        if self.compute_terminated:
+            terminated = computed(
+                "compute_terminated", self.compute_terminated, np.empty(count, bool)
+            )
+            truncated = own[TRUNCATED].reshape(count) != 0 if TRUNCATED in own else False
+            new |= {TERMINATED: terminated, DONE: terminated | truncated}
+            if gamma is not None:
+                new[DISCOUNT] = gamma * ~terminated
+        for key in new.keys() & leaves.keys():
+            leaf = leaves[key] = on_host(leaves[key])
+            leaf[chosen] = new[key].reshape(count, *leaf.shape[1:])
 
 
-def _fitted(rewards: Array, stored: Array) -> Array:
-    fits = rewards.size == stored.size and rewards.shape[:1] == stored.shape[:1]
-    if not fits or rewards.dtype.kind not in "biuf":
+def _nested(leaves: dict[Key, Array], group: Key) -> Any:
+    """A copy of one key's values, or a nested dict of those under it."""
+    if group in leaves:
+        return leaves[group].copy()
+    names = dict.fromkeys(key[len(group)] for key in leaves if under(key, group))
+    return {name: _nested(leaves, (*group, name)) for name in names}
+
+
+def _fitted(name: str, result: Array, stored: Array) -> Array:
+    """What a user's function gave, if it can take the place of `stored`."""
+    fits = result.size == stored.size and result.shape[:1] == stored.shape[:1]
+    if not fits or result.dtype.kind not in "biuf":
         raise OptionError(
-            f"compute_reward must give a reward for each of the {len(stored)} goals that it gets, "
-            f"but it gave {rewards.dtype} {list(rewards.shape)}. Compare goals along axis=-1."
+            f"{name} must give a {'reward' if name == 'compute_reward' else 'bool'} for each of "
+            f"the {len(stored)} goals that it gets, but it gave {result.dtype} "
+            f"{list(result.shape)}. Compare goals along axis=-1."
         )
-    if stored.dtype.kind != "f" and (rewards.astype(stored.dtype) != rewards).any():
-        raise SchemaError(f"compute_reward gave rewards that the stored {stored.dtype} can't hold.")
-    return rewards.reshape(stored.shape)
+    if not np.isfinite(result).all():
+        raise SchemaError(f"{name} gave values that are NaN or infinite.")
+    if stored.dtype.kind != "f" and (result.astype(stored.dtype) != result).any():
+        raise SchemaError(f"{name} gave values that the stored {stored.dtype} can't hold.")
+    return result.astype(stored.dtype)
 
 
 @dataclass(frozen=True)
 class _Goals(LaterRow):
-    """Also gathers the keys of each row itself that `compute_reward` needs, which are `own`."""
+    """Also gathers the keys of each row itself that relabelling needs, which are `own`."""
 
     own: tuple[Key, ...] = ()
 
     def fit(self, stored: Schema, wanted: Schema) -> Self:
-        for key in (ACHIEVED, *_DESIRED, REWARD):
-            if key not in stored:
-                raise missing_key(key, "Hindsight", stored)
-            if stored[key].dtype in CARRIERS:
-                raise SchemaError(f"Hindsight can't relabel {key_name(key)} of {stored[key]}.")
-        for key in _DESIRED:
-            goal, achieved = stored[key], stored[ACHIEVED]
-            if goal.shape != achieved.shape or not np.can_cast(
-                achieved.numpy, goal.numpy, "same_kind"
+        achieved, *desired = (_goal(stored, key) for key in (ACHIEVED, *_DESIRED))
+        if REWARD not in stored:
+            raise missing_key(REWARD, "Hindsight", stored)
+        for field in (*achieved.values(), stored[REWARD]):
+            if field.dtype in CARRIERS:
+                raise SchemaError(f"Hindsight can't relabel goals or rewards of {field.dtype}.")
+        for key, goal in zip(_DESIRED, desired, strict=True):
+            if goal.keys() != achieved.keys() or not all(
+                field.shape == goal[part].shape
+                and goal[part].dtype not in CARRIERS
+                and np.can_cast(field.numpy, goal[part].numpy, "same_kind")
+                for part, field in achieved.items()
             ):
                 raise SchemaError(
-                    f"Hindsight needs goals alike, but {key_name(ACHIEVED)} is {achieved} and "
-                    f"{key_name(key)} is {goal}."
+                    f"Hindsight needs goals alike, but {key_name(ACHIEVED)} is "
+                    f"{_described(achieved)} and {key_name(key)} is {_described(goal)}."
                 )
-        own = (ACHIEVED, *(key for key in stored if under(key, _INFO) and key != _INFO))
-        return replace(self, gives=super().fit(stored, wanted).gives, own=own)
+        needed = ACHIEVED, _INFO, REWARD, TRUNCATED
+        own = tuple(key for key in stored if any(under(key, group) for group in needed))
+        return replace(super().fit(stored, wanted), own=own)
 
     def derive(self, rings: Rings, gather: Gather, ids: Array, seed: int) -> dict[Key, Any]:
-        own = {(_OWN, *key): leaf for key, leaf in gather(ids, self.own).items()}
+        own = {_OWN + key: leaf for key, leaf in gather(ids, self.own).items()}
+        own[_TERMINATES] = rings.reach(ids, rings.layout.rows).flags & TERMINATES
         return super().derive(rings, gather, ids, seed) | own
+
+
+def _goal(stored: Schema, group: Key) -> Schema:
+    """The parts of a goal, by their keys within it. A flat goal has the one key `()`."""
+    parts = {key[len(group) :]: field for key, field in stored.items() if under(key, group)}
+    if not parts:
+        raise missing_key(group, "Hindsight", stored)
+    return parts
+
+
+def _described(goal: Schema) -> str:
+    return ", ".join(f"{key_name(k)}: {field}" if k else str(field) for k, field in goal.items())

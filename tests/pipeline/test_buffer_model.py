@@ -92,6 +92,7 @@ class Model(Machine):
         self.lists, self.saved = [[] for _ in range(shards)], None
         self.clock = self.inserted = 0
         self.largest, self.linked, self.meanings, self.era = 0.0, False, {}, 0
+        self.iterators = {}
 
     @rule(size=st.integers(1, 14), lazy=st.booleans(), priority=st.sampled_from([None, 1.0, 2.0]))
     def extend(self, size, lazy, priority):
@@ -198,7 +199,9 @@ class Model(Machine):
     @precondition(lambda self: self.lists[0])
     @rule(hindsight=st.booleans())
     def sample_futures(self, hindsight):
-        relabel = hr.Hindsight(lambda achieved, goal, _: (achieved - goal).sum(-1), share=1)
+        relabel = hr.Hindsight(
+            lambda a, goal, _: (a - goal).sum(-1), lambda a, goal, _: (a == goal).all(-1), 1
+        )
         future = relabel if hindsight else hr.Future([("next", *SEEN)])
         batch = self.run(self.replay.sample(150 * sum(map(len, self.lists)), future=future))
         later = batch["future", "next", SEEN]
@@ -206,6 +209,7 @@ class Model(Machine):
             assert torch.equal(batch[GOAL], later)
             assert torch.equal(batch["next", GOAL], later)
             assert torch.equal(batch["next", "reward"], -batch["future", "steps"].float())
+            assert torch.equal(batch["next", "terminated"], batch["future", "steps"] == 0)
         found = set(zip(names_of(batch[SEEN]), names_of(later), strict=True))
         windows = self.windows(LENGTH, cross=False)
         assert found == {((env, w[0]), (env, count + 1)) for env, w in windows for count in w}
@@ -243,6 +247,27 @@ class Model(Machine):
             discount = 0.5 ** len(window) if (window[-1] + 1) % LENGTH else 0.0
             expected.append((env, window[0], window[-1] + 1, total, discount))
         assert sorted(found) == sorted(expected)
+
+    @precondition(lambda self: self.lists[0])
+    @rule(prefetch=st.sampled_from([None, 0, 2]), mixed=st.booleans(), count=st.integers(1, 9))
+    def take_batches(self, prefetch, mixed, count):
+        """Each iterator lasts through the other rules. A thread need only follow clears."""
+        if (prefetch, mixed) not in self.iterators:
+            source = hr.mix({self.replay: 1}) if mixed else self.replay
+            self.iterators[prefetch, mixed] = source.batches(4, prefetch=prefetch)
+        lists = enumerate(rows[-self.newest :] for rows in self.lists)
+        drawable = {(env, row.count): row for env, rows in lists for row in rows}
+        for _ in range(count):
+            batch = self.run(self.iterators[prefetch, mixed].__anext__())
+            known = [self.meanings[i] for i in batch["index"].tolist() if i in self.meanings]
+            assert all(era == self.era for era, *_ in known)
+            if not prefetch:
+                rows = [drawable[name] for name in names_of(batch[SEEN])]
+                assert batch["state"].tolist() == [row.state for row in rows]
+            if not prefetch and self.prioritized:
+                least = min(row.priority for row in drawable.values())
+                weights = [least / row.priority for row in rows]
+                assert batch["priority_weight"].tolist() == pytest.approx(weights)
 
     @invariant()
     def holds_the_models_rows(self):

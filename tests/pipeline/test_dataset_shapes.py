@@ -3,7 +3,6 @@
 import h5py
 import numpy as np
 import pytest
-import torch
 from tensordict import TensorDict
 
 import headrace as hr
@@ -75,10 +74,18 @@ async def test_a_stored_key_is_not_overwritten_by_one_that_a_sample_adds(key):
     assert (await _through(data, gamma=0.5, keys=["next"]))["discount"].max() == 0.5
 
 
-async def test_flat_rows_without_ids_are_said_to_be_independent(caplog):
-    rows = await _through(_episodes(), n_step=3, gamma=0.5)
-    assert torch.all(rows["steps_to_next_obs"] == 1)
-    assert caplog.text.count("unsqueeze(0)") == 1
+@pytest.mark.parametrize(
+    "options", [{"n_step": 3, "gamma": 0.5}, {"future": hr.Future(["action"])}]
+)
+async def test_looking_ahead_of_flat_rows_without_ids_is_refused_until_they_are_gone(options):
+    async with buffer(10) as replay:
+        await replay.extend(_episodes())
+        with pytest.raises(hr.OptionError, match=r"independent.*unsqueeze\(0\)"):
+            await replay.sample(4, **options)
+        await replay.clear()
+        await replay.extend(_timed(_episodes()))
+        await replay.sample(4, **options)
+        assert (await replay.stats()).sampled == 4
 
 
 async def test_collectors_whose_rows_differ_from_the_datasets_are_refused_with_the_key():

@@ -7,9 +7,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tensordict import TensorDict
 
 import headrace as hr
-from headrace.mixing import apportion
+from headrace.mixing import _exact, apportion
 from tests.buffers import (
     assert_distributed,
     assert_whole,
@@ -62,10 +63,42 @@ async def test_shares_round_by_largest_remainder(filled, shares, size, counts):
 
 
 @given(st.lists(st.integers(0, 99), min_size=1, max_size=6).filter(any), st.integers(1, 999))
-def test_counts_add_up_and_are_within_one_of_exact(shares, total):
-    counts = apportion(tuple(map(Fraction, shares)), total)
-    assert sum(counts) == total
-    assert all(abs(n - s * total / sum(shares)) < 1 for n, s in zip(counts, shares, strict=True))
+def test_counts_add_up_and_stay_near_the_exact_shares(shares, total):
+    exact, owed = _exact(tuple(map(Fraction, shares)), total), [0.0] * len(shares)
+    for _ in range(200):
+        counts = apportion(exact, owed)
+        errors = [s * total / sum(shares) - n for n, s in zip(counts, shares, strict=True)]
+        owed = [sum(pair) for pair in zip(owed, errors, strict=True)]
+        assert sum(counts) == total
+        assert max(map(abs, errors)) < 1
+        assert max(map(abs, owed)) < 2
+
+
+@pytest.mark.parametrize(
+    "sampler", [hr.Prioritized(), hr.WithoutReplacement(), hr.Fifo()], ids=repr
+)
+async def test_a_share_of_less_than_a_row_comes_in_time_and_every_batch_has_its_keys(
+    filled, sampler
+):
+    large = await filled(numbered(100, 109, own=torch.ones(9)))
+    small = await filled(numbered(0, 16), sampler=sampler)
+    batches = [await hr.mix({large: 0.99, small: 0.01}).sample(32, timeout=9) for _ in range(50)]
+    assert len({tuple(batch.sorted_keys) for batch in batches}) == 1
+    rows = torch.cat(batches)
+    assert (rows["source"].sum(), await sampled(small)) == (16, 16)
+    assert sampler == hr.Prioritized() or len(rows["n"][rows["source"] == 1].unique()) == 16
+
+
+async def test_a_group_of_agents_has_its_axis_as_from_one_buffer(filled):
+    rows = {
+        "agent": {"action": torch.ones(4, 3)},
+        "next": {"agent": {"reward": torch.ones(4, 3, 1)}},
+    }
+    rows = TensorDict(rows, [4])
+    rows["agent"].batch_size = [4, 3]
+    one, other = await filled(rows), await filled(rows)
+    for batch in (await one.sample(6), await hr.mix({one: 1, other: 1}).sample(6)):
+        assert batch["agent"].shape == batch["next", "agent"].shape == (6, 3)
 
 
 @pytest.mark.parametrize("on_device", [False, True])
@@ -114,7 +147,7 @@ async def test_windows_futures_and_keys_apply_to_every_buffer(filled):
 
 
 async def test_hindsight_relabels_the_rows_of_every_buffer(filled):
-    rows = rollout(1, 0, 20, length=5)
+    rows = rollout(1, 0, 20, length=5, truncate=True)
     for key in (("observation",), ("next", "observation")):
         rows[key] = {"achieved_goal": rows[key], "desired_goal": -torch.ones_like(rows[key])}
     mixed = hr.mix({await filled(rows): 1, await filled(rows): 1})

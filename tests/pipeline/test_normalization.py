@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
 import headrace as hr
@@ -13,29 +14,30 @@ from tests.kinds import KINDS, Turns
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
-def test_step_by_step_they_give_what_gymnasiums_wrappers_give(name):
+def test_step_by_step_they_give_the_statistics_of_observations_and_true_returns(name):
     plain = gym.make(name, max_episode_steps=25)
-    wrapped = gym.wrappers.NormalizeReward(gym.make(name, max_episode_steps=25), gamma=0.9)
-    wrapped = gym.wrappers.NormalizeObservation(wrapped)
+    wrapped = gym.wrappers.NormalizeObservation(gym.make(name, max_episode_steps=25))
     norm, scale = hr.RunningNorm(plain.observation_space.shape), hr.ReturnScale(0.9)
     plain.action_space.seed(0)
-    over = True
+    rewards, ends = [], []
     for step in range(150):
-        if over:
+        if not ends or ends[-1]:
             wrapped.reset(seed=step)
             norm.update(plain.reset(seed=step)[0])
         seen, reward, terminated, truncated, _ = plain.step(action := plain.action_space.sample())
-        expected, scaled, *_ = wrapped.step(action)
         norm.update(seen)
-        scale.update(reward, terminated)
-        assert norm(seen).numpy() == pytest.approx(expected, abs=2e-3)
-        assert scale(torch.tensor(reward)).item() == pytest.approx(scaled, rel=1e-5)
-        over = terminated or truncated
+        scale.update(reward, terminated, truncated)
+        assert norm(seen).numpy() == pytest.approx(wrapped.step(action)[0], abs=2e-3)
+        rewards.append(reward)
+        ends.append(terminated or truncated)
+    assert_moments(scale, returns_of(rewards, ends, 0.9))
 
 
-def returns_of(rewards, terminated, gamma):
-    total = 0.0
-    return [total := total * gamma * (1 - t) + r for r, t in zip(rewards, terminated, strict=True)]
+def returns_of(rewards, ends, gamma):
+    total, firsts = 0.0, [True, *ends[:-1]]
+    return [
+        total := r + gamma * total * (not first) for r, first in zip(rewards, firsts, strict=True)
+    ]
 
 
 def assert_moments(module, values):
@@ -55,7 +57,7 @@ async def test_returns_follow_each_env_through_the_rollouts_of_several_collector
                 streams.setdefault(row["observation"][0, 0].item(), []).append(row["next"])
             await pipe.update_policy({})
     whole = [torch.cat(rows) for rows in streams.values()]
-    pairs = [(rows["reward"][:, 0].tolist(), rows["terminated"][:, 0].tolist()) for rows in whole]
+    pairs = [(rows["reward"][:, 0].tolist(), rows["done"][:, 0].tolist()) for rows in whole]
     assert_moments(scale, np.concatenate([returns_of(*pair, 0.9) for pair in pairs]))
 
 
@@ -65,9 +67,7 @@ async def test_each_player_of_a_turn_based_env_has_a_return_of_its_own():
         scale.update(part)
     for row in rollout:
         for own in (row[row["player"] == player]["next"] for player in (0, 1)):
-            expected += returns_of(
-                own["reward"][:, 0].tolist(), own["terminated"][:, 0].tolist(), 0.9
-            )
+            expected += returns_of(own["reward"][:, 0].tolist(), own["done"][:, 0].tolist(), 0.9)
     assert_moments(scale, expected)
 
 
@@ -76,7 +76,45 @@ async def test_a_group_of_agents_is_named_by_its_key():
     with pytest.raises(hr.MissingKeyError, match="'agent', 'reward'"):
         scale.update(rollout)
     scale.update(rollout, key=("next", "agent", "reward"))
-    assert_moments(scale, rollout["next", "agent", "reward"].numpy())
+    assert_moments(scale, rollout["next", "agent", "reward"][rollout["agent", "mask"]].numpy())
+
+
+@pytest.mark.parametrize("group", ["agent", "player"])
+def test_each_agent_has_its_own_return_while_it_is_present(group):
+    done = (torch.arange(6)[:, None] >= torch.tensor([1, 5]))[..., None]
+    present = torch.arange(6)[:, None] <= torch.tensor([1, 5])
+    outcome = {group: {"reward": present[..., None] * 1.0, "done": done}, "terminated": done.all(1)}
+    scale = hr.ReturnScale(1.0)
+    for part in TensorDict({group: {"mask": present}, "next": outcome}, [6]).split(4):
+        scale.update(part, key=("next", group, "reward"))
+    assert_moments(scale, [1, 2, 1, 2, 3, 4, 5, 6])
+
+
+def test_a_column_of_bare_rewards_is_refused_with_both_remedies():
+    ones, flags, steps, envs = torch.ones(4, 1), torch.zeros(4, 1), *map(hr.ReturnScale, (1, 1))
+    with pytest.raises(hr.SchemaError, match=r"\[time\].*\[envs, 1, 1\]"):
+        steps.update(ones, flags)
+    steps.update(ones[:, 0], flags[:, 0])
+    for _ in range(2):
+        envs.update(ones[..., None], flags[..., None])
+    assert_moments(steps, [1, 2, 3, 4])
+    assert_moments(envs, [1, 2] * 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_statistics_keep_their_precision_when_the_policy_is_cast(dtype):
+    norm = hr.RunningNorm(1)
+    norm.update([[1e6 + 0.25], [1e6 + 0.75]])
+    before = {name: value.clone() for name, value in norm.state_dict().items()}
+    torch.nn.Sequential(norm).to(dtype)
+    assert all(torch.equal(value, before[name]) for name, value in norm.state_dict().items())
+    assert norm(torch.ones(2, 1, dtype=dtype)).dtype == dtype
+
+
+def test_an_update_never_waits_for_the_device():
+    norm = hr.RunningNorm(3).to("meta", torch.float16)
+    norm.update(torch.ones(4, 3, device="meta"))
+    assert (norm.mean.device.type, norm.mean.dtype) == ("meta", torch.float64)
 
 
 def test_each_objective_can_have_its_own_scale():
@@ -86,7 +124,7 @@ def test_each_objective_can_have_its_own_scale():
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), -1e200])
-def test_values_that_are_not_finite_are_left_out_with_one_warning(bad, caplog):
+def test_values_that_are_not_finite_are_left_out(bad):
     norm, scale = hr.RunningNorm(2), hr.ReturnScale(0.5)
     for rows in ([[bad, bad]], [[1, 2], [bad, 4], [3, 6]]):
         norm.update(rows)
@@ -94,7 +132,6 @@ def test_values_that_are_not_finite_are_left_out_with_one_warning(bad, caplog):
     assert norm.mean.tolist() == pytest.approx([2, 4], rel=1e-3)
     assert norm.var.tolist() == pytest.approx([1, 8 / 3], rel=1e-3)
     assert_moments(scale, [2, 4])
-    assert caplog.text.count("RunningNorm.update got") == 1
 
 
 def test_a_wrong_shape_is_refused_and_changes_nothing():

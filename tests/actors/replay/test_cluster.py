@@ -162,7 +162,8 @@ def test_rows_are_read_rewritten_and_relabelled_across_nodes_without_await(nodes
         assert torch.equal(batch["future", "n"], batch["n"] + batch["future", "steps"][:, 0])
         assert torch.equal(batch["future", "n"] % 20 // 6, batch["n"] % 20 // 6)
         assert batch["future", "steps"].unique().tolist() == list(range(6))
-        batch = buffer.sample(500, future=hr.Hindsight(lambda a, goal, _: (a - goal).sum(-1), 1))
+        functions = lambda a, goal, _: (a - goal).sum(-1), lambda a, goal, _: (a == goal).all(-1)
+        batch = buffer.sample(500, future=hr.Hindsight(*functions, share=1))
         assert torch.equal(batch["next", "reward"], -batch["future", "steps"].float())
 
         buffer.extend(written[:, :2])

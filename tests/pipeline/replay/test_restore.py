@@ -132,7 +132,7 @@ async def test_a_smaller_buffer_keeps_the_newest_rows_of_all_shards(old, new, tm
         for first in range(0, 3000, 100):
             await large.extend(numbered(first, first + 100))
         await large.save(tmp_path / "saved")
-        await replay.restore(tmp_path / "saved")
+        await replay.restore(tmp_path / "saved", evict=True)
         assert await numbers_in(replay) == list(range(2500, 3000))
 
 

@@ -95,14 +95,17 @@ async def test_rows_links_and_priorities_restore_into_any_storage_and_shards(
 
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("shards", [1, 2, 5])
-async def test_a_smaller_buffer_gets_the_newest_rows_and_evicts_the_oldest(shards, path, caplog):
+async def test_a_smaller_buffer_gets_the_newest_rows_and_evicts_the_oldest(shards, path):
     await save_numbers(path, 0, 90, shards=3)
     async with buffer(60, shards=shards) as replay:
-        await replay.restore(path)
+        await replay.extend(numbered(0, 5))
+        with pytest.raises(hr.CapacityError, match=r"90 rows.*capacity=60.*evict=True"):
+            await replay.restore(path)
+        assert await numbers_in(replay) == list(range(5))
+        await replay.restore(path, evict=True)
         assert await numbers_in(replay) == list(range(30, 90))
         await replay.extend(numbered(90, 120))
         assert await numbers_in(replay) == list(range(60, 120))
-    assert "Only the newest 60" in caplog.text
 
 
 async def test_an_episode_longer_than_a_shard_is_cut_and_loses_no_row(path):

@@ -177,7 +177,7 @@ async def test_a_default_device_moves_nothing_that_belongs_on_the_host(route, ca
 
 
 async def goals(replay):
-    data = rollout(2, 0, 12, length=4)
+    data = rollout(2, 0, 12, length=4, truncate=True)
     for level in (data, data["next"]):
         seen = level["observation"].float()
         level["observation"] = {"achieved_goal": seen, "desired_goal": seen * 0}

@@ -111,9 +111,9 @@ async def test_a_future_goes_with_sequences_n_steps_keys_and_compact_frames(samp
         assert not any(leaf.any() for leaf in padding["future"].values(True, True))
 
 
-def reaching(envs, length):
+def reaching(envs, length, truncate=True):
     """Episodes in which step `t` of env `e` achieves the goal `[e, t + 1]`."""
-    rows = rollout(envs, 0, length, length=length)
+    rows = rollout(envs, 0, length, length=length, truncate=truncate)
     for part in (rows, rows["next"]):
         achieved = part.pop("observation")[..., ::2].float()
         part["observation"] = {"achieved_goal": achieved, "desired_goal": achieved * 0 - 1}
@@ -149,6 +149,50 @@ async def test_hindsight_relabels_its_share_with_goals_that_were_reached(sampler
             assert_distributed(list(pairs), expected)
 
 
+@pytest.mark.parametrize("truncate", [False, True])
+async def test_a_relabelled_row_ends_where_its_new_goal_is_reached(truncate):
+    def reached(achieved, goal, info):
+        return (achieved == goal).all(-1)
+
+    async with buffer(64) as replay:
+        await replay.extend(reaching(2, 8, truncate))
+        batch = await replay.sample(400, future=hr.Hindsight(closeness, reached, 1), gamma=0.5)
+        stored, success = await replay.get(batch["index"]), batch["future", "steps"] == 0
+    assert 0 < success.sum() < 400
+    assert torch.equal(batch["next", "terminated"], success)
+    assert torch.equal(batch["next", "truncated"], stored["next", "truncated"])
+    assert torch.equal(batch["next", "done"], success | stored["next", "truncated"])
+    assert torch.equal(batch["discount"], 0.5 * ~success)
+
+
+async def test_episodes_that_terminate_need_compute_terminated():
+    async with buffer(64) as replay:
+        await replay.extend(reaching(2, 8, truncate=False))
+        with pytest.raises(hr.OptionError, match="compute_terminated"):
+            await replay.sample(1, future=hr.Hindsight(closeness), keys=["action"])
+        assert (await replay.stats()).sampled == 0
+
+
+async def test_goals_that_are_dicts_are_relabelled_whole():
+    def reward(achieved, goal, info):
+        return achieved["arm"]["time"] - goal["arm"]["time"] + achieved["env"] - goal["env"]
+
+    rows = reaching(2, 8)
+    for part in (rows["observation"], rows["next", "observation"]):
+        for name in ("achieved_goal", "desired_goal"):
+            env, time = part.pop(name).unbind(-1)
+            part[name] = {"env": env.long(), "arm": {"time": time}}
+    async with buffer(64) as replay:
+        await replay.extend(rows)
+        batch = await replay.sample(100, future=hr.Hindsight(reward, share=1))
+    for at in (batch, batch["next"]):
+        assert_same(
+            at["observation", "desired_goal"],
+            batch["future", "next", "observation", "achieved_goal"],
+        )
+    assert torch.equal(batch["next", "reward"], -batch["future", "steps"].float())
+
+
 async def test_hindsight_needs_none_of_its_keys_in_the_batch():
     async with buffer(64) as replay:
         await replay.extend(reaching(2, 8).exclude(("next", "info")))
@@ -163,6 +207,8 @@ async def test_hindsight_needs_none_of_its_keys_in_the_batch():
         ({"future": hr.Hindsight(closeness), "n_step": 2, "gamma": 1.0}, "n_step"),
         ({"future": hr.Hindsight(closeness), "sequence_length": 2}, "sequence"),
         ({"future": hr.Hindsight(lambda a, b, info: 0.0)}, "a reward for each"),
+        ({"future": hr.Hindsight(lambda a, b, info: a[:, 0] * np.nan)}, "NaN"),
+        ({"future": hr.Hindsight(closeness, closeness, 1)}, "compute_terminated gave"),
         ({"future": hr.Future(["nothing"])}, "'nothing'"),
         ({"future": ["observation"]}, "future must"),
         ({"keys": ("next", "observation")}, "For the one nested key"),

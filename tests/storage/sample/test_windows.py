@@ -104,6 +104,39 @@ async def test_the_only_valid_start_among_many_rows_is_found(sampler):
         assert times(await replay.sample(1, sequence_length=3, timeout=60)) == [[0, 1, 2]]
 
 
+@pytest.mark.parametrize("form", [{}, {"sequence_length": 3, "boundary": "pad"}], ids=str)
+async def test_an_agent_that_leaves_early_has_its_own_n_step_window(form):
+    """Agent 0 is truncated after 2 steps, agent 1 terminates after 3, and agent 2 stays."""
+    time, last = torch.arange(6)[:, None, None], torch.tensor([1, 2, 5])[:, None]
+    cut, present = torch.tensor([True, False, True])[:, None], time <= last
+    rows = steps(0, 6, length=6, truncate=True)
+    rows["team"] = {"action": torch.zeros(6, 3), "mask": present[..., 0]}
+    rows["team"].batch_size = [6, 3]
+    rows["next", "team"] = {
+        "observation": (time + 1.0) * present,
+        "reward": torch.ones(6, 3, 1),  # Those that have left are still paid.
+        "terminated": (time >= last) & ~cut,
+        "truncated": (time >= last) & cut,
+        "done": time >= last,
+    }
+    async with buffer(8) as replay:
+        await replay.extend(rows)
+        batch = await held(replay, n_step=3, gamma=0.5, **form)
+    if form:
+        padding = batch[~batch["collector", "mask"]]
+        assert not any(leaf.any() for leaf in padding.exclude("index").values(True, True))
+        batch = batch[:, 0]
+    count = (last - time + 1).clamp(1, 3)
+    ended = time + count > last
+    assert batch["team"].shape == batch["next", "team"].shape == (6, 3)
+    assert torch.equal(batch["team", "steps_to_next_obs"], count)
+    assert torch.equal(batch["team", "discount"], 0.5**count * (cut | ~ended))
+    assert torch.equal(batch["next", "team", "observation"], (time + count) * present * 1.0)
+    assert torch.equal(batch["next", "team", "reward"], 2 - 2 * 0.5**count)
+    assert torch.equal(batch["next", "team", "done"], ended)
+    assert batch["steps_to_next_obs"][:, 0].tolist() == [3, 3, 3, 3, 2, 1]
+
+
 async def test_the_discount_has_the_shape_of_rewards_with_no_last_axis():
     rows = steps(0, 3, length=3)
     async with buffer(8) as replay:
