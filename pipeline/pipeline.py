@@ -201,6 +201,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightC
             recording=recording,
             postprocess=postprocess,
             buffered=replay is not None,
+            gpu_buffer=replay is not None and replay._service.about.config.device != "cpu",
             seed=secrets.randbits(31) if seed is None else seed,
             total_steps=total_steps,
             random_steps=checks.whole("random_steps", random_steps, 0),
@@ -297,7 +298,8 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightC
 
         place = None if device is None else cuda.resolve(device)
         wanted = None if keys is None else as_wanted("keys", keys)
-        form = RolloutForm(lazy, wanted, place if place and place.type != "cpu" else None)
+        on_host = place is not None and place.type == "cpu"
+        form = RolloutForm(lazy, wanted, None if on_host else place, on_host)
         if lazy and (form.keys or form.device):
             raise OptionError("lazy=True copies nothing, so it takes neither keys= nor a GPU.")
         timeout = checks.timeout(timeout)

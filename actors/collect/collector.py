@@ -27,6 +27,7 @@ from headrace.actors.policy.spec import Signature
 from headrace.actors.policy.weights import PAUSED, ROUNDS, Address, WeightStore
 from headrace.actors.runtime.deadline import HEARTBEAT
 from headrace.actors.runtime.failure import Failure
+from headrace.actors.runtime.runtime import repeatable
 from headrace.actors.transport.queue import Producer, Sender, Signal, Slot
 from headrace.storage.schema import Arrays, Schema
 from headrace.storage.shm.memory import Handle
@@ -45,6 +46,7 @@ class CollectorConfig:
     Attributes:
         overlap: Whether half the envs step while the others wait for central inference.
         buffered: Whether the rollouts go into a buffer, rather than to `rollouts()`.
+        gpu_buffer: Whether that buffer keeps its rows on a GPU.
         in_rounds: Whether `max_policy_lag` is set, so that no step may wait for a later rollout.
     """
 
@@ -61,6 +63,7 @@ class CollectorConfig:
     in_rounds: bool
     shares_process: bool
     warnings: Warnings
+    gpu_buffer: bool = False
 
 
 @dataclass(frozen=True)
@@ -155,7 +158,7 @@ class Collector(Producer):
             signature.check_serves(self._interface, self._context.index)
             sizes = [lane.stop - lane.start for lane in self._lanes]
             source = RemoteSource(signature, self.senders["requests"], sizes)
-        self._worker = RolloutWorker(
+        self._worker = self._worker_class()(
             self._envs,
             signature,
             source,
@@ -167,6 +170,26 @@ class Collector(Producer):
         )
         self._tasks += map(asyncio.ensure_future, (self._keep_collecting(), self._keep_beating()))
         return None if self._postprocess else self._worker.schema
+
+    def _worker_class(self) -> Callable[..., RolloutWorker]:
+        config, policy = self._config, self._policy
+        if policy and not config.central:
+            from headrace.actors.collect.tensor_worker import TensorWorker, keeps_tensors
+
+            if keeps_tensors(self._envs, policy):
+                shares = config.gpu_buffer or not config.buffered
+                return functools.partial(TensorWorker, device=policy.device, shares=shares)
+        return RolloutWorker
+
+    @repeatable
+    async def pull(self, name: str, after: int) -> Slot | None:
+        """A consumer on another machine gets all keys as arrays."""
+        item = await super().pull(name, after)
+        if item and name == "rollouts":
+            if item.note.tensors:
+                self._worker.fetch(item.index)  # type: ignore[attr-defined]
+            item.note = item.note._replace(tensors=None, device=None)
+        return item
 
     async def steer(self, request: EnvRequest) -> Answer:
         """The loop only gets to this between two steps."""
@@ -242,8 +265,9 @@ class Collector(Producer):
         self._sent[slot.index] = rollout.oldest_version
         self._journal.warn(self._config.warnings.take())
         self._journal.add_rollout(self._committed, rollout.episodes, rollout.dropped)
+        last, device = self._committed >= self._limit, self._worker.device_name
         sender.commit(
-            slot, Header(self._committed, rollout.time_major, self._committed >= self._limit)
+            slot, Header(self._committed, rollout.time_major, last, rollout.tensors, device)
         )
 
     async def _fill(self, slot: Slot, room: int) -> Rollout:

@@ -37,11 +37,15 @@ class Header(NamedTuple):
         time_major: Whether the slot is `[time, envs]`, with the hidden keys. If not, `postprocess`
             reshaped it, and it continues no other rollout.
         last: Whether it uses up the steps that the collector has been granted.
+        tensors: The `SharedTensors` of the keys that are on a GPU, and not in the slot's arrays.
+        device: The GPU of the env's tensors, if the consumer is on its machine.
     """
 
     position: int
     time_major: bool
     last: bool = False
+    tensors: Any = None
+    device: str | None = None
 
 
 class Finished(NamedTuple):

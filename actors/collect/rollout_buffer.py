@@ -4,7 +4,7 @@ Each track has a column, which it fills from the top at its own pace. A step rec
 can't wait. Next observations, flags and checks are all worked out once, when the arrays are closed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 import numpy as np
 
@@ -64,6 +64,11 @@ class RolloutBuffer:
             rows[key][0, self._envs.time == 0] = values[self._envs.time == 0]
         self._repeated = (self._envs.time == 0) & ~self._unsent
 
+    @property
+    def carries(self) -> bool:
+        """Whether the next arrays will begin with rows of the last."""
+        return bool(self._carried)
+
     def _attach(self, arrays: Arrays) -> Arrays:
         rows = self._envs.rows
         rows.clear()
@@ -78,8 +83,11 @@ class RolloutBuffer:
         ends: Array = (rows[TERMINATED][at] | rows[TRUNCATED][at])[..., 0]
         return ends | self._envs.marks[at].astype(bool)
 
-    def close(self, room: int | None) -> dict[int, EpisodeNote]:
-        """Complete the rows, and carry over all but `room` of them. Returns the notes on them."""
+    def close(self, room: int | None, on_device: Set[Key] | None = None) -> dict[int, EpisodeNote]:
+        """Complete the rows, and carry over all but `room` of them. Returns the notes on them.
+
+        With `on_device`, the next observations were recorded there, and those keys were checked.
+        """
         envs = self._envs
         rows, time = self._widen(), envs.time
         marks, started = envs.marks, (time >= 0).nonzero()[0]
@@ -88,7 +96,8 @@ class RolloutBuffer:
         is_init, skipped = rows[IS_INIT][..., 0], marks != 0
         is_init[0] = self._first_is_init
         np.logical_or(done[:-1], skipped[:-1], out=is_init[1:])
-        self._derive_next(rows, done, started)
+        if on_device is None:
+            self._derive_next(rows, done, started)
 
         lost = marks == LOST
         lost[0, self._repeated] = False
@@ -110,7 +119,7 @@ class RolloutBuffer:
         np.putmask(flags, lost, SKIP | GAP)
         if TRACK in rows:
             rows[TRACK][...] = self._all
-        self._check(rows, ~skipped)
+        self._check(rows, ~skipped, on_device or set())
         return notes
 
     def _widen(self) -> Arrays:
@@ -153,11 +162,11 @@ class RolloutBuffer:
         np.minimum(time, 0, out=time)
         return notes
 
-    def _check(self, rows: Arrays, kept: Array) -> None:
+    def _check(self, rows: Arrays, kept: Array, checked: Set[Key]) -> None:
         envs = self._envs
         check_actions(envs.action, rows, kept)
         if not envs.settings.recording.allow_nan:
-            keys = [key for key in envs.given() if key in rows]
+            keys = [key for key in envs.given() if key in rows and key not in checked]
             exempt = {key for key in keys for path in self._unchecked if key[-len(path) :] == path}
             check_finite(rows, kept, [key for key in keys if key not in exempt])
 

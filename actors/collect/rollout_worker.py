@@ -54,6 +54,7 @@ class Rollout(NamedTuple):
     Attributes:
         oldest_version: That of the oldest weights that chose an action, or None if any was random.
         dropped: Steps that were taken, but fit neither this dense rollout nor the next.
+        tensors: The `SharedTensors` of the keys that have stayed on a GPU.
     """
 
     steps: int
@@ -61,6 +62,7 @@ class Rollout(NamedTuple):
     episodes: list[Finished]
     oldest_version: int | None
     dropped: int = 0
+    tensors: Any = None
 
 
 class Stopwatch:
@@ -84,7 +86,7 @@ class Stopwatch:
 
 
 @dataclass(slots=True)
-class _Lane:
+class Lane:
     """Envs that act together. The last four attributes serve envs in lockstep.
 
     Attributes:
@@ -116,7 +118,10 @@ class RolloutWorker:
     Attributes:
         random_steps: How many more steps act at random.
         episodes: The episodes under way.
+        device_name: The GPU on which a learner should get its rollouts, if there is one.
     """
+
+    device_name: str | None = None
 
     def __init__(
         self,
@@ -133,7 +138,7 @@ class RolloutWorker:
         self.random_steps = 0
         self.episodes = EpisodeTracker(envs, first_env, stream)
         self._envs, self._signature, self._source = envs, signature, source
-        self._lanes = [_Lane(n, some, some) for n, some in enumerate(lanes or envs.lanes(False))]
+        self._lanes = [Lane(n, some, some) for n, some in enumerate(lanes or envs.lanes(False))]
         self._turns = deque(self._lanes)  # A lane that had to stop first goes on first.
         self._clock, self._on_yield = clock or Stopwatch(), on_yield
         self._yield_at = 0.0
@@ -260,11 +265,15 @@ class RolloutWorker:
             await wait()
         for lane in self._lanes if envs.lockstep else ():
             envs.time[lane.envs] = lane.line
+        return self._close(room)
+
+    def _close(self, room: int | None) -> Finished:
+        envs = self._envs
         for lane in self._lanes if self._carries else ():
             self._carry(lane, lane.envs if envs.lockstep else self._all)
         return self.episodes.add(envs.rows, self._buffer.close(room))
 
-    def _attach(self, lane: _Lane) -> None:
+    def _attach(self, lane: Lane) -> None:
         """Look up once what each step needs."""
         envs, some = self._envs, lane.envs
         lane.line, lane.version, lane.copies = envs.time.item(some.start), None, []
@@ -294,7 +303,7 @@ class RolloutWorker:
                 self._begin(lane)
             (turns if lane.source else self._turns).append(lane)
 
-    def _begin(self, lane: _Lane) -> None:
+    def _begin(self, lane: Lane) -> None:
         """Begin a row for each of the lane's tracks, and ask for actions, if all have room."""
         envs, buffer, tracks = self._envs, self._buffer, lane.tracks
         # The inputs are recorded before a policy can change them.
@@ -327,7 +336,7 @@ class RolloutWorker:
         self._clock.switch("inference")
         source.submit(lane.number, inputs)
 
-    def _step(self, lane: _Lane, outputs: Arrays, version: int) -> None:
+    def _step(self, lane: Lane, outputs: Arrays, version: int) -> None:
         envs, rows, tracks = self._envs, self._envs.rows, lane.tracks
         envs.line = lane.line
         at = envs.at(tracks)
@@ -346,7 +355,7 @@ class RolloutWorker:
         if version < 0 and not envs.dense:  # A reset is no step.
             self.random_steps += int(np.count_nonzero(envs.marks[at]))
 
-    def _carry(self, lane: _Lane, tracks: Tracks) -> None:
+    def _carry(self, lane: Lane, tracks: Tracks) -> None:
         """Make the state, action and reward of these tracks' newest rows their next inputs."""
         envs = self._envs
         if not isinstance(tracks, slice):

@@ -16,7 +16,7 @@ def bridged(env: Any, observation: Shape, first: Any) -> Any:
     """`env` as one that takes and gives arrays. Its `first` observation shows which it is."""
     torch, leaves = sys.modules.get("torch"), observation.split(first, "the env").values()
     tensors = [leaf for leaf in leaves if torch and torch.is_tensor(leaf)]
-    return _Bridge(env, attribute(env, "device") or tensors[0].device) if tensors else env
+    return Bridge(env, attribute(env, "device") or tensors[0].device) if tensors else env
 
 
 def arrays_in(value: Any) -> Any:
@@ -45,22 +45,24 @@ class _OnHost(Mapping[Any, Any]):
         return len(self._entries)
 
 
-class _Bridge:
+class Bridge:
+    """Steps `env` with arrays, which it copies to and from `device`."""
+
     def __init__(self, env: Any, device: Any) -> None:
-        self._env, self._device = env, device
+        self.env, self.device = env, device
 
     def _tensors_in(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {name: self._tensors_in(inner) for name, inner in value.items()}
         if isinstance(value, tuple):
             return tuple(map(self._tensors_in, value))
-        return sys.modules["torch"].as_tensor(value, device=self._device)
+        return sys.modules["torch"].as_tensor(value, device=self.device)
 
     def step(self, actions: Any) -> Any:
-        return arrays_in(tuple(checked_step(self._env.step(self._tensors_in(actions)))))
+        return arrays_in(tuple(checked_step(self.env.step(self._tensors_in(actions)))))
 
     def reset(self, *, options: dict[str, Any]) -> Any:
         """Reset the envs in `reset_mask`, which ManiSkill wants as `env_idx`."""
         chosen = self._tensors_in(np.flatnonzero(options["reset_mask"]))
-        own = {} if isinstance(self._env, gym.vector.VectorEnv) else {"env_idx": chosen}
-        return arrays_in(checked_reset(self._env.reset(options=options | own)))
+        own = {} if isinstance(self.env, gym.vector.VectorEnv) else {"env_idx": chosen}
+        return arrays_in(checked_reset(self.env.reset(options=options | own)))

@@ -125,13 +125,26 @@ class VectorEnvs(Envs):
         """Whether the reset after an end that left its game undecided has begun a new game."""
         return self._statistics.have_begun_anew(track)
 
+    @property
+    def bridge(self) -> tensors.Bridge | None:
+        """Set for an env of tensors that resets within a step, and whose infos can wait."""
+        deferrable = self._mode in (None, "same_step") and not self._statistics.present
+        return self._env if deferrable and isinstance(self._env, tensors.Bridge) else None
+
+    def record_info(self, time: int, ended: Array, info: Any) -> None:
+        """Take the info of a step of the `bridge`'s env, whose observations the caller has."""
+        self.time[:], self.line, self._info = time, time, info
+        self._record_rest(self._all, ended, None, info)
+
     def _record_rest(self, tracks: Array, ended: Array, seen: Any, info: Any) -> None:
         """Take the infos and what else ends an episode, and reset the envs that need it."""
         places, last_info, self._reset_info = ended.nonzero()[0], info, None
         if len(places):
             final = info.get("final_obs", info.get("final_observation"))  # The latter is older.
             self._check_mode(final)
-            if self._mode == "same_step" and final is not None:
+            if seen is None and (final is not None or self.settings.recording.final_fallback):
+                pass
+            elif self._mode == "same_step" and final is not None:
                 self._record_final(tracks[places], places, final, seen, len(tracks))
             elif self.writes_final:
                 self._record_stand_in(tracks[places], info)

@@ -109,7 +109,7 @@ class RemoteSource(ActionSource):
 
     def result(self, group: int) -> Result | None:
         slot = self._sender.slots[group]
-        if slot.number in self._sender.pending:
+        if not self._sender.is_back(slot):
             return None
         return {key: slot.arrays[key] for key in self.signature.outputs}, slot.reply
 

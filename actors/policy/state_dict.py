@@ -1,10 +1,12 @@
 """A user's module or state dict as the fields and arrays of a weight store, and back."""
 
+import argparse
 import enum
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -58,6 +60,8 @@ def attributes_of(module: Any) -> dict[str, str]:
     for prefix, part in module.named_modules() if isinstance(module, torch.nn.Module) else ():
         values = {name: value for name, value in vars(part).items() if name not in _MODULES_OWN}
         values |= {name: part._buffers.get(name) for name in part._non_persistent_buffers_set}
+        if part._forward_pre_hooks:  # Pruning and weight_norm compute a weight before each call.
+            values = {name: value for name, value in values.items() if not torch.is_tensor(value)}
         is_librarys = type(part).__module__.startswith(_LIBRARIES)
         for name, value in values.items():
             if not (is_librarys and name.startswith("_")) and (text := _text_of(value)):
@@ -71,6 +75,8 @@ def _text_of(value: Any) -> str | None:
         return repr(float(value))
     if value is None or isinstance(value, str | enum.Enum):
         return repr(value)
+    if isinstance(value, argparse.Namespace | SimpleNamespace) or is_dataclass(value):
+        value = dict(getattr(value, "__dict__", {}))
     if isinstance(value, list | tuple | dict) and len(value) <= _LARGEST_ATTRIBUTE:
         items = value.items() if isinstance(value, dict) else value
         texts = [_text_of(item) or "..." for item in items if not isinstance(item, list | dict)]

@@ -57,6 +57,7 @@ class TorchPolicy(ActionSource):
 
     Attributes:
         module: The user's module or function.
+        device: Where it runs.
         scope: Where its random numbers come from.
         store: Where it finds new weights. With None, it keeps those that `load` gave it.
         example: Inputs for one call.
@@ -66,9 +67,9 @@ class TorchPolicy(ActionSource):
         self.interface, self.version = interface, -1
         self.store: WeightStore | None = None
         self._acting = recipe.acting
-        self._device = cuda.resolve(recipe.acting.device, "Acting.device")
+        self.device = cuda.resolve(recipe.acting.device, "Acting.device")
         seeded = functools.partial(
-            randomness.seeded, device=self._device, shares_process=recipe.shares_process
+            randomness.seeded, device=self.device, shares_process=recipe.shares_process
         )
         # Weights are made with the same draws in every actor, so that version 0 is one policy.
         self.scope = seeded(recipe.seed)
@@ -79,14 +80,14 @@ class TorchPolicy(ActionSource):
         if not callable(self.module):
             raise OptionError(f"policy_factory returned {self.module!r:.80}, which isn't callable.")
         if isinstance(self.module, torch.nn.Module):
-            module = self.module.to(self._device)
+            module = self.module.to(self.device)
             self.module = module.train() if recipe.acting.training else module.eval()
         self._forward = self.module
         if (options := recipe.acting.compile) and options != "onnx":
             self._forward = torch.compile(self.module, **({} if options is True else options))
         self.is_keyed = hasattr(self.module, "in_keys") and hasattr(self.module, "out_keys")
         _explore(recipe.acting.exploration)
-        self._staging = cuda.Staging(self._device) if self._device.type == "cuda" else None
+        self._staging = cuda.Staging(self.device) if self.device.type == "cuda" else None
         self._bare_action: Field | None = None
         early = weights_of(self.module)
         self._probe(interface)
@@ -192,6 +193,26 @@ class TorchPolicy(ActionSource):
     def submit(self, group: int, inputs: Arrays) -> None:
         self.refresh()
         self._results[group] = self.act(inputs), self.version
+
+    def submit_tensors(self, group: int, inputs: dict[Key, torch.Tensor]) -> None:
+        """`submit`, for tensors on its device. The result is as the policy gave it, unchecked."""
+        self.refresh()
+        with torch.no_grad():
+            given = self._call({key: inputs[key] for key in self.signature.inputs})
+        if absent := self.signature.outputs.keys() - given.keys():
+            raise missing_key(min(absent), "Each call of the policy", given)
+        self._results[group] = {key: given[key] for key in self.signature.outputs}, self.version
+
+    def check_finite_actions(self, rows: Arrays) -> None:
+        """Refuse a `[time, envs]` rollout with an action that `act` would have refused."""
+        for key in self.interface.action.schema:
+            if not (finite := np.isfinite(rows[key]).reshape(len(rows[key]), -1).all(1)).all():
+                first = int(finite.argmin())
+                what_happened = f"The policy gave NaN or infinite values for {key_name(key)}"
+                inputs = {name: rows[name][first] for name in self.signature.inputs}
+                _check_inputs(inputs, np.isfinite, what_happened)
+                version = rows[POLICY_VERSION][first, 0]
+                raise SchemaError(f"{what_happened}, with the weights of version {version}.")
 
     def refresh(self) -> None:
         """Load the newest weights, if there are newer ones."""

@@ -88,7 +88,9 @@ def read_weights(archive: Archive) -> tuple[int, dict[str, torch.Tensor]]:
     """The saved buffer's newest version, or -1, and its own weights, if it had some."""
     with archive.parsing():
         saved = archive.manifest.get("buffer") or {}
-        return int(saved.get("policy_version", -1)), read_tensors(archive, saved.get("weights", {}))
+        if not -1 <= (version := int(saved.get("policy_version", -1))) < 2**61:
+            raise ValueError("the weights' version is out of range")
+        return version, read_tensors(archive, saved.get("weights", {}))
 
 
 async def save_buffer(client: Client, archive: ArchiveWriter) -> dict[str, Any]:

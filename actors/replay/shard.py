@@ -81,7 +81,8 @@ class RolloutConsumer:
         by_env = self._began.env_shards and header.time_major
         if 0 in slot.shape or ahead < 0 or not (ahead or by_env):
             return False
-        data, id = slot.cache or await self._prepare(slot), WriteId(self._number, header.position)
+        data = (None if header.tensors else slot.cache) or await self._prepare(slot)
+        id = WriteId(self._number, header.position)
         writer = self._writer if ahead else self._repeater
         return await writer.write(data, Deadline("A writer"), counted=True, id=id)
 
@@ -97,11 +98,13 @@ class RolloutConsumer:
             for key in slot.arrays.keys() - visible.keys()
         }
         rows = Rows.of(visible, slot.schema)
+        if shared := slot.note.tensors:
+            rows.leaves |= shared.leaves()
         data = await self._writer.prepare(rows, flags=hidden[FLAGS], collected=True)
         tracks = hidden.get(TRACK, np.arange(len(rows)) % slot.shape[1])
         data.continuity = Continuity(tracks, hidden[STEP])
         views = all(leaf is rows.leaves.get(key) for key, leaf in data.rows.leaves.items())
-        if views and data.masses is None:
+        if views and data.masses is None and not shared:
             slot.cache = data
         return data
 

@@ -176,16 +176,19 @@ class Sender:
         """The next slot, once the consumer has released it."""
         return await self.returned(self.slots[self._committed % len(self.slots)])
 
-    async def returned(self, slot: Slot) -> Slot:
-        """Wait until the consumer has released the slot."""
+    def is_back(self, slot: Slot) -> bool:
+        """Whether the consumer has released the slot. An eager sender looks for a moment."""
 
-        def back() -> bool:
+        def look() -> bool:
             if self._wire:
                 self._wire.read()
             return slot.number not in self.pending
 
-        if slot.number in self.pending and self._wire:
-            self._polling.until(back)
+        return slot.number not in self.pending or (bool(self._wire) and self._polling.until(look))
+
+    async def returned(self, slot: Slot) -> Slot:
+        """Wait until the consumer has released the slot."""
+        self.is_back(slot)
         while slot.number in self.pending:
             await self._released.wait()
         return slot

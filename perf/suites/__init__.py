@@ -16,6 +16,7 @@ SUITES = (
     "replay",
     "write",
     "collect",
+    "tensors",
     "growth",
     "compact",
     "checkpoint",

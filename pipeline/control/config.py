@@ -46,6 +46,7 @@ class PipelineConfig:
     recording: Recording
     postprocess: Callable[..., Any] | None
     buffered: bool
+    gpu_buffer: bool
     seed: int
     total_steps: int | None
     random_steps: int
@@ -156,6 +157,7 @@ class PipelineConfig:
             recording=self.recording,
             postprocess=self.postprocess and runtime.copier(self.postprocess, "postprocess"),
             buffered=self.buffered,
+            gpu_buffer=self.gpu_buffer,
             in_rounds=self.max_policy_lag is not None,
             shares_process=runtime.shares_process,
             warnings=Warnings(),

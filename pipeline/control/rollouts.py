@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from headrace.actors.collect.rollout import HIDDEN
 from headrace.actors.transport.queue import QueueAddress, Receiver, Slot
 from headrace.control.routing import Consumer
 from headrace.storage import tensordicts
+from headrace.storage.columns import cuda
 from headrace.storage.errors import SchemaError
 from headrace.storage.schema import Array, Arrays, Field, Key, Schema, agent_groups, narrow
 from headrace.storage.tensors import to_tensor
@@ -26,11 +27,17 @@ _LARGE_ROW = 1024  # Bytes of an observation, from which on its repeats aren't s
 
 @dataclass(frozen=True)
 class RolloutForm:
-    """The checked options of `rollouts()`. A `device` of None is the host."""
+    """The checked options of `rollouts()`. With no `device`, it stays where it was recorded.
+
+    Attributes:
+        device: A GPU to deliver it on.
+        on_host: Whether to deliver it on the host, also if it was recorded on a GPU.
+    """
 
     lazy: bool
     keys: tuple[Key, ...] | None
     device: torch.device | None
+    on_host: bool = False
 
 
 class LearnerConsumer(Consumer):
@@ -103,12 +110,7 @@ class LearnerConsumer(Consumer):
                 if not (chosen := self._next()):
                     return None
                 taken, items = self.taken, [receiver.items[0] for receiver in chosen.values()]
-                empty = any(0 in item.shape for item in items)  # No lazy stack has no members.
-                make = (
-                    partial(lent, items)
-                    if form.lazy and not empty
-                    else partial(copied, items, form)
-                )
+                make = partial(_rollout_of, items, form)
                 if _is_quick(items, form):
                     rollout: TensorDictBase = make()
                     self._lend_all(chosen)
@@ -165,21 +167,58 @@ def _is_quick(items: list[Slot], form: RolloutForm) -> bool:
     """Whether their rollout may be made on an event loop. Lending a slot again copies nothing."""
     new = [item for item in items if not form.lazy or item.cache is None]
     nbytes = sum([array.nbytes for item in new for array in item.arrays.values()])
-    return nbytes <= QUICK_BYTES and form.device is None
+    return nbytes <= QUICK_BYTES and not (form.device or items[0].note.device)
 
 
-def copied(items: list[Slot], form: RolloutForm) -> Any:
+def _rollout_of(items: list[Slot], form: RolloutForm) -> Any:
+    lazy = form.lazy and not any(0 in item.shape for item in items)  # A stack needs members.
+    if not any(item.note.device for item in items):
+        return lent(items) if lazy else copied(items, form)
+    rollout = _from_gpu(items, form)
+    stack_dim = int(len(items) == 1 and rollout.ndim == 2)
+    return (
+        LazyStackedTensorDict(*rollout.unbind(stack_dim), stack_dim=stack_dim) if lazy else rollout
+    )
+
+
+def _from_gpu(items: list[Slot], form: RolloutForm) -> Any:
+    """A copy of rollouts whose envs are on a GPU. Keys that were recorded there stay there."""
+    blocks, schema, shape = _joinable(items)
+    schema = narrow(schema, form.keys, "keys=")
+    gpus = [cuda.resolve(item.note.device) for item in items if item.note.device]
+    device = torch.device("cpu") if form.on_host else form.device or gpus[0]
+    pieces: dict[Key, list[torch.Tensor]] = {key: [] for key in schema}
+    with cuda.working_on(gpus[0]):
+        for item, block in zip(items, blocks, strict=True):
+            shared = item.note.tensors.open() if item.note.tensors else {}
+            for key, field in schema.items():
+                piece = (
+                    shared[key].transpose(0, 1) if key in shared else to_tensor(block[key], field)
+                )
+                pieces[key].append(piece.to(device))
+        leaves = {key: torch.cat(own).contiguous() for key, own in pieces.items()}
+    for each in {device, *gpus}:  # The collectors may then use their slots again.
+        cuda.settle(each)
+    return tensordicts.nest(leaves, shape, device)
+
+
+def _joinable(items: list[Slot]) -> tuple[Sequence[Arrays], Schema, tuple[int, ...]]:
+    """The slots with envs first, and the schema and shape that they have together."""
     blocks, schemas, shapes = zip(*map(_by_env, items), strict=True)
     for schema, shape in zip(schemas[1:], shapes[1:], strict=True):
         if schema != schemas[0] or shape[1:] != shapes[0][1:]:
             raise SchemaError(
                 "The collectors' rollouts differ in keys or shapes, so can't be joined."
             )
-    schema, leaves = narrow(schemas[0], form.keys, "keys="), dict[Key, torch.Tensor]()
-    shape = (sum(shape[0] for shape in shapes), *shapes[0][1:])
+    return blocks, schemas[0], (sum(shape[0] for shape in shapes), *shapes[0][1:])
+
+
+def copied(items: list[Slot], form: RolloutForm) -> Any:
+    blocks, whole, shape = _joinable(items)
+    schema, leaves = narrow(whole, form.keys, "keys="), dict[Key, torch.Tensor]()
     if form.device and len(shape) == 2 and all(shape):
         for key, field in schema.items():
-            if field.nbytes >= _LARGE_ROW and schemas[0].get(following := ("next", *key)) == field:
+            if field.nbytes >= _LARGE_ROW and whole.get(following := ("next", *key)) == field:
                 sent = [send_frames(b[key], b[following], field, form.device) for b in blocks]
                 for name, parts in zip((key, following), zip(*sent, strict=True), strict=True):
                     if name in schema:

@@ -1,11 +1,14 @@
 """What a policy is given, what is stored of it, and which weights it acts with."""
 
+from types import SimpleNamespace
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch.nn.utils import prune
 from torchrl.modules import LSTMModule, ProbabilisticActor, set_recurrent_mode
 
 import headrace as hr
@@ -370,6 +373,8 @@ class Tuned(torch.nn.Linear):
         super().__init__(3, 1)
         self.inner, self.calls = torch.nn.Module(), 0
         self.epsilon, self.mode, self.bounds, self.scale = 1, "explore", (0, 1), torch.ones(2)
+        self.settings = SimpleNamespace(epsilon=1)
+        self.pruned = prune.identity(torch.nn.Linear(1, 1), "weight")
         self.inner.register_buffer("noise", torch.zeros(1), persistent=False)
 
     def forward(self, seen):
@@ -380,6 +385,7 @@ class Tuned(torch.nn.Linear):
 @pytest.mark.parametrize("given", ["policy", "policy_factory"])
 async def test_a_changed_value_that_no_state_dict_carries_is_refused_by_name(given):
     changes = {"epsilon": 0.5, "mode": "greedy", "bounds": (0, 2), "scale": torch.zeros(2)}
+    changes["settings"] = SimpleNamespace(epsilon=0)
     async with small("Pendulum-v1", **{given: Tuned() if given == "policy" else Tuned}) as pipe:
         for name, value in (changes | {"inner.noise": torch.ones(1)}).items():
             learner = Tuned()
@@ -390,4 +396,6 @@ async def test_a_changed_value_that_no_state_dict_carries_is_refused_by_name(giv
         assert await pipe.update_policy(learner.state_dict()) == 1
         learner = Tuned().double()
         learner(torch.zeros(1, 3).double())
+        with torch.no_grad():
+            learner.pruned(torch.zeros(1).double())
         assert await pipe.update_policy(learner) == 2
