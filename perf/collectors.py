@@ -3,6 +3,7 @@
 All of them stand still between their turns, so that one's values never hold another's work.
 """
 
+import asyncio
 import multiprocessing
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ import numpy as np
 import psutil
 import ray
 import torch
+import uvloop
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 
@@ -109,7 +111,7 @@ def _bare_native_rollout(
     return rollout
 
 
-def _bare_worker(task: Task, index: int, back_end: Callable[[np.ndarray], Act], steps: Any) -> None:
+def _bare_worker(back_end: Callable[[np.ndarray], Act], task: Task, index: int, steps: Any) -> None:
     keep_freed_memory()  # As Headrace's actors do, or they could beat their own limit.
     rollout = (_bare_native_rollout if task.native else _bare_rollout)(task, index, back_end)
     with torch.inference_mode():
@@ -120,7 +122,27 @@ def _bare_worker(task: Task, index: int, back_end: Callable[[np.ndarray], Act], 
 
 def bare(task: Task, stack: ExitStack) -> Measure:
     """Processes that step the envs with the policy and store nothing."""
-    return _bare(task, partial(_eager, task), stack)
+    return _bare(task, partial(_bare_worker, partial(_eager, task)), stack)
+
+
+def _free_worker(task: Task, index: int, steps: Any) -> None:
+    async def run(seed: int) -> None:
+        env = task.make_env()
+        await env.reset(seed=seed)
+        while True:
+            if any((await env.step(0))[2:4]):
+                await env.reset()
+            steps[index] += 1
+
+    async def run_all() -> None:
+        await asyncio.gather(*(run(index * task.envs + n) for n in range(task.envs)))
+
+    uvloop.run(run_all())
+
+
+def free(task: Task, stack: ExitStack) -> Measure:
+    """The own rate of `async def` envs: each steps as soon as it can, with no policy."""
+    return _bare(task, _free_worker, stack)
 
 
 def bare_onnx(task: Task, stack: ExitStack) -> Measure:
@@ -129,7 +151,8 @@ def bare_onnx(task: Task, stack: ExitStack) -> Measure:
     with closing(task.make_env()) as env:
         seen = env.reset()[0]
     shape = seen.shape if task.native else (task.envs, *seen.shape)
-    return _bare(task, partial(_onnx, _exported(task.make_net, shape, seen.dtype)), stack)
+    back_end = partial(_onnx, _exported(task.make_net, shape, seen.dtype))
+    return _bare(task, partial(_bare_worker, back_end), stack)
 
 
 def headrace_onnx(task: Task, stack: ExitStack, **options: Any) -> Measure:
@@ -138,13 +161,11 @@ def headrace_onnx(task: Task, stack: ExitStack, **options: Any) -> Measure:
     return headrace(task, stack, acting=hr.Acting(compile="onnx"), **options)
 
 
-def _bare(task: Task, back_end: Callable[[np.ndarray], Act], stack: ExitStack) -> Measure:
+def _bare(task: Task, work: Callable[[Task, int, Any], None], stack: ExitStack) -> Measure:
     steps = multiprocessing.RawArray("q", task.collectors)
     workers = []
     for index in range(task.collectors):
-        worker = multiprocessing.Process(
-            target=_bare_worker, args=(task, index, back_end, steps), daemon=True
-        )
+        worker = multiprocessing.Process(target=work, args=(task, index, steps), daemon=True)
         worker.start()
         stack.callback(worker.join)
         stack.callback(worker.kill)

@@ -1,11 +1,13 @@
 """The envs and policies that collectors run. Every contender gets the same weights."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from torch import nn
 
@@ -83,6 +85,23 @@ def ale_pong() -> gym.vector.VectorEnv:
     return gym.make_vec("ALE/Pong-v5", 16, num_threads=1, use_fire_reset=False)
 
 
+class Waiting:
+    """Waits 5 ms a step, and one time in ten 155 ms, as an env behind a network may."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (4,)), gym.spaces.Discrete(2)
+
+    async def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        if seed is not None:
+            self.random = np.random.default_rng(seed)
+        self.steps = 0
+        return self.random.random(4, np.float32), {}
+
+    async def step(self, action: int) -> tuple:
+        await asyncio.sleep(0.155 if self.random.random() < 0.1 else 0.005)
+        self.steps += 1
+        return self.random.random(4, np.float32), 1.0, False, self.steps == 200, {}
+
+
 @dataclass(frozen=True)
 class Task:
     """What the collectors do.
@@ -114,6 +133,7 @@ class Task:
 CARTPOLE = Task(partial(gym.make, "CartPole-v1"), partial(MLP, 4, 2, True))
 CHEETAH = Task(half_cheetah, partial(MLP, 17, 6, False), row_bytes=400)
 PONG = Task(pong, partial(DQN, 6), capacity=20_000, row_bytes=57_000)
+WAITING = Task(Waiting, CARTPOLE.make_net, envs=64, collectors=1)
 ENVPOOL_PONG = replace(PONG, make_env=envpool_pong, native=True)
 ALE_PONG = replace(PONG, make_env=ale_pong, native=True)
 NATIVE_CARTPOLE = Task(

@@ -132,7 +132,8 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightC
         recording: Keys of `info` to store, whether to keep float64, and how a batched env resets.
         max_restarts: Restarts of each collector or inference actor, before the pipeline fails.
         step_timeout: Seconds that one step of all of a collector's envs may take, before the
-            collector counts as hung. None waits for ever, which suits a debugger.
+            collector counts as hung. An `async def` env has that long for each of its own
+            calls. None waits for ever, which suits a debugger.
         restore_from: A checkpoint from `save` to go on from.
         name: Lets other programs `connect` to the pipeline.
         runtime: `Ray()` or `Inline()`. By default the buffer's, or else `Ray()`.

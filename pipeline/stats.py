@@ -83,7 +83,8 @@ class PipelineStats:
         actors: The collectors, inference actors and shards.
         buffer: The buffer's counters, if there is a buffer.
         pending: The actors that wait for a node. They are not among `actors`.
-        dropped_steps: Steps of this run that a vector env took, but that fit no dense rollout.
+        dropped_steps: Steps of this run that a vector env took, but that fit no dense rollout,
+            and those in which an `async def` env failed.
     """
 
     state: Literal["running", "paused", "finished", "failed", "closed"]

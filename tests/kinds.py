@@ -4,6 +4,7 @@ Each observes (name, episode, step), pays the step's number, and ends after 3 st
 attribute `level`, and notes in `actions` and `options` what it was last given.
 """
 
+import asyncio
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,22 @@ class Single(Steerable, Counter):
 
     def step(self, action):
         self.took(action)
+        return super().step(action)
+
+
+class Awaited(Single):
+    """Each call waits for some turns of the loop, more or fewer by the env's name."""
+
+    async def pause(self):
+        for _ in range((self.name + self.time) % 3 * 4):
+            await asyncio.sleep(0)
+
+    async def reset(self, *, seed=None, options=None):
+        await self.pause()
+        return super().reset(seed=seed, options=options)
+
+    async def step(self, action):
+        await self.pause()
         return super().step(action)
 
 
@@ -207,6 +224,7 @@ class Kind:
 
 KINDS = {
     "single": Kind(Single),
+    "async": Kind(Awaited),
     "sync": Kind(Single, lambda make: gym.vector.SyncVectorEnv([make] * 2)),
     "next step": Kind(Single, lambda make: vector(AutoresetMode.NEXT_STEP, make)),
     "same step": Kind(Single, lambda make: vector(AutoresetMode.SAME_STEP, make)),

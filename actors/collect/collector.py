@@ -16,6 +16,7 @@ import numpy as np
 from headrace.actors.collect.journal import CollectorStatus, JournalWriter
 from headrace.actors.collect.rollout import Header
 from headrace.actors.collect.rollout_worker import Rollout, RolloutWorker, Stopwatch
+from headrace.actors.envs.base import EnvSettings
 from headrace.actors.envs.checks import Warnings
 from headrace.actors.envs.env_set import EnvSet
 from headrace.actors.envs.source import EnvSource
@@ -29,6 +30,7 @@ from headrace.actors.runtime.deadline import HEARTBEAT
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.runtime import repeatable
 from headrace.actors.transport.queue import Producer, Sender, Signal, Slot
+from headrace.storage.errors import OptionError
 from headrace.storage.schema import Arrays, Schema
 from headrace.storage.shm.memory import Handle
 from headrace.storage.threads import stop
@@ -63,7 +65,14 @@ class CollectorConfig:
     in_rounds: bool
     shares_process: bool
     warnings: Warnings
+    step_timeout: float | None
+    max_restarts: int
+    repeatable: bool
     gpu_buffer: bool = False
+
+    def env_settings(self) -> EnvSettings:
+        limits = self.step_timeout, self.max_restarts
+        return EnvSettings(self.recording, self.reset_options(), self.shares_process, *limits)
 
 
 @dataclass(frozen=True)
@@ -103,9 +112,7 @@ class Collector(Producer):
 
     def __init__(self, config: CollectorConfig) -> None:
         self._config = config
-        self._env_set = EnvSet(
-            config.recording, config.reset_options(), config.shares_process, config.warnings
-        )
+        self._env_set = EnvSet(config.env_settings(), config.warnings)
         self.senders = {"rollouts": Sender(DEPTH, self._stored)}
         self._policy: TorchPolicy | None = None
         self._clock, self._journal, self._changed = Stopwatch(), JournalWriter(), Signal()
@@ -120,8 +127,13 @@ class Collector(Producer):
         """Build the envs, set those attributes, reset the envs, and try the policy on them."""
         config, self._context = self._config, context
         *seeds, action_seed = seeds_of(context.seed, config.envs + 1)
-        self._env_set.build(config.env, context, seeds, attributes)
+        await self._env_set.build(config.env, context, seeds, attributes)
         envs = self._envs = await self._env_set.reset(seeds, action_seed)
+        if config.repeatable and envs.asynchronous:
+            raise OptionError(
+                "repeatable=True needs envs that step together. With async def envs, or a pool "
+                "with a batch_size, timing decides which envs act. Leave one of them out."
+            )
         self._size, self._lanes = envs.count * config.rollout_length, envs.lanes(config.overlap)
         self._interface, signature = envs.interface(), None
         self._postprocess: Any = config.postprocess and config.postprocess()
@@ -192,8 +204,7 @@ class Collector(Producer):
         return item
 
     async def steer(self, request: EnvRequest) -> Answer:
-        """The loop only gets to this between two steps."""
-        return self._env_set.steer(request)
+        return await self._env_set.steer(request)
 
     async def grant(self, limit: int, random_steps: int | None) -> int:
         """Collect up to this position, and act at random for so many further steps.
@@ -338,7 +349,7 @@ class Collector(Producer):
 
     async def close(self) -> bool:
         """Close envs for about a second. Returns whether any is left."""
-        return self._env_set.close(1)
+        return await self._env_set.close(1)
 
 
 def seeds_of(seed: int, count: int) -> list[int]:

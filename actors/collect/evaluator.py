@@ -9,7 +9,7 @@ A simulator is only reset, as a process may be able to build just one.
 import asyncio
 import contextlib
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -76,7 +76,7 @@ class JobResult(NamedTuple):
 class Evaluator:
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
-        self._undo = contextlib.ExitStack()
+        self._undo = contextlib.AsyncExitStack()
 
     async def setup(self, job: EvaluationJob) -> tuple[WeightFields, list[str]]:
         """Build the envs and the policy.
@@ -89,8 +89,8 @@ class Evaluator:
         self._next_seed = job.context.seed
         self._video = self._undo.enter_context(Video(job.video)) if job.video else None
         seeded(job.context.seed, shares_process=config.shares_process)
-        self._build_envs()
-        self._undo.callback(lambda: self._env_set.close())
+        await self._build_envs()
+        self._undo.push_async_callback(lambda: self._env_set.close())
         await self._reset_envs()
         envs, self._policy = self._envs, None
         self._signature = Signature(envs.observation.schema, envs.action.unrounded)
@@ -114,16 +114,17 @@ class Evaluator:
             await self._reset_envs()
         self._begin_playing()
 
-    def _build_envs(self) -> None:
+    async def _build_envs(self) -> None:
         job, config = self._job, self._job.config
         count = 1 if job.video else min(config.envs, job.episodes - len(self._scores))
         self._seeds = [(self._next_seed + n) % SEEDS for n in range(count)]
         source = (lambda: config.env().rendering()) if job.video else config.env
-        options = config.recording, config.reset_options(), config.shares_process, config.warnings
-        self._env_set = env_set = EnvSet(*options)
-        with contextlib.ExitStack() as undo:
-            undo.callback(env_set.close)
-            env_set.build(source, job.context, self._seeds, job.attributes)
+        # An env that fails isn't rebuilt, as leaving its episode out would bias the score.
+        settings = replace(config.env_settings(), max_restarts=0)
+        self._env_set = env_set = EnvSet(settings, config.warnings)
+        async with contextlib.AsyncExitStack() as undo:
+            undo.push_async_callback(env_set.close)
+            await env_set.build(source, job.context, self._seeds, job.attributes)
             undo.pop_all()
         if self._video:
             self._video.film(env_set.envs[0])
@@ -170,8 +171,8 @@ class Evaluator:
                 if _is_simulator(self._env_set.envs[0]):
                     self._seeds = [self._next_seed % SEEDS]
                 else:
-                    self._env_set.close()
-                    self._build_envs()
+                    await self._env_set.close()
+                    await self._build_envs()
                 await self._reset_envs()
                 self._begin_playing()
         return None
@@ -189,7 +190,7 @@ class Evaluator:
 
     async def close(self) -> None:
         async with self._turn:
-            self._undo.close()
+            await self._undo.aclose()
 
 
 def _is_simulator(env: Any) -> bool:

@@ -44,6 +44,7 @@ class RolloutBuffer:
     def __init__(self, envs: Envs, schema: Schema) -> None:
         self.schema, self.lines, self.begun = schema, 0, 0
         self._envs, self._all = envs, np.arange(envs.tracks)
+        self._lost = 0
         self._carried: Arrays = {}  # Each track's newest row.
         self._unsent = envs.waiting.copy()  # Which of those have not been handed on.
         self._first_is_init = np.ones(envs.tracks, bool)  # Of each track's row in the first line.
@@ -117,10 +118,16 @@ class RolloutBuffer:
         flags = np.add(done, terminated.view(np.uint8) * TERMINATES, out=marks)
         np.putmask(flags, skipped, SKIP)
         np.putmask(flags, lost, SKIP | GAP)
+        self._lost += int(np.count_nonzero(lost))
         if TRACK in rows:
             rows[TRACK][...] = self._all
         self._check(rows, ~skipped, on_device or set())
         return notes
+
+    def take_lost(self) -> int:
+        """How many steps have had no outcome since the last call."""
+        lost, self._lost = self._lost, 0
+        return lost
 
     def _widen(self) -> Arrays:
         """Make room for the keys that the adapter has added."""

@@ -28,9 +28,12 @@ from headrace.actors.policy.spec import Signature
 from headrace.actors.transport.queue import Slot
 from headrace.storage.errors import HeadraceError, SchemaError, key_name
 from headrace.storage.schema import (
+    DONE,
+    ENDS,
     IS_INIT,
     POLICY_VERSION,
     SKIP,
+    TRUNCATED,
     Array,
     Arrays,
     Field,
@@ -53,7 +56,7 @@ class Rollout(NamedTuple):
 
     Attributes:
         oldest_version: That of the oldest weights that chose an action, or None if any was random.
-        dropped: Steps that were taken, but fit neither this dense rollout nor the next.
+        dropped: Steps that were taken, but had no outcome or fit no dense rollout.
         tensors: The `SharedTensors` of the keys that have stayed on a GPU.
     """
 
@@ -153,6 +156,7 @@ class RolloutWorker:
         schema = with_agents(schema, envs.agents)
         self._buffer = RolloutBuffer(envs, schema | ({TRACK: _NUMBER} if envs.players else {}))
         self._backlog: Backlog | None = None
+        self._quotas: Array | None = None  # The rows that each env is to give, if they can wait.
         self._moves = 0
 
     def _add_inputs(self, first_env: int) -> None:
@@ -194,7 +198,7 @@ class RolloutWorker:
             return slot.fit(schema, (lines, envs.tracks))
 
         lines, steps = -(-length // max(envs.players, 1)), 0
-        self._begin_rollout(length)
+        self._begin_rollout(max(min(lines, room // envs.count), 1))
         while not steps:
             episodes.append(
                 await self._record(allocate, lines, min(room, length * envs.count), room)
@@ -202,7 +206,7 @@ class RolloutWorker:
             kept = envs.rows[FLAGS] < SKIP
             steps = int(np.count_nonzero(kept))
         versions = envs.rows[POLICY_VERSION]
-        return Rollout(steps, True, episodes, _oldest(versions, kept))
+        return Rollout(steps, True, episodes, _oldest(versions, kept), self._buffer.take_lost())
 
     async def collect_dense(
         self, slot: Slot, length: int, carry: bool, postprocess: Postprocess | None = None
@@ -222,12 +226,16 @@ class RolloutWorker:
         self._begin_rollout(int(backlog.missing().max()))
         while (missing := backlog.missing()).any():
             lines = int(missing.max())
-            wanted = int(missing.sum()) if envs.players else lines * envs.count
+            self._quotas = missing if envs.can_wait else None
+            wanted = int(missing.sum()) if envs.players or envs.can_wait else lines * envs.count
             lines = -(-lines // max(envs.players, 1))
             episodes.append(await self._record(backlog.allocate, lines, wanted, None))
             backlog.end += buffer.lines
         keep = length if carry else 0
         block, dropped = backlog.cut(None if envs.players else keep)
+        if envs.can_wait:
+            _truncate_lost_episodes(block)
+        dropped += buffer.take_lost()
         schema = {key: buffer.schema[key] for key in block}
         rollout = Rollout(
             block[FLAGS].size, True, episodes, _oldest(block[POLICY_VERSION]), dropped
@@ -238,11 +246,15 @@ class RolloutWorker:
         return rollout
 
     async def play(self, steps: int) -> Finished:
-        """Take about so many steps of each env, and keep no row. Returns the episodes that end."""
+        """Take about so many steps of each env, and keep no row. Returns the episodes that end.
+
+        Envs that don't wait for each other take one step at most, and most of them none.
+        """
         envs = self._envs
         self._backlog = self._backlog or Backlog(envs.count, envs.players, steps)
         self._begin_rollout(steps)
-        return await self._record(self._backlog.allocate, steps, steps * envs.count, None)
+        rows = 1 if envs.asynchronous else steps * envs.count
+        return await self._record(self._backlog.allocate, steps, rows, None)
 
     def _begin_rollout(self, steps: int) -> None:
         if self._source:
@@ -298,10 +310,20 @@ class RolloutWorker:
                 self._step(lane, *result)
             if perf_counter() > self._yield_at:
                 yield self._yield
-            lane.tracks, lane.source = envs.ready(lane.envs), None
-            if buffer.begun < rows or buffer.begun - np.count_nonzero(envs.waiting) < rows:
-                self._begin(lane)
+            lane.tracks, lane.source = self._ready(lane), None
+            while buffer.begun < rows or buffer.begun - np.count_nonzero(envs.waiting) < rows:
+                if isinstance(lane.tracks, slice) or len(lane.tracks):
+                    self._begin(lane)
+                    break
+                yield envs.wait
+                lane.tracks = self._ready(lane)
             (turns if lane.source else self._turns).append(lane)
+
+    def _ready(self, lane: Lane) -> Tracks:
+        tracks = self._envs.ready(lane.envs)
+        if self._quotas is None or isinstance(tracks, slice):
+            return tracks
+        return tracks[self._envs.time[tracks] + 1 < self._quotas[tracks]]
 
     def _begin(self, lane: Lane) -> None:
         """Begin a row for each of the lane's tracks, and ask for actions, if all have room."""
@@ -385,6 +407,13 @@ class RolloutWorker:
         for _ in range(4):  # A call from outside takes a few turns of the loop.
             await asyncio.sleep(0)
         self._yield_at = perf_counter() + _YIELD_EVERY
+
+
+def _truncate_lost_episodes(block: Arrays) -> None:
+    """Neighbours in a block count as one episode, unless a flag ends it before its env failed."""
+    cut_off = (block[IS_INIT][:, 1:] & ~block[DONE][:, :-1]).nonzero()
+    block[DONE][cut_off] = block[TRUNCATED][cut_off] = True
+    block[FLAGS][cut_off[:2]] = ENDS
 
 
 def _oldest(versions: Array, kept: Any = True) -> int | None:

@@ -55,7 +55,7 @@ class Video:
     def add_frame(self, envs: int) -> None:
         """`envs` is how many the env holds."""
         try:
-            frame = steering.answer(_RENDER, [self._env], envs, shares_process=True)()[0]
+            frame = steering.call_each(_RENDER, [self._env], envs)[0]
         except (AttributeError, NotImplementedError) as error:
             raise _cannot_render(f"it raised {error!r}") from error
         except Exception as error:

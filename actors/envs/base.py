@@ -46,11 +46,19 @@ RESET, LOST = 1, 2  # The marks of a row that was only a reset, and of a step wi
 
 @dataclass(frozen=True)
 class EnvSettings:
-    """The user's options for the envs. `shares_process` says that they run in the user's own."""
+    """The user's options for the envs.
+
+    Attributes:
+        shares_process: Whether they run in the user's own.
+        step_timeout: Seconds that a call of an `async def` env may take, or None.
+        max_restarts: How often such an env is rebuilt before it has finished another episode.
+    """
 
     recording: Recording
     reset_options: Mapping[str, Any] | None
     shares_process: bool
+    step_timeout: float | None = None
+    max_restarts: int = 0
 
     def options(self) -> dict[str, Any]:
         """The arguments that pass `reset_options` to a reset, which may change its copy."""
@@ -82,6 +90,8 @@ class Envs(ABC):
         players: How many take turns in one env, or 0. Player `p` of env `e` is the track
             `e * players + p`.
         lockstep: Whether a lane's envs are always all ready, so that its tracks are a slice.
+        asynchronous: Whether it depends on timing which envs are ready.
+        can_wait: Whether an env that is ready can be left out of a step.
         divisible: Whether some of the envs can step without the others.
         dense: Whether each call of `step` completes one row of each env.
         inputs: What each track's next action may depend on.
@@ -102,6 +112,8 @@ class Envs(ABC):
     """
 
     lockstep = True
+    asynchronous = False
+    can_wait = False
     divisible = True
     dense = True
     writes_final = True
@@ -136,6 +148,9 @@ class Envs(ABC):
     def ready(self, lane: slice) -> Tracks:
         """The tracks of these envs that can act now."""
         return lane
+
+    async def wait(self) -> None:  # noqa: B027
+        """Return once more tracks may be ready."""
 
     @abstractmethod
     def step(self, tracks: Tracks, actions: Arrays) -> None:

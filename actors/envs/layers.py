@@ -38,6 +38,11 @@ def is_a(env: Any, module: str, name: str) -> bool:
     return isinstance(env, getattr(sys.modules.get(module), name, ()))
 
 
+def is_async(env: Any) -> bool:
+    """Whether the `step` of this env, or of this class of envs, is an `async def`."""
+    return inspect.iscoroutinefunction(inspect.getattr_static(env, "step", None))
+
+
 def own(layer: Any, name: str) -> bool:
     """Whether the layer has the attribute itself, rather than by asking the env that it wraps."""
     registered = (getattr(layer, "__dict__", {}).get(kind, ()) for kind in _TORCH_MEMBERS)

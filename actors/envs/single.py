@@ -1,13 +1,19 @@
-"""Ordinary Gymnasium envs, stepped one by one."""
+"""Ordinary Gymnasium envs, stepped one by one, and `async def` envs, which step side by side."""
 
+import asyncio
+import contextlib
+import copy
+import functools
+import inspect
 import operator
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from headrace.actors.envs.base import Envs, EnvSettings, Tracks
+from headrace.actors.envs.base import LOST, Envs, EnvSettings, Tracks
 from headrace.actors.envs.checks import checked_flag, checked_reset, checked_step
 from headrace.actors.envs.info import InfoColumns, numbers, reported_score, statistics_key
 from headrace.actors.envs.layers import statistics_wrapper
@@ -140,6 +146,132 @@ class SingleEnvs(Envs):
 
     def _infos(self, tracks: Array) -> list[tuple[InfoColumns, Any, Any]]:
         return [(self._read_info, track, self._latest[track]) for track in tracks.tolist()]
+
+
+class AsyncEnvs(SingleEnvs):
+    """Each call of an env is a task on the actor's loop, whose answer waits for `ready`.
+
+    An env that raises or hangs is rebuilt alone. Its step is lost, and its episode has no end.
+    """
+
+    lockstep = divisible = dense = False
+    asynchronous = can_wait = True
+
+    def _start(self, seeds: Sequence[int]) -> None:
+        self._seeds = seeds
+        self._idle = np.zeros(self.count, bool)
+        self._tasks: dict[int, asyncio.Task[None]] = {}  # Each env's call under way.
+        self._answers: deque[tuple[int, Any]] = deque()  # A track, with a result or an exception.
+        self._answered, self._steering = asyncio.Event(), asyncio.Lock()
+        self._running: set[asyncio.Task[None]] = set()  # The calls that have reached their env.
+        self._at_rest = asyncio.Event()
+        self._failures = [0] * self.count  # Since the env last finished an episode.
+
+    async def start(self, rebuild: Callable[[int, Exception], Awaitable[tuple[Any, int]]]) -> None:
+        """Reset the envs. `rebuild(track, error)` gives a new env in place of one, and its seed."""
+        self._loop, self._rebuild = asyncio.get_running_loop(), rebuild
+        for track, (env, seed) in enumerate(zip(self._envs, self._seeds, strict=True)):
+            self._launch(track, functools.partial(env.reset, seed=seed, **self.settings.options()))
+        while len(self.ready(slice(None))) < self.count:
+            await self.wait()
+
+    def ready(self, lane: slice) -> Array:
+        while self._answers:
+            track, result = self._answers.popleft()
+            if isinstance(result, BaseException):
+                self._replace(track, result)
+                continue
+            self._idle[track] = True
+            if self.waiting[track]:
+                self.waiting[track] = False
+                self._record([(track, result)], self.time.item(track))
+            else:
+                self._observe(track, *checked_reset(result))
+        return self._idle.nonzero()[0]
+
+    async def wait(self) -> None:
+        if not self._answers:
+            self._answered.clear()
+            await self._answered.wait()
+
+    def step(self, tracks: Tracks, actions: Arrays) -> None:
+        self.waiting[tracks] = True
+        for track, action in zip(self._all[tracks].tolist(), self._each(actions), strict=True):
+            self._launch(track, functools.partial(self._envs[track].step, action))
+
+    def _reset(self, track: int) -> None:
+        self._failures[track] = 0
+        self._launch(track, functools.partial(self._envs[track].reset, **self.settings.options()))
+
+    def _replace(self, track: int, error: BaseException) -> None:
+        self._failures[track] += 1
+        if not isinstance(error, Exception) or self._failures[track] > self.settings.max_restarts:
+            raise error
+        if self.waiting[track]:
+            self.waiting[track], self.marks[self.at(track)] = False, LOST
+
+        async def rebuild_and_reset() -> Any:
+            self._envs[track], seed = await self._rebuild(track, error)
+            return await awaited(self._envs[track].reset(seed=seed, **self.settings.options()))
+
+        self._launch(track, rebuild_and_reset)
+
+    def _launch(self, track: int, call: Callable[[], Any]) -> None:
+        self._idle[track] = False
+        self._tasks[track] = self._loop.create_task(self._run(track, call))
+
+    async def _run(self, track: int, call: Callable[[], Any]) -> None:
+        async with self._steering:
+            pass
+        task: Any = asyncio.current_task()
+        timeout = self.settings.step_timeout
+        timer = self._loop.call_later(timeout, self._give_up, track, task) if timeout else None
+        self._running.add(task)
+        try:
+            result = await awaited(call())
+            if isinstance(result, tuple) and result:  # The env may write to its array meanwhile.
+                result = copy.deepcopy(result[0]), *result[1:]
+        except asyncio.CancelledError as error:
+            result = RuntimeError(f"Something that the env awaited was cancelled: {error!r}")
+        except BaseException as error:
+            result = error
+        if timer:
+            timer.cancel()
+        self._answer(track, task, result)
+
+    def _give_up(self, track: int, task: "asyncio.Task[None]") -> None:
+        """It isn't awaited, as an env may not let itself be cancelled."""
+        message = f"It hung for step_timeout={self.settings.step_timeout:g} seconds."
+        self._answer(track, task, TimeoutError(message))
+        task.cancel()
+
+    def _answer(self, track: int, task: "asyncio.Task[None]", result: Any) -> None:
+        self._running.discard(task)
+        if not self._running:
+            self._at_rest.set()
+        if self._tasks.get(track) is task:
+            del self._tasks[track]
+            self._answers.append((track, result))
+            self._answered.set()
+
+    @contextlib.asynccontextmanager
+    async def at_rest(self) -> AsyncIterator[None]:
+        """A scope in which no env is in a call."""
+        async with self._steering:
+            if self._running:
+                self._at_rest.clear()
+                await self._at_rest.wait()
+            yield
+
+    def stop(self) -> None:
+        """Cancel the calls under way."""
+        while self._tasks:
+            self._tasks.popitem()[1].cancel()
+
+
+async def awaited(result: Any) -> Any:
+    """The result of a method that may or may not be an `async def`."""
+    return await result if inspect.isawaitable(result) else result
 
 
 def _counted(wrapper: Any) -> tuple[float, int]:

@@ -1,6 +1,7 @@
 """What the user gave as `env`, from which each collector makes envs of its own."""
 
 import functools
+import inspect
 import io
 import pickle
 from collections.abc import Callable, Mapping, Sequence
@@ -11,18 +12,18 @@ import gymnasium as gym
 from gymnasium.utils import EzPickle
 
 from headrace.actors.envs.base import Envs, EnvSettings
-from headrace.actors.envs.layers import is_a
+from headrace.actors.envs.layers import is_a, is_async
 from headrace.actors.envs.pettingzoo import ParallelEnvs, TurnBasedEnvs
 from headrace.actors.envs.pools import AleEnvs, EnvPoolEnvs
-from headrace.actors.envs.single import SingleEnvs, unpack_sync
+from headrace.actors.envs.single import AsyncEnvs, SingleEnvs, unpack_sync
 from headrace.actors.envs.vector import VectorEnvs, is_batched
 from headrace.actors.options import Context, call, takes
 from headrace.storage.errors import OptionError
 
 TAKEN = (
-    "a Gymnasium env or vector env; a batched env with num_envs, single_observation_space, "
-    "single_action_space, reset and step; a PettingZoo env, parallel or turn-based; or a "
-    "TorchRL env"
+    "a Gymnasium env or vector env; an env with Gymnasium's spaces and async def reset and step; "
+    "a batched env with num_envs, single_observation_space, single_action_space, reset and step; "
+    "a PettingZoo env, parallel or turn-based; or a TorchRL env"
 )
 
 
@@ -48,6 +49,8 @@ def kind_of(env: Any) -> EnvKind | None:
     if type(env) is gym.vector.SyncVectorEnv:
         return EnvKind(unpack_sync, batched=True)
     if not is_batched(env):
+        if is_async(env) and hasattr(env, "observation_space") and hasattr(env, "action_space"):
+            return EnvKind(AsyncEnvs, batched=False)
         return EnvKind(SingleEnvs, batched=False) if isinstance(env, gym.Env) else None
     inner = getattr(env, "unwrapped", env)
     if is_a(inner, "envpool.python.envpool", "EnvPoolMixin"):
@@ -65,14 +68,17 @@ class EnvSource:
         self._is_env = kind_of(env) is not None
 
     def make(self, context: Context) -> Any:
+        """An env, or whatever else a factory returns."""
         if self._is_env:
             return self._env
         if isinstance(self._env, str | gym.envs.registration.EnvSpec):
             return gym.make(self._env, **self._kwargs)
-        env = call(functools.partial(self._env, **self._kwargs), context)
-        if kind_of(env) is None:
-            raise OptionError(f"The env factory returned {env!r:.80}, but an env is {TAKEN}.")
-        return env
+        return call(functools.partial(self._env, **self._kwargs), context)
+
+    @property
+    def needs_loop(self) -> bool:
+        """Whether it is an `async def` factory or a class of such envs, which may use the loop."""
+        return inspect.iscoroutinefunction(self._env) or is_async(self._env)
 
     @property
     def wants_context(self) -> bool:

@@ -27,9 +27,13 @@ class EnvRequest:
     sets: bool
 
 
-def answer(request: EnvRequest, envs: Sequence[Any], count: int, shares_process: bool) -> Answer:
-    """Call each of the `count` envs in `envs`, and copy the results."""
-    results = [each for env in envs for each in _call(env, count // len(envs), request)]
+def call_each(request: EnvRequest, envs: Sequence[Any], count: int) -> list[Any]:
+    """Call each of the `count` envs in `envs`."""
+    return [each for env in envs for each in _call(env, count // len(envs), request)]
+
+
+def answer(request: EnvRequest, results: list[Any], shares_process: bool) -> Answer:
+    """Copy the results of a call."""
     try:
         if shares_process:
             return copy.deepcopy(results).copy

@@ -6,7 +6,16 @@ from functools import partial
 
 from perf import collectors
 from perf.benchmark import Plan, Row, Target, require
-from perf.envs import ALE_PONG, CARTPOLE, CHEETAH, ENVPOOL_PONG, NATIVE_CARTPOLE, PONG, Task
+from perf.envs import (
+    ALE_PONG,
+    CARTPOLE,
+    CHEETAH,
+    ENVPOOL_PONG,
+    NATIVE_CARTPOLE,
+    PONG,
+    WAITING,
+    Task,
+)
 
 
 def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
@@ -39,9 +48,9 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
         "Collect CartPole, steps",
         with_onnx(CARTPOLE),
         [
-            Target("speed", "bare", 0.85, 0.92),
+            Target("speed", "bare", 0.85, 0.95),
             Target("speed", "torchrl", 4),
-            *onnx_targets(1, 1.25),
+            *onnx_targets(1.05, 1.25),
         ],
         mode="smoke",
     )
@@ -77,8 +86,18 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
         "collect-native",
         "Collect native vector CartPole, 1,024 envs a collector, steps",
         with_onnx(NATIVE_CARTPOLE),
-        [Target("speed", "bare", 0.7, 0.85), Target("speed", "torchrl"), *onnx_targets(0.9, 1.25)],
+        [Target("speed", "bare", 0.75, 0.9), Target("speed", "torchrl"), *onnx_targets(0.9, 1.25)],
         stretch=8,  # Its rollouts are long, and a value needs a few dozen.
+    )
+    yield row(
+        "collect-waiting",
+        "Collect from 64 envs that wait, in one collector, steps",
+        {
+            "bare": partial(collectors.free, WAITING),
+            "headrace": partial(collectors.headrace, WAITING),
+        },
+        [Target("speed", "bare", 0.85, 0.97)],
+        stretch=10,
     )
     yield row(
         "collect-central",
@@ -89,5 +108,5 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
             "torchrl-threads": partial(collectors.torchrl_central, CARTPOLE, "threading"),
             "torchrl-processes": partial(collectors.torchrl_central, CARTPOLE, "multiprocessing"),
         },
-        [Target("speed", "bare", 0.6, 0.8), Target("speed", "torchrl", 20)],
+        [Target("speed", "bare", 0.65, 0.85), Target("speed", "torchrl", 20)],
     )

@@ -161,6 +161,9 @@ class PipelineConfig:
             in_rounds=self.max_policy_lag is not None,
             shares_process=runtime.shares_process,
             warnings=Warnings(),
+            step_timeout=self.step_timeout,
+            max_restarts=self.max_restarts,
+            repeatable=self.repeatable,
         )
         return [replace(job, env=copiers[env]) for env in self.envs]
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import headrace as hr
 from headrace.actors.collect.rollout import FLAGS, STEP, TRACK
 from headrace.actors.collect.rollout_worker import RolloutWorker
+from headrace.actors.envs.base import EnvSettings
 from headrace.actors.envs.checks import Warnings
 from headrace.actors.envs.env_set import EnvSet
 from headrace.actors.envs.source import EnvSource
@@ -17,11 +18,11 @@ from headrace.actors.policy.spec import Signature
 from headrace.actors.transport.queue import Slot
 from headrace.storage.schema import DONE, IS_INIT, OBSERVATION, REWARD, SKIP, TRAJ_IDS
 from tests.envs import Counter
-from tests.kinds import Turns, vector
+from tests.kinds import Awaited, Turns, vector
 
 SHAPES = {
     "lengths": st.lists(st.integers(1, 5), min_size=2, max_size=2),
-    "kind": st.sampled_from(["single", "turns", *AutoresetMode]),
+    "kind": st.sampled_from(["single", "turns", "async", *AutoresetMode]),
     "length": st.integers(1, 6),
     "overlap": st.booleans(),
 }
@@ -31,9 +32,10 @@ async def rollouts(kind, lengths, overlap, take):
     """What `take(worker, slot, number)` gives twelve times, with copies of the slot's arrays."""
     each = iter(lengths)
     makers = {"single": lambda: Counter(next(each)), "turns": lambda: Turns(lengths)}
+    makers["async"] = lambda: Awaited(next(each))
     make = makers.get(kind, lambda: vector(kind, makers["single"]))
-    opened = EnvSet(hr.Recording(), None, True, Warnings())
-    opened.build(lambda: EnvSource(make, {}), hr.Context(0, 1, 0), [10, 20])
+    opened = EnvSet(EnvSettings(hr.Recording(), None, True), Warnings())
+    await opened.build(lambda: EnvSource(make, {}), hr.Context(0, 1, 0), [10, 20])
     envs = await opened.reset([10, 20], 0)
     signature = Signature(envs.observation.schema, envs.action.unrounded)
     worker, slot, taken = (
@@ -44,7 +46,7 @@ async def rollouts(kind, lengths, overlap, take):
     for number in range(12):
         rollout = await take(worker, slot, number)
         taken.append((rollout, {key: array.copy() for key, array in slot.arrays.items()}))
-    opened.close()
+    await opened.close()
     return taken
 
 

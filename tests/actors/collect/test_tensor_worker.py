@@ -8,6 +8,7 @@ from tensordict.nn import TensorDictModule
 
 import headrace as hr
 from headrace.actors.collect.tensor_worker import TensorWorker
+from headrace.actors.envs.base import EnvSettings
 from headrace.actors.envs.checks import Warnings
 from headrace.actors.envs.env_set import EnvSet
 from headrace.actors.envs.source import EnvSource
@@ -96,8 +97,8 @@ async def test_rows_and_episodes_are_those_of_the_hosts_path(options, monkeypatc
 
 
 async def test_on_the_meta_device_no_step_waits_for_a_value():
-    envs = EnvSet(hr.Recording(), None, True, Warnings())
-    envs.build(lambda: EnvSource(Drift, {}), Context(0, 1, 0), [0])
+    envs = EnvSet(EnvSettings(hr.Recording(), None, True), Warnings())
+    await envs.build(lambda: EnvSource(Drift, {}), Context(0, 1, 0), [0])
     adapter = await envs.reset([0], 0)
     recipe = PolicyRecipe(lambda: POLICY, False, hr.Acting(initial_state=STATE), 0, True)
     policy = TorchPolicy(recipe, Context(0, 1, 0), adapter.interface())

@@ -225,6 +225,18 @@ async def test_reset_options_reach_every_reset_or_are_refused(mode):
         await collect(lambda: gym.make_vec("CartPole-v1", 2), **options)
 
 
+async def test_steps_that_fit_no_dense_rollout_are_counted():
+    def make():
+        lengths = iter([1, 99])
+        return vector(AutoresetMode.NEXT_STEP, lambda: Counter(next(lengths)))
+
+    async with small(make, num_collectors=1, max_policy_lag=0, total_steps=32) as pipe:
+        async for _ in pipe.rollouts():
+            await pipe.update_policy({})
+        await pipe.join()
+        assert (await pipe.stats()).dropped_steps == 7 + 8  # One for each reset of the first env.
+
+
 async def test_a_simulator_s_batch_of_one_is_a_batch():
     class One(gym.Env):
         num_envs, single_observation_space = 1, gym.spaces.Box(0, 1, (5,))
@@ -290,11 +302,6 @@ async def test_envpool_stores_no_reset_as_a_step(caplog):
     assert torch.equal(rows["is_init"][:, 0], rows["next", "info", "elapsed_step"] == 1)
     assert len(seen.unique(dim=0)) == 512
     assert not caplog.records
-
-
-async def test_an_envpool_must_answer_in_order():
-    with pytest.raises(hr.OptionError, match="Leave batch_size out"):
-        await collect(lambda: envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2))
 
 
 @pytest.mark.parametrize("wrap", [lambda pool: pool, gym.vector.VectorWrapper])

@@ -53,16 +53,11 @@ async def test_every_kind_of_env_is_reached(kind, caplog):
     assert not caplog.records
 
 
-@pytest.mark.parametrize("name", [n for n in KINDS if n not in ("next step", "same step")])
+@pytest.mark.parametrize("name", [name for name in KINDS if name != "simulator"])
 async def test_reset_options_reach_every_reset(name):
     async with small(KINDS[name].make, reset_options={"hard": True}) as pipe:
         await anext(pipe.rollouts())
         assert await pipe.call("options") == [{"hard": True}] * 4
-
-
-async def test_options_that_a_vector_env_s_own_resets_miss_are_pointed_out(caplog):
-    await collect(KINDS["same step"].make, reset_options={"hard": True})
-    assert caplog.text.count("reset_options reach only the first reset") == 1
 
 
 async def test_env_kwargs_go_to_an_id_or_a_factory():
