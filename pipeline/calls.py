@@ -32,8 +32,10 @@ from headrace.storage.errors import (
 from headrace.storage.ids import NO_IDS, as_array
 from headrace.storage.sample.future import Future
 from headrace.storage.sample.hindsight import Hindsight
+from headrace.storage.sample.offsets import Offsets, as_offsets
 from headrace.storage.sample.windows import BOUNDARIES, Boundary
 from headrace.storage.schema import Array, as_wanted
+from headrace.storage.table import Update
 from headrace.storage.threads import QUICK_BYTES
 
 if TYPE_CHECKING:
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 
 Keys = Sequence[str | tuple[str, ...]]
 Device = str | torch.device | None
+OffsetsOption = Mapping[Any, Sequence[int]]
 
 _QUICK_INDEX_BYTES = 4 << 20  # Of an index that is checked on the caller's loop.
 
@@ -53,6 +56,7 @@ class ReadOptions(TypedDict, total=False):
     n_step: int
     gamma: float | None
     future: Future | Hindsight | None
+    offsets: OffsetsOption | None
     keys: Keys | None
     device: Device
     timeout: float | None
@@ -93,11 +97,13 @@ class ReplayCalls(ABC):
         n_step: int = 1,
         gamma: float | None = None,
         future: Future | Hindsight | None = None,
+        offsets: OffsetsOption | None = None,
     ) -> Collator:
         """Check the options of a call that reads rows, unless an earlier call had the same."""
         place = None if device is None else destination(buffer.client.config.spec, device)
         wanted = None if keys is None else as_wanted("keys", keys)
-        options = buffer, place, wanted, sequence_length, boundary, n_step, gamma, future
+        steps = () if offsets is None else as_offsets(offsets)
+        options = buffer, place, wanted, sequence_length, boundary, n_step, gamma, future, steps
         try:
             return self._collators(*options)
         except TypeError:  # Something is unhashable. If it is wrong too, the checks name it.
@@ -113,6 +119,7 @@ class ReplayCalls(ABC):
         n_step: int = 1,
         gamma: float | None = None,
         future: Future | Hindsight | None = None,
+        offsets: OffsetsOption | None = None,
         beta: float | None = None,
         keys: Keys | None = None,
         device: Device = None,
@@ -131,6 +138,9 @@ class ReplayCalls(ABC):
                 step. The window shortens at an episode's end and at its newest row.
             gamma: The discount for that sum. It adds `steps_to_next_obs` and `discount`.
             future: A `Future` adds keys from a later row, and a `Hindsight` relabels goals.
+            offsets: Gives keys a time axis of steps around each row, as in `{"observation":
+                [-1, 0], "action": range(16)}`. Steps outside the episode repeat its first or last,
+                and `("is_pad", *key)` marks them.
             beta: Overrides `Prioritized.beta`.
             keys: Gather only these, and those nested in them.
             device: Where to deliver the batch. By default, where the rows are.
@@ -148,7 +158,7 @@ class ReplayCalls(ABC):
             await self._check("sample")
         buffer, guard = self._sampling
         collator = self._collator(
-            buffer, device, keys, sequence_length, boundary, n_step, gamma, future
+            buffer, device, keys, sequence_length, boundary, n_step, gamma, future, offsets
         )
         client, count, beta = buffer.client, collator.count(batch_size), collator.beta(beta)
         if timeout is not None:
@@ -309,20 +319,9 @@ class ReplayCalls(ABC):
             SchemaError: A key isn't stored, doesn't fit, defines the episodes, or is a compact
                 observation. Nothing was changed.
         """
-        client = await self._replay("update")[0].ready()
-        from headrace.storage.tensordicts import leaves_of  # See `import_tensordict`.
-
         checks.one_of("boundary", boundary, BOUNDARIES)
-        if not client.current:
-            await client.refresh()
-            client.check()
-        if (layout := client.layout) is None:
-            raise SchemaError("update() rewrites stored keys, and the buffer has never held a row.")
-        leaves = leaves_of(data)
-        checked = partial(arguments.row_update, layout, index, leaves, mask)
-        large = sum(leaf.numel() * leaf.element_size() for leaf in leaves.values()) > QUICK_BYTES
-        update = await read_in_thread(checked) if large else checked()
-        if len(update.ids):
+        client = await self._replay("update")[0].ready()
+        if len((update := await checked_update(client, index, data, mask)).ids):
             await client.update(update)
 
     async def load(
@@ -387,6 +386,21 @@ class ReplayCalls(ABC):
         return await export(client, folder, env)
 
 
+async def checked_update(client: Client, index: Any, data: Any, mask: Any) -> Update:
+    """Check the arguments of `update` against a buffer, and change nothing yet."""
+    from headrace.storage.tensordicts import leaves_of  # See `import_tensordict`.
+
+    if not client.current:
+        await client.refresh()
+        client.check()
+    if (layout := client.layout) is None:
+        raise SchemaError("update() rewrites stored keys, and the buffer has never held a row.")
+    leaves = leaves_of(data)
+    checked = partial(arguments.row_update, layout, index, leaves, mask)
+    large = sum(leaf.numel() * leaf.element_size() for leaf in leaves.values()) > QUICK_BYTES
+    return await read_in_thread(checked) if large else checked()
+
+
 def _guard_both(check_open: Callable[[], None], guard: Guard) -> bool:
     """A guard that also ends a wait when its iterator is closed."""
     check_open()
@@ -397,6 +411,11 @@ async def _absence(client: Client, ids: Array, collator: Collator) -> HeadraceEr
     """Why `get` found no item for these ids."""
     held = await client.held(ids) if collator.request.window.selective else np.zeros(len(ids), bool)
     what = f"{len(ids):,} of the rows, such as index {ids[held.argmin()]},"
+    if held.all() and isinstance(collator.request.window, Offsets):
+        return EvictedError(
+            f"{what} need steps for offsets that are evicted or still to come. Pass "
+            "missing='skip' to leave them out."
+        )
     if held.all():
         return OptionError(
             f"{what} can't start such a sequence. Pass boundary='pad', or missing='skip'."

@@ -18,6 +18,7 @@ from headrace.storage.ring.layout import Spec
 from headrace.storage.sample.batch import Batch
 from headrace.storage.sample.future import Future
 from headrace.storage.sample.hindsight import Hindsight
+from headrace.storage.sample.offsets import KeyOffsets
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.samplers import Prioritized
 from headrace.storage.schema import INDEX, PRIORITY_WEIGHT, Key, agent_groups
@@ -60,20 +61,26 @@ class Collator:
         n_step: int,
         gamma: float | None,
         future: Future | Hindsight | None,
+        offsets: KeyOffsets,
     ) -> None:
         self.client, self._transform = buffer.client, buffer.transform
         spec, sampler = self.client.config.spec, self.client.sampler
-        self.request = Request.of(spec, keys, sequence_length, boundary, n_step, gamma, future)
+        self.request = Request.of(
+            spec, keys, sequence_length, boundary, n_step, gamma, future, offsets
+        )
         self.device = destination(spec, device)
         self.hindsight = future if isinstance(future, Hindsight) else None
         self._beta = sampler.beta if isinstance(sampler, Prioritized) else None
         self._largest = checks.MAX_BATCH_ROWS // self.request.rows
-        self._gamma, self._needs_links = gamma, n_step > 1 or future is not None
+        self._gamma = gamma
+        self._needs_links = n_step > 1 or future is not None or bool(offsets)
         self._staging: cuda.Staging | None = None
         self._last: tuple[object, Nest] | None = None  # The latest batch's form, and its maker.
 
     def count(self, batch_size: Any) -> int:
-        """Check a call's `batch_size`."""
+        """Check a call's `batch_size`, and that the rows are linked if it needs that."""
+        if self._needs_links:
+            self._check_linked()
         if type(batch_size) is int and 0 < batch_size <= self._largest:
             return batch_size
         count = checks.whole("batch_size", batch_size, limit=checks.MAX_BATCH_ROWS)
@@ -111,7 +118,7 @@ class Collator:
         """The rows with their index, importance weights and new goals. It uses `batch` up."""
         leaves, length = batch.leaves, self.request.window.length
         shape = (len(batch.ids), length) if length else batch.ids.shape
-        if self._needs_links:
+        if self._needs_links:  # The rows may have come while the call waited.
             self._check_linked()
         if self.hindsight:
             self.hindsight.relabel(batch, self.client.random, self._gamma)
@@ -164,8 +171,8 @@ class Collator:
     def _check_linked(self) -> None:
         if self.client.state.words[state.UNLINKED] > self.client.clears:
             raise OptionError(
-                "n_step and future need to know which row follows which, but some were written as "
-                "[rows] with no ('collector', 'traj_ids'), so they are independent. To link them, "
-                "write them as [envs, time], as data.unsqueeze(0) does for one env, or give them "
-                "ids."
+                "n_step, future and offsets need to know which row follows which, but some were "
+                "written as [rows] with no ('collector', 'traj_ids'), so they are independent. To "
+                "link them, write them as [envs, time], as data.unsqueeze(0) does for one env, or "
+                "give them ids."
             )

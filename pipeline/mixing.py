@@ -17,7 +17,7 @@ import torch
 from headrace import arguments
 from headrace.actors.replay.client import Guard
 from headrace.actors.runtime.deadline import Deadline
-from headrace.calls import ReplayCalls, SampleOptions
+from headrace.calls import ReplayCalls, SampleOptions, checked_update
 from headrace.collate import Collator, destination
 from headrace.control.buffer_service import BufferService
 from headrace.prefetch import Iteration, PrefetchThread, Sampled
@@ -26,7 +26,7 @@ from headrace.storage.columns.cuda import read_in_thread
 from headrace.storage.errors import FinishedError, OptionError, SchemaError, key_name
 from headrace.storage.ring.priorities import masses_of
 from headrace.storage.sample.batch import Batch
-from headrace.storage.schema import INDEX, MASK, PRIORITY_WEIGHT, Key
+from headrace.storage.schema import INDEX, MASK, PRIORITY_WEIGHT, Array, Key
 from headrace.storage.threads import QUICK_BYTES, together
 
 if TYPE_CHECKING:
@@ -139,13 +139,7 @@ class Mix:
             SchemaError: A priority or a source is wrong. No buffer's priorities were changed.
         """
         ids, priorities = arguments.priority_update(index, priority)
-        sources = arguments.as_array("source", source)
-        sources = sources[:, 0] if sources.ndim == 2 and sources.shape[1] else sources.ravel()
-        if sources.shape != ids.shape or not np.isin(sources, range(len(self._sources))).all():
-            raise SchemaError(
-                f"source must be the batch's 'source': for each of the {len(ids)} indices, a "
-                f"number from 0 to {len(self._sources) - 1}."
-            )
+        sources = self._sources_of(source, ids.shape)
         clients = [buffer.client for buffer, _ in await self._ready("update_priority")]
         if all(client.config.spec.alpha is None for client in clients):
             raise OptionError("update_priority needs a buffer with sampler=hr.Prioritized().")
@@ -153,6 +147,40 @@ class Mix:
         for number, client in enumerate(clients):
             if client.config.spec.alpha is not None and (own := sources == number).any():
                 await client.update_priority(ids[own], priorities[own])
+
+    async def update(self, /, index: Any, data: Any, source: Any, *, mask: Any = None) -> None:
+        """As a buffer's, given the batch's `"source"` too.
+
+        Raises:
+            SchemaError: A source is wrong, or the data doesn't fit a buffer that has some of these
+                rows. No buffer was changed.
+        """
+        ids = arguments.as_ids(index)
+        sources, updates = self._sources_of(source, ids.shape), []
+        for number, (buffer, _) in enumerate(await self._ready("update")):
+            if (own := sources == number).any():
+                try:
+                    update = await checked_update(buffer.client, np.where(own, ids, -1), data, mask)
+                except SchemaError as error:
+                    error.add_note(f"That buffer is source {number} of the mix.")
+                    raise
+                updates.append((buffer.client, update))
+        for client, update in updates:
+            await client.update(update)
+
+    def _sources_of(self, source: Any, shape: tuple[int, ...]) -> Array:
+        """The source of each of `shape` ids. That of a sequence may be given once, or each step."""
+        sources = arguments.as_array("source", source)
+        if len(shape) == 2 and sources.shape == shape[:1]:
+            sources = np.broadcast_to(sources[:, None], shape)
+        elif len(shape) == 1:
+            sources = sources[:, 0] if sources.ndim == 2 and sources.shape[1] else sources.ravel()
+        if sources.shape != shape or not np.isin(sources, range(len(self._sources))).all():
+            raise SchemaError(
+                f"source must be the batch's 'source': for each of the {list(shape)} indices, a "
+                f"number from 0 to {len(self._sources) - 1}."
+            )
+        return sources
 
     async def _ready(self, call: str) -> list[tuple[BufferService, Guard]]:
         """Each source's buffer and guard. It raises if any has closed or failed."""

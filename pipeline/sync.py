@@ -197,6 +197,7 @@ class Mix:
     sample = _blocking(mixing.Mix.sample)
     batches = _iterating(mixing.Mix.batches)
     update_priority = _blocking(mixing.Mix.update_priority)
+    update = _blocking(mixing.Mix.update)
 
 
 def mix(shares: Mapping[Any, float]) -> Mix:

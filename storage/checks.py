@@ -16,6 +16,7 @@ MAX_ROLLOUT_STEPS = 1 << 28  # Of all of a collector's envs, in one rollout.
 MAX_POLICY_LAG = 1_000_000_000
 MAX_BATCH_ROWS = 1 << 28  # A sequence counts as its length.
 MAX_N_STEP = 100_000_000
+MAX_OFFSET = 65_536  # How far a step of `offsets` is from its anchor, and how many a key has.
 MAX_PREFETCH = 4096
 MAX_SAMPLES_PER_INSERT = 1e9
 MAX_WRITERS = 1 << 26  # That a checkpoint carries over. A writer's number tops its episodes' ids.

@@ -85,16 +85,17 @@ def schema_of(arrays: Mapping[Key, Array], batch_dims: int = 1) -> Schema:
 def with_agents(schema: Schema, groups: Collection[str]) -> Schema:
     """The schema in which these names are groups of agents."""
     return {
-        key: dataclasses.replace(field, agents=True) if _group_of(key) in groups else field
+        key: dataclasses.replace(field, agents=True) if group_of(key) in groups else field
         for key, field in schema.items()
     }
 
 
 def agent_groups(schema: Schema) -> set[str]:
-    return {_group_of(key) for key, field in schema.items() if field.agents}
+    return {group_of(key) for key, field in schema.items() if field.agents}
 
 
-def _group_of(key: Key) -> str:
+def group_of(key: Key) -> str:
+    """A key's first name, or the one after "next"."""
     return key[1] if key[0] == "next" and len(key) > 1 else key[0]
 
 

@@ -23,7 +23,7 @@ from headrace.storage.ring.column import Write, WriteId
 from headrace.storage.ring.ring import Ring
 from headrace.storage.ring.rows import Rows
 from headrace.storage.router import EpisodePlacer, QueuePlacer, Route, Router
-from headrace.storage.schema import PRIORITY, REWARD, Array, Schema
+from headrace.storage.schema import PRIORITY, Array, Schema
 from headrace.storage.shm.mutex import BusyError
 from headrace.storage.table import Table
 from headrace.storage.threads import (
@@ -165,7 +165,7 @@ class Writer:
     def _stored(self, data: Prepared, route: Route, counted: bool) -> None:
         route.record()
         writes = route.writes.values()
-        if not any(len(write.chains) for write in writes) and REWARD in data.rows.leaves:
+        if not any(len(write.chains) for write in writes):
             words = self._connection.state.words
             words[state.UNLINKED] = words[state.CLEARS] + 1
         rows = sum([len(write.select) for write in writes])

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -13,9 +14,21 @@ from headrace.storage.ring.layout import Layout, Spec
 from headrace.storage.sample.future import Future
 from headrace.storage.sample.hindsight import Hindsight
 from headrace.storage.sample.n_step import NStep
+from headrace.storage.sample.offsets import IS_PAD, KeyOffsets, Offsets
 from headrace.storage.sample.rings import Rings
 from headrace.storage.sample.windows import Window, window_of
-from headrace.storage.schema import INDEX, MASK, PRIORITY_WEIGHT, Array, Field, Key, Schema, narrow
+from headrace.storage.schema import (
+    INDEX,
+    MASK,
+    PRIORITY_WEIGHT,
+    Array,
+    Field,
+    Key,
+    Schema,
+    group_of,
+    narrow,
+    under,
+)
 
 _ID_BYTES = 32  # For each row, in the ids and the index beside its keys.
 
@@ -65,6 +78,9 @@ class Request:
         self.keys: tuple[Key, ...] | None = None
         self.fields: Schema = {}
         self.item_bytes = self.item_work = 0
+        # For each name in `offsets`: its keys, and its steps as places among the window's.
+        self._timed: dict[Key, tuple[tuple[Key, ...], Array]] = {}
+        self._masked = False
 
     @classmethod
     def of(
@@ -76,6 +92,7 @@ class Request:
         n_step: int = 1,
         gamma: float | None = None,
         future: Future | Hindsight | None = None,
+        offsets: KeyOffsets = (),
     ) -> Self:
         """The request for these options of `sample`. Refuses those that make no sense."""
         window = window_of(spec, sequence_length, boundary)
@@ -90,21 +107,30 @@ class Request:
                 "future", future, (Future, Hindsight), "an hr.Future or an hr.Hindsight"
             )
             lookaheads.append(future.lookahead())
-        if isinstance(future, Hindsight) and (n_step > 1 or window.length):
+        if isinstance(future, Hindsight) and (n_step > 1 or window.length or offsets):
             raise OptionError(
-                "hr.Hindsight relabels single steps, so it can't be used with n_step above 1 or "
-                "with sequences, whose other steps would keep their old goals and rewards."
+                "hr.Hindsight relabels single steps, so it can't be used with n_step above 1, "
+                "sequences or offsets, whose other steps would keep their old goals and rewards."
             )
+        if offsets:
+            _check_offsets(spec, offsets, window, n_step)
+            window = Offsets(offsets=offsets)
         return cls(window, keys, lookaheads)
 
     def fit(self, layout: Layout) -> None:
         """Work out what to gather. Refuses a request that the stored keys can't serve."""
         stored, window, added = layout.schema, self.window, self._added(layout.spec)
         window.check(stored)
-        named = self._wanted and [key for key in self._wanted if key in stored or key not in added]
-        wanted = narrow(stored, named, "keys=")
+        named = self._wanted and [
+            key for key in self._wanted if key in stored or not any(under(key, a) for a in added)
+        ]
+        wanted, timed = narrow(stored, named, "keys="), self._fit_offsets(stored)
+        if timed:
+            _check_unstored(IS_PAD, wanted | timed)
+            wanted = {key: field for key, field in wanted.items() if key not in timed}
         lookaheads = tuple(lookahead.fit(stored, wanted) for lookahead in self.lookaheads)
-        if MASK in added:
+        self._masked = MASK in added
+        if self._masked:
             _check_unstored(MASK, wanted)
         derived: Schema = {}
         for lookahead in lookaheads:
@@ -113,13 +139,29 @@ class Request:
                 _check_unstored(key, wanted)
         own = tuple(key for key in wanted if key not in derived)
         self.keys = None if len(own) == len(stored) else own
-        self.lookaheads, self.fields = lookaheads, wanted | derived
+        # A group of agents with a time axis in some of its keys has no axis in common.
+        self.lookaheads, uneven = lookaheads, set(map(group_of, timed))
+        self.fields = {
+            key: replace(field, agents=False) if group_of(key) in uneven else field
+            for key, field in (wanted | timed | derived).items()
+        }
         row_bytes = _ID_BYTES + sum(field.nbytes for field in self.fields.values())
         rows_ahead = sum(min(lookahead.rows, layout.rows) for lookahead in lookaheads)
+        rows_ahead += window.span if isinstance(window, Offsets) else 0
         self.item_bytes = self.rows * row_bytes
         self.item_work = self.item_bytes + self.rows * rows_ahead * _ID_BYTES
         self.plain = type(window) is Window and not lookaheads
         self.fitted = True  # Last, as other threads go by it.
+
+    def _fit_offsets(self, stored: Schema) -> Schema:
+        """Work out which keys have offsets. Returns their fields, with the time axis."""
+        fields: Schema = {}
+        if isinstance(window := self.window, Offsets):
+            for name, steps in window.offsets:
+                own = narrow(stored, [name], "offsets=")
+                self._timed[name] = tuple(own), window.steps.searchsorted(steps)
+                fields |= {k: replace(f, shape=(len(steps), *f.shape)) for k, f in own.items()}
+        return fields
 
     def _added(self, spec: Spec) -> list[Key]:
         """The keys that a batch has beside the stored ones, whatever `keys` names."""
@@ -128,6 +170,8 @@ class Request:
             added.append(PRIORITY_WEIGHT)
         if self.window.padded or (self.window.length and spec.queue):
             added.append(MASK)
+        if isinstance(self.window, Offsets):
+            added.append(IS_PAD)
         return added
 
     def read(
@@ -137,6 +181,13 @@ class Request:
 
         An item is whole if that row is still held after this returns.
         """
+        if isinstance(self.window, Offsets):
+            around = self.window.around(rings, anchors)
+            leaves = self._gather(rings, gather, anchors, seeds, masked=False)
+            for name, (keys, steps) in self._timed.items():
+                leaves |= gather(around.ids.take(steps, 1), keys)
+                leaves[IS_PAD + name] = around.is_pad.take(steps, 1)
+            return leaves, around.oldest
         ids = self.window.rows(rings, anchors)
         return self._gather(rings, gather, ids, seeds, masked=self.window.padded), anchors
 
@@ -162,9 +213,28 @@ class Request:
         """The leaves of no items."""
         shape = (0, self.window.length) if self.window.length else (0,)
         fields = self.fields | {INDEX: Field((), "int64")}
-        if self.window.padded:
+        if self._masked:
             fields[MASK] = Field((), "bool")
+        for name, (_, steps) in self._timed.items():
+            fields[IS_PAD + name] = Field(steps.shape, "bool")
         return {key: np.empty(shape + field.shape, field.numpy) for key, field in fields.items()}
+
+
+def _check_offsets(spec: Spec, offsets: KeyOffsets, window: Window, n_step: int) -> None:
+    if spec.queue:
+        raise OptionError(
+            "offsets can't be used with hr.Fifo(), which hands out each row once and then drops "
+            "it. Take sequences from a queue, or use another sampler."
+        )
+    if window.length:
+        raise OptionError(
+            "Pass offsets or sequence_length, not both, as each gives keys a time axis."
+        )
+    if n_step > 1 and (ahead := [key for key, _ in offsets if key[0] == "next"]):
+        raise OptionError(
+            f"n_step={n_step} and offsets would both choose the steps of {key_name(ahead[0])}. "
+            "Leave the 'next' keys out of offsets, or take the steps that you need with it alone."
+        )
 
 
 def _check_unstored(key: Key, wanted: Schema) -> None:

@@ -74,6 +74,12 @@ class Rings:
         kernels.follow(self.addresses, self.shift, starts, cross, windows, flags)
         return windows, flags
 
+    def follow_back(self, starts: Array, length: int) -> tuple[Array, Array]:
+        """Each start and its episode's earlier rows, -1 past the first, and why each walk ended."""
+        windows, stops = np.empty((len(starts), length), np.int64), np.empty(len(starts), np.uint8)
+        kernels.follow_back(self.addresses, self.shift, starts, windows, stops)
+        return windows, stops
+
     def reach(self, starts: Array, most: Array | int, *, cross: bool = False) -> Reached:
         """Follow up to `most` links from each start, without noting the rows on the way."""
         hops, ids = np.empty(len(starts), np.int64), np.empty(len(starts), np.int64)

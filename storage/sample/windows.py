@@ -44,7 +44,7 @@ class Window:
         """Refuse rows that can't be read this way."""
 
     def rows(self, rings: Rings, anchors: Array) -> Array:
-        """The ids to gather: `[items]` or `[items, length]`, with -1 past a sequence's end."""
+        """The ids of each item's rows: `[items]` or `[items, steps]`, with -1 past the end."""
         return anchors
 
     def can_start(self, rings: Rings, anchors: Array) -> Array:
@@ -132,7 +132,7 @@ class WholeEpisode(Padded):
             raise missing_key(IS_INIT, "boundary='episode', to tell where episodes begin,", schema)
 
     def can_start(self, rings: Rings, anchors: Array) -> Array:
-        whole = _begins(rings, anchors)
+        whole = begins_episode(rings, anchors)
         whole[whole] = rings.reach(anchors[whole], rings.layout.rows).flags & ENDS
         return whole
 
@@ -144,7 +144,7 @@ class WholeEpisode(Padded):
             may_block()
         for first in unseen:
             serials = np.arange(first, min(first + _AT_A_TIME, head))
-            found.append(serials[_begins(rings, ring.ids(serials))])
+            found.append(serials[begins_episode(rings, ring.ids(serials))])
         known = np.concatenate(found) if unseen else known
         known = known[known.searchsorted(ring.tail) :]
         _first_rows[ring] = known, head
@@ -159,7 +159,8 @@ class WholeEpisode(Padded):
         )
 
 
-def _begins(rings: Rings, ids: Array) -> Array:
+def begins_episode(rings: Rings, ids: Array) -> Array:
+    """Which of these rows have `is_init`."""
     if not len(ids):
         return np.empty(0, bool)
     return np.asarray(rings.column(IS_INIT, ids).reshape(len(ids), -1).any(1))

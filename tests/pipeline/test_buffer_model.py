@@ -230,6 +230,24 @@ class Model(Machine):
         assert sorted((*set(seen[:, 0].tolist()), counts(seen)) for seen in found) == expected
 
     @precondition(lambda self: self.lists[0])
+    @rule(offsets=st.lists(st.integers(-6, 6), min_size=1, max_size=3))
+    def sample_offsets(self, offsets):
+        expected = []
+        for env, (count,) in self.windows(1, cross=False):
+            first = count - count % LENGTH
+            wanted = [min(max(count + step, first), first + LENGTH - 1) for step in offsets]
+            span = max(count, *wanted) - (oldest := min(count, *wanted)) + 1
+            if len(self.reach(env, oldest, span)) == span:
+                expected.append((env, count + 1, wanted))
+        if not expected:
+            with pytest.raises(hr.StallError):
+                self.run(self.replay.sample(1, timeout=0, offsets={SEEN: offsets}))
+            return
+        batch = self.run(held(self.replay, offsets={SEEN: offsets}))
+        found = zip(names_of(batch["next", SEEN]), counts(batch[SEEN]), strict=True)
+        assert sorted((*name, seen) for name, seen in found) == sorted(expected)
+
+    @precondition(lambda self: self.lists[0])
     @rule(n_step=st.integers(1, 6))
     def sample_n_step(self, n_step):
         batch = self.run(held(self.replay, n_step=n_step, gamma=0.5))

@@ -12,6 +12,7 @@ from tensordict import TensorDict
 import headrace as hr
 from headrace.mixing import _exact, apportion
 from tests.buffers import (
+    all_rows,
     assert_distributed,
     assert_whole,
     buffer,
@@ -126,6 +127,24 @@ async def test_priorities_go_to_the_buffer_that_gave_the_row(filled):
             await mixed.update_priority(index, *bad)
     batch = await mixed.sample(300)
     assert [set(rows.tolist()) for rows in batch["n"].split(100)] == [{0}, {0, 1, 2, 3}, {2}]
+
+
+@pytest.mark.parametrize("form", [{}, {"sequence_length": 3, "boundary": "pad"}], ids=str)
+async def test_an_update_goes_to_the_buffer_that_gave_the_row_or_to_none(filled, form):
+    rows = rollout(1, 0, 20, length=5).set("value", torch.zeros(1, 20))
+    buffers = [await filled(rows.clone().set("own", torch.zeros(1, 20))), await filled(rows)]
+    mixed = hr.mix(dict.fromkeys(buffers, 1))
+    batch = await mixed.sample(6, **form)
+    index, source, new = batch["index"], batch["source"], {"value": batch["source"] + 1.0}
+    for bad in ((new | {"own": new["value"]}, source), (new, source + 1), (new, source[1:])):
+        with pytest.raises(hr.SchemaError):
+            await mixed.update(index, *bad)
+    assert not (await all_rows(buffers[0]))["value"].any()
+    await mixed.update(index, new, source)
+    for number, replay in enumerate(buffers):
+        stored = await all_rows(replay)
+        written = torch.isin(stored["index"], index[source == number])
+        assert torch.equal(stored["value"], written * (number + 1.0))
 
 
 async def test_windows_futures_and_keys_apply_to_every_buffer(filled):
