@@ -13,10 +13,12 @@ import headrace as hr
 from perf import buffers, data
 from perf.benchmark import Measure, Plan, Row, Target, check
 from perf.data import REWARD, Workload, check_batch, check_draws
-from perf.timing import per_await, wait
+from perf.timing import per_await, per_call, wait
 
 ENVS, STEPS = 20, 64
 SEQUENCES, LENGTH = 64, 80
+CAMERA, CHUNKS = (3, 96, 96), 64
+OFFSETS = {"observation": [-1, 0], "action": list(range(16))}
 ACHIEVED = ("next", "observation")
 
 Filled = Callable[[], tuple[hr.ReplayBuffer, TensorDict]]
@@ -93,6 +95,45 @@ def sequences(work: Workload, updated: bool, stack: ExitStack) -> Measure:
     return per_await(sample)
 
 
+def _robot_rows(count: int) -> TensorDict:
+    """Episodes of a camera and an arm. Each row's camera and action begin with its number."""
+    number = torch.arange(count)
+    camera = torch.randint(256, (count, *CAMERA), dtype=torch.uint8)
+    camera.view(count, -1)[:, 0] = number % 256
+    return TensorDict(
+        observation=camera,
+        action=number[:, None].repeat(1, 7).float(),
+        next={"done": (number % data.EPISODE == data.EPISODE - 1)[:, None]},
+        collector={"traj_ids": number // data.EPISODE},
+        batch_size=[count],
+    )
+
+
+def _around(numbers: np.ndarray, key: str) -> np.ndarray:
+    first = numbers[:, None] // data.EPISODE * data.EPISODE
+    return np.clip(numbers[:, None] + OFFSETS[key], first, first + data.EPISODE - 1)
+
+
+def bare_offsets(robot: Callable[[], TensorDict], stack: ExitStack) -> Measure:
+    """Only the copies: the rows' numbers are worked out beforehand."""
+    columns = {key: robot()[key].numpy() for key in OFFSETS}
+    anchors = np.random.default_rng(0).integers(len(robot()), size=(1000, CHUNKS))
+    places = itertools.cycle([{key: _around(some, key) for key in OFFSETS} for some in anchors])
+    return per_call(lambda: [columns[key].take(rows, 0) for key, rows in next(places).items()])
+
+
+def offsets(robot: Callable[[], TensorDict], stack: ExitStack) -> Measure:
+    buffer = buffers.start_headrace(stack, len(robot()))
+    wait(buffer.extend(robot()))
+    sample = partial(buffer.sample, CHUNKS, offsets=OFFSETS, keys=[])
+    batch = wait(sample())
+    numbers = batch["action"][:, 0, 0].long().numpy()
+    check(len(set(numbers)) > CHUNKS // 2, "the anchors are too alike")
+    for key in OFFSETS:
+        check(torch.equal(batch[key], robot()[key][_around(numbers, key)]), f"{key} differs")
+    return per_await(sample)
+
+
 def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
     work = data.vector(plan)
     filled = {horizon: cache(partial(fill, held, work, horizon)) for horizon in (50, 1000)}
@@ -129,4 +170,11 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
             "headrace-updated": partial(sequences, work, True),
         },
         [Target("cost", "headrace-fresh", 2, 1, subject="headrace-updated")],
+    )
+    robot = cache(partial(_robot_rows, plan.size(20, 2) * data.EPISODE))
+    yield Row(
+        "replay-offsets",
+        f"Sample {CHUNKS} rows, each with 2 camera frames and 16 actions",
+        {"bare-gather": partial(bare_offsets, robot), "headrace": partial(offsets, robot)},
+        [Target("cost", "bare", 1.5, 1.1)],
     )

@@ -256,6 +256,11 @@ async def _(scene, kind, variant):
     return anext((await scene.mix()).batches(ROWS, prefetch=0))
 
 
+@case("update", hr.Mix)
+async def _(scene, kind, variant):
+    return hr.mix({await scene.locked(): 1}).update([0], {"action": torch.zeros(1).long()}, [0])
+
+
 @case("update_priority", hr.Mix)
 async def _(scene, kind, variant):
     return hr.mix({await scene.locked(): 1}).update_priority([0], [1.0], [0])

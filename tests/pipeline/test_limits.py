@@ -43,6 +43,7 @@ CALLS = {
         "filled.sample(1, n_step={past}, gamma=0.5)",
         "next(filled.batches(1, n_step=10**9, gamma=0.5))",
     ],
+    "OFFSET": ["filled.sample(1, offsets=dict(x=[{past}]))"],
     "PREFETCH": ["filled.batches(1, prefetch={past})", "filled.batches(1, prefetch=10**9)"],
     "SAMPLES_PER_INSERT": ["buffer(10, samples_per_insert={past})"],
     "EXTRA_VALUES": ["pipeline().save('unwritten', extra={{'a': [[0] * 10**4] * 10**5}})"],
