@@ -70,7 +70,7 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
             "imports": partial(_until_it_prints, IMPORTS),
             "headrace": partial(_until_it_prints, FIRST_BATCH),
         },
-        [Target("cost", "imports", 3, 1.5)],
+        [Target("cost", "imports", 2.5, 1.5)],
         cluster="none",
         rounds=3 if plan.mode == "full" else 1,
     )

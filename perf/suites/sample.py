@@ -28,7 +28,7 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
         "Sample 256 vector rows",
         uniform(vector),
         [
-            Target("cost", "bare", 1.2, 0.7),
+            Target("cost", "bare", 1.1, 0.7),
             Target("speed", "torchrl-ray", 25),
             Target("speed", "torchrl"),
             Target("speed", "cpprb"),
