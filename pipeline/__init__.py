@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from headrace.attached import AttachedPipeline, connect
     from headrace.buffer import ReplayBuffer
     from headrace.checkpoint import Checkpoint, read_checkpoint
+    from headrace.cli.trained import load_policy
     from headrace.evaluation import evaluate
     from headrace.learner import Learner
     from headrace.mixing import Mix, mix
@@ -107,6 +108,7 @@ __all__ = [
     "WorkerError",
     "connect",
     "evaluate",
+    "load_policy",
     "mix",
     "read_checkpoint",
     "sync",
@@ -119,6 +121,7 @@ _MODULES = {
     "attached": ("AttachedPipeline", "connect"),
     "buffer": ("ReplayBuffer",),
     "checkpoint": ("Checkpoint", "read_checkpoint"),
+    "cli.trained": ("load_policy",),
     "evaluation": ("evaluate",),
     "learner": ("Learner",),
     "mixing": ("Mix", "mix"),

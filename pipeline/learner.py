@@ -1,12 +1,15 @@
 """The interface between `headrace run` and the algorithm that it trains."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, ClassVar, SupportsFloat
 
 from tensordict import TensorDict
 from torch import Tensor, nn
+
+from headrace.actors.options import Acting, Recording
 
 
 @dataclass(frozen=True)
@@ -27,23 +30,32 @@ class Learner(nn.Module, ABC):
         Settings: A dataclass. Each field is a flag, and a key of the config.
         on_policy: Learn from the newest policy's `[envs, time]` rollouts, with no replay buffer.
         progress: The share of the run's steps that has been collected, for schedules.
+        acting: How the collectors run the policy, as in `Pipeline`. So are `recording` and, if
+            the learner has one, `postprocess`.
+        buffer_options: Arguments for the `ReplayBuffer`, such as its `sampler`. Flags win.
+        publish_interval: Batches between two versions of the policy.
     """
 
     policy: nn.Module
     Settings: ClassVar[type[Any]] = _NoSettings
     on_policy: ClassVar[bool] = False
     progress: float = 0.0
+    acting: Acting = Acting()
+    recording: Recording = Recording()
+    postprocess: Callable[..., Any] | None  # A default here would hide one that is a module.
+    buffer_options: Mapping[str, Any] = MappingProxyType({})
+    publish_interval: int = 16
 
     @abstractmethod
     def learn(self, batch: TensorDict) -> Mapping[str, SupportsFloat] | None:
         """Learn from one batch or rollout, and return figures to log.
 
-        For `--prioritized`, set `batch["td_error"]`. Its size becomes each row's priority. A
+        With priorities, set `batch["td_error"]`. Its size becomes each row's priority. A
         sequence gets the largest of its steps'.
         """
 
     def sample_options(self) -> Mapping[str, Any]:
-        """Options of `sample` for each batch, such as `n_step` and `gamma`."""
+        """Options of `sample` for each batch, such as `n_step` or `beta`. They may change."""
         return {}
 
     def greedy_weights(self) -> Mapping[str, Tensor]:

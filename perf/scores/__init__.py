@@ -1,1 +1,1 @@
-"""Trains to RL Baselines3 Zoo's published scores, with Headrace and with Stable-Baselines3."""
+"""Trains to published scores, with Headrace and with Stable-Baselines3."""

@@ -1,8 +1,4 @@
-"""Stable-Baselines3 with RL Zoo 2.9's settings: `python -m perf.scores.baselines TASK SEED`.
-
-Its clock is the processor time of its one thread, less the evaluations, so it is never charged
-for more than its own training.
-"""
+"""One run of Stable-Baselines3: `python -m perf.scores.baselines JOB`, where JOB is JSON."""
 
 import copy
 import dataclasses
@@ -12,102 +8,96 @@ import sys
 import time
 from typing import Any
 
+import numpy as np
 import torch
-from stable_baselines3 import DQN, PPO, SAC
+from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
+from perf.scores import minatar
 from perf.scores.tasks import SCORING_EPISODES, TASKS, Outcome, Point, Task
+from perf.scores.zoo import ZOO
 
-_EVALUATIONS = 50
-_WIDE = {"policy_kwargs": {"net_arch": [256, 256]}}
 
-SETTINGS: dict[str, dict[str, Any]] = {
-    "dqn_cartpole": dict(
-        _WIDE,
-        learning_rate=2.3e-3,
-        batch_size=64,
-        buffer_size=100_000,
-        learning_starts=1_000,
-        gamma=0.99,
-        target_update_interval=10,
-        train_freq=256,
-        gradient_steps=128,
-        exploration_fraction=0.16,
-        exploration_final_eps=0.04,
-    ),
-    "dqn_acrobot": dict(
-        _WIDE,
-        learning_rate=6.3e-4,
-        batch_size=128,
-        buffer_size=50_000,
-        learning_starts=0,
-        gamma=0.99,
-        target_update_interval=250,
-        train_freq=4,
-        gradient_steps=-1,
-        exploration_fraction=0.12,
-        exploration_final_eps=0.1,
-    ),
-    "dqn_mountaincar": dict(
-        _WIDE,
-        learning_rate=4e-3,
-        batch_size=128,
-        buffer_size=10_000,
-        learning_starts=1_000,
-        gamma=0.98,
-        target_update_interval=600,
-        train_freq=16,
-        gradient_steps=8,
-        exploration_fraction=0.2,
-        exploration_final_eps=0.07,
-    ),
-    "sac_pendulum": {"learning_rate": 1e-3},
-    "ppo_cartpole": {
-        "n_envs": 8,
-        "n_steps": 32,
-        "batch_size": 256,
-        "gae_lambda": 0.8,
-        "gamma": 0.98,
-        "n_epochs": 20,
-        "ent_coef": 0.0,
-        "learning_rate": lambda remaining: 1e-3 * remaining,
-        "clip_range": lambda remaining: 0.2 * remaining,
-    },
-    "ppo_hopper": {
-        "normalize": True,
-        "batch_size": 32,
-        "n_steps": 512,
-        "gamma": 0.999,
-        "learning_rate": 9.80828e-05,
-        "ent_coef": 0.00229519,
-        "clip_range": 0.2,
-        "n_epochs": 5,
-        "gae_lambda": 0.99,
-        "max_grad_norm": 0.7,
-        "vf_coef": 0.835671,
-        "policy_kwargs": {
-            "log_std_init": -2,
-            "ortho_init": False,
-            "activation_fn": torch.nn.ReLU,
-            "net_arch": {"pi": [256, 256], "vf": [256, 256]},
-        },
-    },
-}
+class SameInputs(BaseFeaturesExtractor):
+    """What Headrace's networks begin with: bounded inputs in [-1, 1], or MinAtar's filters."""
+
+    def __init__(self, space: Any) -> None:
+        grid = len(space.shape) == 3
+        super().__init__(space, minatar.GridFeatures.width if grid else space.shape[0])
+        self.filters = minatar.GridFeatures(space) if grid else None
+        bounded = (space.low > -1e4) & (space.high < 1e4)
+        low, high = np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
+        self.register_buffer("centre", torch.tensor((high + low) / 2).float())
+        self.register_buffer("radius", torch.tensor((high - low) / 2).float())
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        return self.filters(values) if self.filters else (values - self.centre) / self.radius
+
+
+def same_settings(learner: str, ours: dict[str, Any]) -> dict[str, Any]:
+    """Headrace's settings under Stable-Baselines3's names."""
+    envs = ours["num_collectors"] * ours["envs_per_collector"]
+    policy: dict[str, Any] = {"net_arch": [ours["hidden_size"]] * ours["hidden_layers"]}
+    same = {name: ours[name] for name in ("learning_rate", "gamma", "batch_size")}
+    same |= {"n_envs": envs, "policy_kwargs": policy}
+    if learner == "ppo":
+        return same | {
+            "normalize": True,
+            "learning_rate": f"{ours['learning_rate']}, annealed",
+            "n_steps": ours["rollout_length"],
+            "n_epochs": ours["epochs"],
+            "gae_lambda": ours["gae_lambda"],
+            "clip_range": ours["clip"],
+            "clip_range_vf": ours["clip"] if ours["clip_value"] else None,
+            "ent_coef": ours["entropy_weight"],
+            "vf_coef": ours["value_weight"],
+            "max_grad_norm": ours["max_grad_norm"],
+        }
+    policy["features_extractor_class"] = SameInputs
+    steps_per_update = ours["batch_size"] / ours["samples_per_insert"]
+    same |= {"buffer_size": ours["capacity"], "learning_starts": ours["random_steps"]}
+    same |= {"train_freq": 1, "gradient_steps": round(envs / steps_per_update)}
+    if learner == "dqn":
+        exploring = ours["random_steps"] + ours["exploration_updates"] * steps_per_update
+        return same | {
+            "target_update_interval": round(ours["target_interval"] * steps_per_update),
+            "exploration_fraction": exploring / ours["total_steps"],
+            "exploration_final_eps": ours["final_epsilon"],
+            "max_grad_norm": ours["max_grad_norm"],
+        }
+    if learner == "sac":
+        return same | {"tau": ours["tau"], "ent_coef": f"auto_{ours['initial_alpha']}"}
+    return same | {
+        "tau": ours["tau"],
+        "noise": ours["exploration_noise"],
+        "policy_delay": ours["policy_delay"],
+        "target_policy_noise": ours["target_noise"],
+        "target_noise_clip": ours["target_noise_clip"],
+    }
+
+
+def _envs(task: Task, count: int, seed: int, limit: int | None = None) -> Any:
+    if task.env.startswith("MinAtar/"):
+        minatar.make_env()  # It registers the id.
+    arguments = {"max_episode_steps": limit} if limit else {}
+    return make_vec_env(task.env, count, seed=seed, env_kwargs=arguments)
 
 
 class Evaluations(BaseCallback):
     """Evaluates as `headrace run` does: it keeps the best policy, and stops at the target."""
 
-    def __init__(self, task: Task, seed: int) -> None:
+    def __init__(self, task: Task, ours: dict[str, Any], seed: int, launched: float) -> None:
         super().__init__()
         self.curve: list[Point] = []
-        self._task = task
-        self._envs = make_vec_env(task.env, task.eval_episodes, seed=1_000 * (1 + seed))
+        self._ours, self._launched, self._due = ours, launched, 0
+        self._envs = _envs(task, ours["eval_episodes"], 1_000 * (1 + seed), ours["eval_max_steps"])
         self._best: tuple[float, Any, Any] | None = None
-        self._due = self._spent = 0.0
 
     def score(self) -> float:
         assert self._best is not None
@@ -118,18 +108,20 @@ class Evaluations(BaseCallback):
     def _on_step(self) -> bool:
         if self.num_timesteps < self._due:
             return True
-        self._due += self._task.steps / _EVALUATIONS
+        self._due += self._ours["eval_interval"]
         return not (self._reaches_target() and self._reaches_target())
 
+    def _on_training_end(self) -> None:
+        if self.num_timesteps >= self._ours["total_steps"]:
+            self._reaches_target()
+
     def _reaches_target(self) -> bool:
-        began = time.process_time()
         moments = copy.deepcopy(getattr(self.training_env, "obs_rms", None))
-        mean = self._mean_return(self._task.eval_episodes, moments)
-        self.curve.append(Point(began - self._spent, self.num_timesteps, mean))
+        mean = self._mean_return(self._ours["eval_episodes"], moments)
+        self.curve.append(Point(time.time() - self._launched, self.num_timesteps, mean))
         if self._best is None or mean >= self._best[0]:
             self._best = mean, copy.deepcopy(self.model.policy.state_dict()), moments
-        self._spent += time.process_time() - began
-        return mean >= self._task.target
+        return bool(mean >= self._ours["target_return"])
 
     def _mean_return(self, episodes: int, moments: Any) -> float:
         envs = self._envs
@@ -140,17 +132,26 @@ class Evaluations(BaseCallback):
         return statistics.fmean(returns)
 
 
-def train(task: Task, seed: int) -> Outcome:
+def train(task: Task, seed: int, tuned: bool, ours: dict[str, Any], launched: float) -> Outcome:
     torch.set_num_threads(1)
-    settings = dict(SETTINGS[task.name])
-    envs = make_vec_env(task.env, settings.pop("n_envs", 1), seed=seed)
+    settings = dict(ZOO[task.name]) if tuned else same_settings(task.learner, ours)
+    for name, value in settings.items():
+        if isinstance(value, str) and value.endswith(", annealed"):
+            settings[name] = LinearSchedule(float(value.partition(",")[0]), 0.0, 1.0)
+    envs = _envs(task, settings.pop("n_envs", 1), seed)
     if settings.pop("normalize", False):
         envs = VecNormalize(envs, gamma=settings["gamma"])
-    algorithm = {"dqn": DQN, "sac": SAC, "ppo": PPO}[task.learner]
-    evaluations = Evaluations(task, seed)
-    algorithm("MlpPolicy", envs, seed=seed, device="cpu", **settings).learn(task.steps, evaluations)
+    if noise := settings.pop("noise", None):
+        zeros = np.zeros(envs.action_space.shape)
+        settings["action_noise"] = NormalActionNoise(zeros, zeros + noise)
+    algorithm = {"dqn": DQN, "sac": SAC, "td3": TD3, "ppo": PPO}[task.learner]
+    evaluations = Evaluations(task, ours, seed, launched)
+    model = algorithm("MlpPolicy", envs, seed=seed, device="cpu", **settings)
+    model.learn(ours["total_steps"], evaluations)
     return Outcome(evaluations.curve, evaluations.score())
 
 
 if __name__ == "__main__":
-    print(json.dumps(dataclasses.asdict(train(TASKS[sys.argv[1]], int(sys.argv[2])))))
+    job = json.loads(sys.argv[1])
+    outcome = train(TASKS[job["task"]], job["seed"], job["tuned"], job["settings"], job["at"])
+    print(json.dumps(dataclasses.asdict(outcome)))

@@ -1,34 +1,62 @@
-"""The table of scores and times, and the learning curves."""
+"""The tables of scores and times, and the learning curves."""
 
 import math
 import statistics
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from perf.scores.tasks import Outcome, Task
+from perf.scores.training import HEADRACE, HEADRACE_TUNED, SB3, SB3_TUNED
+from perf.scores.zoo import ZOO
 
-# For each task and library, its seeds' outcomes.
+# For each task and contender, its seeds' outcomes.
 Results = dict[Task, dict[str, list[Outcome]]]
 
-_COLOURS = {"Headrace": "#1967d2", "Stable-Baselines3": "#e8a03c"}
+_COLOURS = {HEADRACE: "#1967d2", SB3: "#e8a03c", HEADRACE_TUNED: "#7fb2f5", SB3_TUNED: "#a8641c"}
 
 
-def table(results: Results) -> str:
-    """Markdown. Steps and seconds are medians over the seeds."""
+def goal(task: Task, contenders: dict[str, list[Outcome]]) -> float | None:
+    """The published score, or else Stable-Baselines3's if it has run."""
+    if task.score is not None or SB3 not in contenders:
+        return task.score
+    return statistics.fmean(outcome.score for outcome in contenders[SB3])
+
+
+def markdown(results: Results) -> str:
+    """Both comparisons. Steps and seconds are medians over the seeds."""
+    parts = ["## The same algorithm, network and settings", _table(results, HEADRACE, SB3)]
+    if tuned := {task: each for task, each in results.items() if HEADRACE_TUNED in each}:
+        parts += ["## Each side's tuned settings", _table(tuned, HEADRACE_TUNED, SB3_TUNED)]
+        lines = ["| Task | Headrace changes its config by | The Zoo's settings |", "|---|---|---|"]
+        for task in tuned:
+            lines.append(f"| {_title(task)} | {_listed(task.tuned)} | {_listed(ZOO[task.name])} |")
+        parts.append("\n".join(lines))
+    return "\n\n".join(parts)
+
+
+def _table(results: Results, *names: str) -> str:
     lines = [
         "| Task | Published | Library | Each seed's score | Steps to 90% | Seconds to 90% |",
         "|---|---|---|---|---|---|",
     ]
-    for task, libraries in results.items():
-        first = [_title(task), f"{task.score:,g} in {task.steps:,}"]
-        for library, outcomes in libraries.items():
-            points = [outcome.first_within(task) for outcome in outcomes]
+    for task, contenders in results.items():
+        published = "none" if task.score is None else f"{task.score:,g}"
+        first, score = [_title(task), f"{published} in {task.steps:,}"], goal(task, contenders)
+        for name in (name for name in names if name in contenders):
+            outcomes = contenders[name]
+            points = [None if score is None else each.first_within(score) for each in outcomes]
             steps = statistics.median(point.steps if point else math.inf for point in points)
             seconds = statistics.median(point.seconds if point else math.inf for point in points)
             scores = ", ".join(f"{outcome.score:,.1f}" for outcome in outcomes)
-            cells = [*first, library, scores, _shown(steps, ",.0f"), _shown(seconds, ",.1f")]
+            cells = [*first, name, scores, _shown(steps, ",.0f"), _shown(seconds, ",.1f")]
             lines.append(f"| {' | '.join(cells)} |")
             first = ["", ""]
     return "\n".join(lines)
+
+
+def _listed(settings: Mapping[str, Any] | None) -> str:
+    return ", ".join(f"`{name}` {value}" for name, value in (settings or {}).items()) or "nothing"
 
 
 def draw(results: Results, path: Path) -> None:
@@ -48,7 +76,8 @@ def draw(results: Results, path: Path) -> None:
                     [point.seconds for point in curve], returns, **style
                 )
         for axes, label in ((by_steps, "thousand steps"), (by_time, "seconds from launch")):
-            keys["published"] = axes.axhline(task.score, color="grey", linestyle=":")
+            if task.score is not None:
+                keys["published"] = axes.axhline(task.score, color="grey", linestyle=":")
             axes.set(xlabel=label, xlim=(0, None))
             axes.spines[["top", "right"]].set_visible(False)
         by_steps.set_title(_title(task), loc="left", fontsize=10)

@@ -54,15 +54,19 @@ def _execute(words: list[str]) -> int:
 
                 return RunCommand(given).execute()
         case "serve":
-            options = ServeOptions(**config.gather(ServeOptions, flags).options)
-            with _warm_start(options, "headrace.cli.serve"):
-                from headrace.cli.serve import ServeCommand
+            given = config.gather(ServeOptions, flags)
+            with _warm_start(ServeOptions(**given.options), "headrace.cli.serve"):
+                from headrace.cli.serve import serve
 
-                return ServeCommand(options).execute()
+                return serve(given)
         case "eval":
-            from headrace.cli.evaluate import evaluate
+            from headrace.cli.trained import evaluate
 
             evaluate(config.parse(name, flags))
+        case "export":
+            from headrace.cli.trained import export
+
+            export(config.parse(name, flags))
         case "status":
             from headrace.cli.status import status
 

@@ -47,7 +47,7 @@ class CheckCommand:
         self._end, interruption = monotonic() + self._timeout, Interruption()
         asyncio.run(interruption.guard(self._all()))
         if interruption.signal:
-            return 128 + interruption.signal
+            return interruption.status
         failed = any(outcome.status == "failed" for outcome in self._outcomes)
         if self._as_json:
             paths = [outcome._asdict() for outcome in self._outcomes]

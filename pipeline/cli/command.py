@@ -8,13 +8,11 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from torch.utils.tensorboard import SummaryWriter
-
 import headrace as hr
-from headrace.cli.config import expand, to_toml
-from headrace.cli.factories import ATARI_FRAMES, EnvFactory
-from headrace.cli.folder import RunFolder, checkpoint_to_resume, replacing
-from headrace.cli.options import RunOptions, ServeOptions, env_arguments
+from headrace.cli.config import expand
+from headrace.cli.factories import EnvFactory
+from headrace.cli.folder import MetricsLog, RunFolder, checkpoint_to_resume
+from headrace.cli.options import RunOptions, ServeOptions
 from headrace.cli.terminal import (
     Interruption,
     Result,
@@ -27,7 +25,24 @@ from headrace.cli.view import REFRESH_INTERVAL, History, display
 
 Options = TypeVar("Options", RunOptions, ServeOptions)
 
-_COMPILE: dict[str, Any] = {"none": False, "onnx": "onnx", "torch": True}
+
+def runtime_of(options: RunOptions | ServeOptions) -> "hr.Inline | hr.Ray":
+    return hr.Inline() if options.runtime == "inline" else hr.Ray(address=options.address)
+
+
+def build_buffer(options: RunOptions | ServeOptions, cwd: Path, **more: Any) -> hr.ReplayBuffer:
+    """`more` has the arguments that depend on the command, or on its learner."""
+    prioritized = hr.Prioritized(alpha=options.alpha, beta=options.beta)
+    arguments = {
+        "shards": options.shards,
+        "sampler": prioritized if options.prioritized else hr.Uniform(),
+        "seed": options.seed,
+        "device": options.buffer_device,
+        "directory": options.buffer_directory and cwd / expand(options.buffer_directory),
+        "compact": options.compact,
+        "frame_stack": options.frame_stack,
+    }
+    return hr.ReplayBuffer(options.capacity, **arguments | more)
 
 
 class Command(ABC, Generic[Options]):
@@ -43,11 +58,8 @@ class Command(ABC, Generic[Options]):
         self.options: Options = options
         self.record = vars(options)  # What goes to `config.toml`.
         self.cwd = Path.cwd()  # Before any of the user's code can change it.
-        self.make_env = EnvFactory(options.env, str(self.cwd), env_arguments(options.env_kwargs))
-        # The command's own envs and network are made as if in a lone collector.
-        self.context = hr.Context(index=0, count=1, seed=options.seed)
         self.undo = contextlib.AsyncExitStack()
-        self._events: SummaryWriter | None = None
+        self._log: MetricsLog | None = None
 
     @abstractmethod
     def prepare(self) -> None:
@@ -69,15 +81,15 @@ class Command(ABC, Generic[Options]):
         """Print the result, and return the exit status: 0, or the shell's for a signal."""
         interruption = Interruption()
         with log_to_stderr(self.options.verbose), stdout_to_stderr(self.options.json):
+            self.prepare()
             result = asyncio.run(self._execute(interruption))
         if result is not None:
             print_result(result, as_json=self.options.json)
-        return 128 + interruption.signal if interruption.signal else 0
+        return interruption.status
 
     async def _execute(self, interruption: Interruption) -> Result | None:
         """Returns None if a signal cut the start or the last save short."""
         async with self.undo:
-            self.prepare()
             self.undo.push_async_callback(self.pipe.close)
             await interruption.guard(self.pipe.start())
             if interruption.signal:
@@ -110,56 +122,35 @@ class Command(ABC, Generic[Options]):
     def begin(self) -> None:
         """Write the first files, now that the options have proved to work."""
         if self.folder:
-            with replacing(self.folder.config) as file:
-                file.write(to_toml(self.record).encode())
-            self._events = SummaryWriter(str(self.folder.path), flush_secs=10)
-            self.undo.callback(self._events.close)
+            self.folder.record_launch(self.record)
+            self._log = MetricsLog(self.folder, self.record)
+            self.undo.callback(self._log.close)
 
     def scalars(self) -> dict[str, float | None]:
         """The figures to log now, by tag."""
         return self.progress.scalars
 
     def log(self, scalars: dict[str, float | None], steps: int) -> None:
-        """Write figures for TensorBoard, if there is a run folder."""
-        for tag, value in scalars.items():
-            if self._events and value is not None:
-                self._events.add_scalar(tag, value, steps)
+        """Write figures, if there is a run folder."""
+        if self._log:
+            self._log.write(scalars, steps)
 
-    def build_buffer(self, min_size: int) -> hr.ReplayBuffer:
-        options = self.options
-        stacks_frames = self.make_env.is_atari and options.compact is not False
-        frame_stack = options.frame_stack or (ATARI_FRAMES if stacks_frames else 1)
-        prioritized = hr.Prioritized(alpha=options.alpha, beta=options.beta)
-        return hr.ReplayBuffer(
-            options.capacity,
-            shards=options.shards,
-            sampler=prioritized if options.prioritized else hr.Uniform(),
-            min_size=min_size,
-            seed=options.seed,
-            samples_per_insert=options.samples_per_insert,
-            device=options.buffer_device,
-            directory=options.buffer_directory and self.cwd / expand(options.buffer_directory),
-            compact=frame_stack > 1 if options.compact is None else options.compact,
-            frame_stack=frame_stack,
-        )
-
-    def build_pipeline(self, **more: Any) -> hr.Pipeline:
+    def build_pipeline(self, make_env: EnvFactory, **more: Any) -> hr.Pipeline:
         """`more` has the arguments that depend on the command, or on its learner."""
         options = self.options
         return hr.Pipeline(
-            self.make_env,
+            make_env,
             num_collectors=options.num_collectors,
             envs_per_collector=options.envs_per_collector,
             rollout_length=options.rollout_length,
             inference=options.inference,
             total_steps=options.total_steps,
             seed=options.seed,
-            acting=hr.Acting(device=options.policy_device, compile=_COMPILE[options.compile]),
             max_restarts=options.max_restarts,
             step_timeout=options.step_timeout,
             restore_from=checkpoint_to_resume(options, self.cwd),
             name=options.name,
-            runtime=hr.Inline() if options.runtime == "inline" else hr.Ray(address=options.address),
+            runtime=runtime_of(options),
             **more,
         )
 

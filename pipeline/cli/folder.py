@@ -1,4 +1,4 @@
-"""The folder that holds a run's options, checkpoint, policies and TensorBoard events."""
+"""The folder that holds a run's options, checkpoint, policies and logs."""
 
 import contextlib
 import errno
@@ -7,19 +7,27 @@ import io
 import itertools
 import json
 import math
+import os
+import platform
 import re
 import shutil
+import socket
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from headrace import CheckpointError, DiskError, OptionError
-from headrace.cli.config import SAVED_CONFIG, expand
+from headrace.cli.config import SAVED_CONFIG, expand, to_toml
 from headrace.cli.options import PipelineOptions
-from headrace.cli.terminal import note
+from headrace.cli.terminal import json_line, note
+from headrace.storage.extras import require
 
 
 class RunFolder:
@@ -38,6 +46,26 @@ class RunFolder:
         self.policy = self.path / "policy.pt"
         self.best = self.path / "best.pt"
         self.best_record = self.path / "best.json"
+        self.launches = self.path / "launches.jsonl"
+        self.metrics = self.path / "metrics.jsonl"
+
+    def files(self) -> list[Path]:
+        """The files that a run would replace or add to, and that exist."""
+        own = [self.config, self.checkpoint, self.policy, self.best, self.best_record]
+        return [path for path in (*own, self.launches, self.metrics) if os.path.lexists(path)]
+
+    def record_launch(self, options: Mapping[str, Any]) -> None:
+        """Write `config.toml`, and add this launch's command and packages to `launches.jsonl`."""
+        replace_file(self.config, to_toml(options).encode())
+        packages = {
+            name: str(version)
+            for name, module in sorted(sys.modules.copy().items())
+            if "." not in name and name not in sys.stdlib_module_names
+            if (version := getattr(module, "__dict__", {}).get("__version__"))
+        }
+        launch = {"time": time.time(), "command": sys.argv, "platform": platform.platform()}
+        launch |= {"python": platform.python_version(), "packages": packages}
+        append_to(self.launches, json_line(launch).encode())
 
     @property
     def best_or_last(self) -> Path:
@@ -83,25 +111,86 @@ class BestPolicy:
         self._folder.best_record.unlink(missing_ok=True)  # No kill may leave it beside new weights.
         save_weights(weights, self._folder.best)
         record = {"return": mean_return, "steps": steps, "task": self._task}
-        with replacing(self._folder.best_record) as file:
-            file.write(json.dumps(record).encode())
+        replace_file(self._folder.best_record, json.dumps(record).encode())
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Replace a file in one step. A link to it stays, and so does its mode."""
-    path = path.resolve()
-    partial = path.with_name(f"{path.name}.partial")
-    with partial.open("wb") as file:
-        if path.exists():
-            shutil.copymode(path, partial)
-        yield file
-    partial.replace(path)
+class MetricsLog:
+    """Writes figures to `metrics.jsonl`, to TensorBoard's events and, if asked, to wandb.
+
+    The files are written on the caller's thread, so a full disk is an error there.
+    """
+
+    def __init__(self, folder: RunFolder, options: Mapping[str, Any]) -> None:
+        self._lines, self._began = folder.metrics, time.monotonic()
+        name = f"events.out.tfevents.{time.time():.0f}.{socket.gethostname()}.{os.getpid()}"
+        self._events, self._wandb = folder.path / name, None
+        self._add_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        if project := options.get("wandb"):
+            wandb = require("wandb", "wandb", "--wandb")
+            try:
+                self._wandb = wandb.init(
+                    project=project,
+                    name=folder.path.name,
+                    dir=folder.path,
+                    config=dict(options),
+                    settings=wandb.Settings(console="off", quiet=True),
+                )
+            except wandb.Error as error:
+                raise OptionError(
+                    f"wandb can't start: {error} WANDB_MODE=offline logs to files."
+                ) from error
+            self._wandb.define_metric("*", step_metric="steps")
+
+    def write(self, figures: Mapping[str, float | None], steps: int) -> None:
+        known = {tag: value for tag, value in figures.items() if value is not None}
+        seconds = time.monotonic() - self._began
+        line = json_line({"steps": steps, "seconds": seconds, "time": time.time(), **known})
+        append_to(self._lines, line.encode())
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in known.items()]
+        self._add_event(Event(wall_time=time.time(), step=steps, summary=Summary(value=values)))
+        if self._wandb:
+            self._wandb.log({"steps": steps, **known})
+
+    def close(self) -> None:
+        if self._wandb:
+            self._wandb.finish()
+
+    def _add_event(self, event: Any) -> None:
+        RecordWriter(record := io.BytesIO()).write(event.SerializeToString())
+        append_to(self._events, record.getvalue())
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """Replace a file in one step, or not at all. A link to it stays, and so does its mode."""
+    target = path.resolve()
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            file.write(data)
+        partial.replace(target)
+    except OSError as error:
+        raise DiskError(f"Can't write {path}: {error.strerror}.") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def append_to(path: Path, data: bytes) -> None:
+    """Add all of the data to a file, or none of it."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("ab") as file:
+            file.write(data)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.truncate(path, size)
+        raise DiskError(f"Can't write {path}: {error.strerror}.") from None
 
 
 def save_weights(weights: Mapping[str, torch.Tensor], path: Path) -> None:
-    with replacing(path) as file:
-        torch.save(weights, file)
+    torch.save(weights, stream := io.BytesIO())
+    replace_file(path, stream.getvalue())
 
 
 def load_weights(path: Path) -> dict[str, torch.Tensor]:
@@ -128,7 +217,7 @@ def checkpoint_to_resume(options: PipelineOptions, cwd: Path) -> Path | None:
 def own_folder(options: PipelineOptions, cwd: Path) -> Iterator[RunFolder]:
     """Make `--run-dir`, or a new folder under `runs`, and keep other runs out of it meanwhile.
 
-    Another run's checkpoint is never replaced.
+    Only the folder that is resumed may hold a file with one of a run's names.
     """
     run_dir = options.run_dir
     try:
@@ -146,9 +235,11 @@ def own_folder(options: PipelineOptions, cwd: Path) -> Iterator[RunFolder]:
                     "--run-dir."
                 ) from None
         resumed = checkpoint_to_resume(options, cwd)
-        if folder.checkpoint.exists() and not (resumed and resumed.samefile(folder.checkpoint)):
+        if (files := folder.files()) and not (resumed and resumed.parent.samefile(folder.path)):
+            remedy = "Go on with --resume" if folder.checkpoint in files else "Move that away"
             raise OptionError(
-                f"{run_dir} already holds a run. Go on with --resume, or choose another --run-dir."
+                f"{run_dir} already holds {', '.join(path.name for path in files)}, which this run "
+                f"would replace. {remedy}, or choose another --run-dir."
             )
         yield folder
 

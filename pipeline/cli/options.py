@@ -4,7 +4,9 @@ Upper limits lie far above real runs, and refuse a slip of the keyboard before a
 Nothing here imports PyTorch.
 """
 
+import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -36,10 +38,12 @@ class BufferOptions:
     """The priorities' exponent."""
     beta: Annotated[float, Meta(ge=0, le=1)] = 0.4
     """The importance weights' exponent."""
-    compact: bool | None = None
-    """Store each observation once. By default, only for Atari."""
-    frame_stack: Count | None = None
-    """Frames in an observation, each stored once. By default 1, and 4 for Atari."""
+    compact: bool = False
+    """Store each observation once. On for Atari."""
+    frame_stack: Count = 1
+    """Frames in an observation, each stored once. 4 for Atari."""
+    compress: bool = False
+    """Compress images and other large keys, without loss. On for Atari."""
     buffer_device: Text = "cpu"
     """Where the rows live."""
     buffer_directory: Text | None = None
@@ -66,6 +70,14 @@ class PipelineOptions:
     """Where the actors run the policy."""
     compile: Literal["none", "onnx", "torch"] = "none"
     """Run the actors' policy through ONNX Runtime or torch.compile."""
+    autoreset: Literal["next_step", "same_step", "disabled"] | None = None
+    """How a batched env resets the envs that end, if it doesn't say so itself."""
+    final_fallback: Literal["previous", "reset"] | None = None
+    """What to store as an episode's last observation, if a batched env doesn't give it."""
+    noisy_resets: bool = False
+    """Allow a batched env to observe all its envs anew when it resets some."""
+    allow_nan: bool = False
+    """Store the NaN and infinite values that an env gives."""
     max_restarts: Whole = 3
     """Restarts of an actor before its failure is final."""
     step_timeout: Positive = 120.0
@@ -92,13 +104,33 @@ class PipelineOptions:
         if self.runtime == "inline" and self.address is not None:
             raise OptionError("address names a Ray cluster, which runtime 'inline' doesn't use.")
 
+    def acting(self, base: Any) -> Any:
+        """The `hr.Acting` with these options' changes."""
+        compile = {"none": False, "onnx": "onnx", "torch": True}[self.compile]
+        if self.compile == "torch" and isinstance(base.compile, Mapping):
+            compile = base.compile
+        return dataclasses.replace(base, device=self.policy_device, compile=compile)
+
+    def recording(self, base: Any) -> Any:
+        """The `hr.Recording` with these options' changes."""
+        changes: dict[str, Any] = {
+            "autoreset": self.autoreset,
+            "final_fallback": self.final_fallback,
+        }
+        changes |= {"noisy_resets": self.noisy_resets, "allow_nan": self.allow_nan}
+        return dataclasses.replace(base, **{k: value for k, value in changes.items() if value})
+
 
 @dataclass(frozen=True)
 class RunOptions(BufferOptions, PipelineOptions):
     """Train an agent. The learner's settings, such as --learning-rate, are flags too."""
 
     learner: Text | None = None
-    """dqn, sac, ppo, or module:Class of your own. By default the action space decides."""
+    """dqn, sac, td3, ppo, or module:Class of your own. By default the action space decides."""
+    preset: Literal["control", "atari", "mujoco"] | None = None
+    """Whose published settings are the defaults. By default the env's family decides."""
+    repeatable: bool = False
+    """Let one seed give the same run, bit for bit."""
     policy: Text | None = None
     """module:function that makes the network to train. By default an MLP or a CNN."""
     total_steps: Count = 500_000
@@ -117,6 +149,12 @@ class RunOptions(BufferOptions, PipelineOptions):
     """Stop at this evaluation return. By default the env's threshold; inf never stops."""
     eval_episodes: Episodes = 20
     """Episodes in an evaluation."""
+    eval_interval: Count | None = None
+    """Steps between evaluations. By default they take up to half the time."""
+    eval_max_steps: Count | None = None
+    """Score only the first so many steps of each episode, for an env whose episodes may not end."""
+    wandb: Text | None = None
+    """Log to this Weights & Biases project too."""
     device: Text = "cpu"
     """Where the learner computes."""
     threads: Annotated[int, Meta(ge=1, le=1_024)] = 1
@@ -125,7 +163,7 @@ class RunOptions(BufferOptions, PipelineOptions):
 
 @dataclass(frozen=True)
 class ServeOptions(BufferOptions, PipelineOptions):
-    """Collect into a named buffer, for learners in other programs."""
+    """Collect into a named buffer for other programs, or with `--env none` only hold one."""
 
     policy: Text | None = None
     """module:function that makes a policy that gives actions. By default they are random."""
@@ -143,6 +181,12 @@ class ServeOptions(BufferOptions, PipelineOptions):
     """Rows needed before the first sample."""
     samples_per_insert: Positive | None = None
     """Rows sampled for each step collected. By default there is no limit."""
+    queue: bool = False
+    """Hand out each row once, oldest first, as hr.Fifo() does."""
+    ragged: tuple[Text, ...] = ()
+    """Keys whose first axis differs from row to row. A nested one is written as next/tokens."""
+    max_staleness: Whole | None = None
+    """Hand out no row whose policy is more than so many versions old."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -150,6 +194,8 @@ class ServeOptions(BufferOptions, PipelineOptions):
             raise OptionError("serve needs --name: the name that learners pass to hr.connect.")
         if self.runtime == "inline":
             raise OptionError("Other programs can't attach to runtime 'inline'. Use 'ray'.")
+        if self.queue and self.prioritized:
+            raise OptionError("A queue hands out its rows in order, so it can't be prioritized.")
 
 
 @dataclass(frozen=True)
@@ -162,10 +208,30 @@ class EvalOptions:
     """Episodes to play."""
     seed: Whole | None = None
     """The same seed plays the same episodes."""
+    max_steps: Count | None = None
+    """Score only the first so many steps of each episode. By default the run's --eval-max-steps."""
     video: Text | None = None
     """Film the episodes to this .mp4 file."""
     last: bool = False
     """Score the last policy, not the best."""
+    json: bool = False
+    """Print one JSON object."""
+    verbose: bool = False
+    """Show tracebacks."""
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """Write a run's best policy as a program that runs without Headrace."""
+
+    run_dir: Positional[Annotated[str, arg(metavar="RUN_DIR")]]
+    """The folder of a `headrace run`."""
+    file: Positional[Annotated[str, arg(metavar="FILE")]]
+    """A .pt2 file for PyTorch, or an .onnx file."""
+    last: bool = False
+    """Export the last policy, not the best."""
+    overwrite: bool = False
+    """Replace the file if it exists."""
     json: bool = False
     """Print one JSON object."""
     verbose: bool = False
@@ -213,6 +279,7 @@ class CheckOptions:
 COMMANDS: dict[str, type] = {
     "run": RunOptions,
     "eval": EvalOptions,
+    "export": ExportOptions,
     "serve": ServeOptions,
     "status": StatusOptions,
     "scale": ScaleOptions,

@@ -6,7 +6,7 @@ The learner is whole whenever its loop awaits, so the other tasks may copy it th
 import asyncio
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,19 +15,31 @@ from tensordict import TensorDict
 
 import headrace as hr
 from headrace.actors.runtime.failure import Failure
-from headrace.cli.command import Command
+from headrace.cli.command import Command, build_buffer
 from headrace.cli.config import Given
-from headrace.cli.factories import longest_episode, spaces_of
-from headrace.cli.folder import BestPolicy, RunFolder, own_folder, save_weights
+from headrace.cli.folder import (
+    BestPolicy,
+    RunFolder,
+    checkpoint_to_resume,
+    own_folder,
+    save_weights,
+)
 from headrace.cli.learner import build
 from headrace.cli.options import RunOptions, env_arguments
 from headrace.cli.terminal import Result, note
 from headrace.learners import migration
-from headrace.learners.state import PolicyCopy, check_savable, copy_policy, load_state, state_of
+from headrace.learners.state import (
+    PolicyCopy,
+    check_savable,
+    copy_policy,
+    load_state,
+    restore_random_state,
+    state_of,
+)
+from headrace.storage.extras import require
 
-_CUSTOMARY_TARGETS = {"Pendulum-v1": -200.0}  # Gymnasium gives it no threshold.
-_UPDATES_PER_VERSION = 16
 _LEAST_PRIORITY = 1e-6
+_REPEATABLE_EVALUATIONS = 25  # In a repeatable run, unless --eval-interval says otherwise.
 
 
 class RunCommand(Command[RunOptions]):
@@ -42,75 +54,89 @@ class RunCommand(Command[RunOptions]):
         self._stopped_by = "signal"
         self._updates = 0  # Calls of `learn`, those before a resume included.
         self._evaluated: PolicyCopy | None = None
-        self._published = asyncio.Event()
+        self._rest_until = 0.0
         self._metrics: dict[str, Any] = {}
         self._noted: set[str] = set()
 
     def prepare(self) -> None:
         torch.set_num_threads(self.options.threads)
         torch.manual_seed(self.options.seed)
-        with contextlib.closing(self.make_env(self.context)) as env:
-            spaces, self._spec, self._max_steps = spaces_of(env), env.spec, longest_episode(env)
-        built = build(self._given, *spaces, self.cwd)
-        self._learner, self.options, self.record = built.learner, built.options, built.record
-        check_savable(self._learner)
+        if self.options.wandb:
+            require("wandb", "wandb", "--wandb")
+        built = build(self._given, self.cwd)
+        options, learner = built.options, built.learner
+        self.options, self.record = options, built.record
+        self._learner, self._env = learner, built.env
+        check_savable(learner)
+        self._interval = options.eval_interval
+        if options.repeatable and self._interval is None:  # The clock must not decide.
+            self._interval = max(options.total_steps // _REPEATABLE_EVALUATIONS, 1)
+            self.record["eval_interval"] = self._interval
 
-        options = self.options
-        source: dict[str, object] = {"max_policy_lag": 0}
-        if not self._learner.on_policy:
-            min_size = min(max(options.random_steps, options.batch_size), options.capacity)
-            source = {"buffer": self.build_buffer(min_size), "random_steps": options.random_steps}
-        self.pipe = self.build_pipeline(policy=self._learner.policy, **source)
-        self.title = f"{type(self._learner).__name__} on {options.env}"
+        self._saved: Mapping[str, Any] = {}
+        if checkpoint := checkpoint_to_resume(options, self.cwd):
+            self._saved = hr.sync.read_checkpoint(checkpoint).extra
+            if self._given.old_format:
+                self._saved = migration.upgraded(learner, self._saved)
+            self._updates = load_state(learner, self._saved)
+
+        more: dict[str, Any] = {"max_policy_lag": 0}
+        if not learner.on_policy:
+            self._min_size = min(max(options.random_steps, options.batch_size), options.capacity)
+            sizes = {"min_size": self._min_size, "samples_per_insert": options.samples_per_insert}
+            buffer = build_buffer(options, self.cwd, **sizes | built.buffer_options)
+            more = {"buffer": buffer, "random_steps": options.random_steps}
+        self.pipe = self.build_pipeline(
+            built.make_env,
+            policy=learner.policy,
+            repeatable=options.repeatable,
+            acting=built.acting,
+            recording=built.recording,
+            postprocess=getattr(learner, "postprocess", None),
+            **more,
+        )
+        self.title = f"{type(learner).__name__} on {options.env}, preset {options.preset}"
         self.folder = self.undo.enter_context(own_folder(options, self.cwd))
         note(f"Starting {options.env}. Files go to {self.folder.shown}")
 
     def begin(self) -> None:
-        options, spec = self.options, self._spec
+        options = self.options
         resumed = RunFolder(options.resume, self.cwd) if options.resume else None
-        if resumed:
-            state = self.pipe.restored_extra
-            if self._given.old_format:
-                state = migration.upgraded(self._learner, state)
-            self._updates = load_state(self._learner, state)
         task = {"env": options.env, "env_kwargs": env_arguments(options.env_kwargs)}
         self._best = BestPolicy(self.folder, task, resumed)
-        self._seeds = np.random.default_rng([options.seed, self._updates])
-        target = options.target_return
-        if target is None and spec is not None:
-            target = _CUSTOMARY_TARGETS.get(spec.id, spec.reward_threshold)
+        target = self._env.target if options.target_return is None else options.target_return
         self.progress.target_return = target
+        self._steps = self.progress.stats.steps if resumed else 0
         super().begin()
+        restore_random_state(self._saved)
+        self._saved = {}
 
     async def work(self) -> None:
         if (earlier := self._best.unscored) is not None:
-            policy, steps = copy_policy(self._learner, earlier), self.progress.stats.steps
-            self._best.offer(earlier, await self._mean_return(policy, steps), steps)
-        updates, on_policy = self._updates, self._learner.on_policy
-        training = asyncio.create_task(self._from_rollouts() if on_policy else self._from_buffer())
-        reaching = asyncio.create_task(self._evaluate_until_target())
+            policy = copy_policy(self._learner, earlier)
+            self._best.offer(earlier, await self._mean_return(policy, self._steps, 0), self._steps)
+        updates = self._updates
+        self._begin_evaluation(rests=False)  # The first one starts an actor too.
         try:
-            done, _ = await asyncio.wait([training, reaching], return_when=asyncio.FIRST_COMPLETED)
+            reached = await self._train()
+            if self._interval and not reached:
+                reached = await self._evaluation
         finally:
-            training.cancel()
-            reaching.cancel()
-            await asyncio.gather(training, reaching, return_exceptions=True)
-        for task in done:
-            task.result()
-        if reaching not in done:
-            await self._reaches_target()
-        self._stopped_by = "target" if reaching in done else "budget"
-        if self._stopped_by == "budget" and self._updates == updates:
+            self._evaluation.cancel()
+            await asyncio.gather(self._evaluation, return_exceptions=True)
+        if not reached:
+            self._steps = (await self.pipe.stats()).steps
+            self._begin_evaluation()
+            await self._evaluation
+        self._stopped_by = "target" if reached else "budget"
+        if not reached and self._updates == updates:
             note(
                 "Nothing was learned in this launch. Raise --total-steps, which counts random "
                 "steps and those before a resume too."
             )
 
     async def save(self) -> None:
-        diverged = any(weight.isnan().any() for weight in self._learner.parameters())
-        if diverged and self.folder.checkpoint.exists():
-            self._note_once("The learner's weights are NaN, so the earlier files stay.")
-            return
+        self._check_weights()
         if self._best.unscored is None:
             save_weights((self._evaluated or copy_policy(self._learner)).saved, self.folder.policy)
         await self.pipe.save(self.folder.checkpoint, extra=state_of(self._learner, self._updates))
@@ -130,6 +156,7 @@ class RunCommand(Command[RunOptions]):
         best = self._best.mean_return
         return {
             "learner": type(self._learner).__name__,
+            "preset": self.options.preset,
             "stopped_by": self._stopped_by,
             "eval_return": self.progress.eval_return,
             "best_return": best,
@@ -138,30 +165,69 @@ class RunCommand(Command[RunOptions]):
             "best_policy": None if best is None else str(self.folder.shown / self.folder.best.name),
         }
 
-    async def _from_buffer(self) -> None:
+    async def _train(self) -> bool:
+        """Learn until the budget is spent, or until an evaluation reaches the target: then True."""
+        learner, options = self._learner, self.options
+        source: Any = (
+            self.pipe.rollouts(device=options.device) if learner.on_policy else self._batches()
+        )
+        async with contextlib.aclosing(source):
+            async for batch in source:
+                self._learn(batch)
+                if options.prioritized:
+                    await self._update_priority(batch)
+                if learner.on_policy or self._updates % learner.publish_interval == 0:
+                    self._check_weights()
+                    await self.pipe.update_policy(learner.policy)
+                self._steps = self._steps_after(batch)
+                if await self._evaluate_if_due():
+                    return True
+        return False
+
+    async def _batches(self) -> AsyncGenerator[Any, None]:
+        """Batches are drawn ahead for as long as the learner's options stay the same."""
+        size, options = self.options.batch_size, self._sample_options()
+        async with contextlib.aclosing(self.pipe.batches(size, **options)) as batches:
+            async for batch in batches:
+                yield batch
+                if self._sample_options() != options:
+                    break
+            else:
+                return
+        while True:
+            try:
+                batch = await self.pipe.sample(size, **self._sample_options())
+            except hr.FinishedError:
+                return
+            yield batch
+
+    def _sample_options(self) -> dict[str, Any]:
         options = {"device": self.options.device, **self._learner.sample_options()}
         if "batch_size" in options:
             raise hr.OptionError("sample_options can't give batch_size. Make it a setting.")
-        batches = self.pipe.batches(self.options.batch_size, **options)
-        async with contextlib.aclosing(batches):
-            async for batch in batches:
-                self._learn(batch, self.progress.stats.steps)
-                if self.options.prioritized:
-                    await self._update_priority(batch)
-                if self._updates % _UPDATES_PER_VERSION == 0:
-                    await self._publish()
+        return options
 
-    async def _from_rollouts(self) -> None:
-        steps = self.progress.stats.steps if self.options.resume else 0
-        async with contextlib.aclosing(self.pipe.rollouts()) as rollouts:
-            async for rollout in rollouts:
-                self._learn(rollout.to(self.options.device), steps)
-                steps += rollout.numel()
-                await self._publish()
+    def _steps_after(self, batch: TensorDict) -> int:
+        """The steps so far. In a repeatable run the count follows from the batches alone."""
+        if self._learner.on_policy:
+            return self._steps + int(batch.numel())
+        if not self.options.repeatable:
+            return self.progress.stats.steps
+        return self._min_size + int(self._updates * batch.numel() / self.options.samples_per_insert)
 
-    def _learn(self, batch: TensorDict, steps: int) -> None:
+    def _check_weights(self) -> None:
+        """End a run that has diverged, before its weights reach a collector or a file."""
+        weights = self._learner.parameters()
+        trained = [w for w in weights if w.requires_grad and not torch.nn.parameter.is_lazy(w)]
+        if torch.nn.utils.get_total_norm(trained).isnan():
+            raise hr.HeadraceError(
+                f"The learner's weights are NaN after {self._updates:,} updates, so nothing more "
+                "is saved. Lower --learning-rate, or look for huge values in the env."
+            )
+
+    def _learn(self, batch: TensorDict) -> None:
         learner = self._learner
-        learner.progress = min(steps / self.options.total_steps, 1.0)
+        learner.progress = min(self._steps / self.options.total_steps, 1.0)
         metrics = learner.learn(batch)
         if not isinstance(metrics, Mapping | None):
             raise hr.OptionError(
@@ -175,46 +241,65 @@ class RunCommand(Command[RunOptions]):
     async def _update_priority(self, batch: TensorDict) -> None:
         if (error := batch.get("td_error", None)) is None:
             name = type(self._learner).__name__
-            raise hr.OptionError(f'For --prioritized, {name}.learn must set batch["td_error"].')
+            raise hr.OptionError(f'With priorities, {name}.learn must set batch["td_error"].')
         largest = error.detach().abs().reshape(len(batch), -1).amax(dim=1)  # Of a sequence's steps.
         await self.pipe.update_priority(batch["index"], largest + _LEAST_PRIORITY)
 
-    async def _publish(self) -> None:
-        await self.pipe.update_policy(self._learner.policy)
-        self._published.set()
+    async def _evaluate_if_due(self) -> bool:
+        """Returns whether the latest evaluation has reached the target.
 
-    async def _evaluate_until_target(self) -> None:
-        """Rest as long as each evaluation took, but for the first, which starts an actor too."""
-        first = True
-        while True:
-            began = time.monotonic()
-            self._published.clear()
-            if await self._reaches_target():
-                return
-            await asyncio.sleep(0 if first else time.monotonic() - began)
-            await self._published.wait()
-            first = False
+        With an interval, the run waits for that result where the next evaluation is due. So the
+        clock decides neither which weights are scored nor where the run stops.
+        """
+        waits = self._interval and self._is_due()
+        if not waits and (self.options.repeatable or not self._evaluation.done()):
+            return False
+        if await self._evaluation:
+            return True
+        if self._is_due():
+            self._begin_evaluation()
+        return False
 
-    async def _reaches_target(self) -> bool:
-        policy, target = copy_policy(self._learner), self.progress.target_return
-        steps = (await self.pipe.stats()).steps
+    def _is_due(self) -> bool:
+        if self._interval:
+            return self._steps // self._interval > self._evaluated_steps // self._interval
+        return time.monotonic() >= self._rest_until
+
+    def _begin_evaluation(self, rests: bool = True) -> None:
+        self._check_weights()
+        self._evaluated_steps = self._steps
+        evaluating = self._evaluate(copy_policy(self._learner), self._steps, rests)
+        self._evaluation = asyncio.create_task(evaluating)
+
+    async def _evaluate(self, policy: PolicyCopy, steps: int, rests: bool) -> bool:
+        """Returns whether it reaches the target. The next one waits as long as this one took."""
+        target, began = self.progress.target_return, time.monotonic()
         try:
-            mean = await self._mean_return(policy, steps)
+            mean = await self._mean_return(policy, steps, 0)
             if target is not None and mean >= target:
                 # A second, fresh evaluation counts, because the first was picked for being high.
-                mean = await self._mean_return(policy, steps)
-        except hr.WorkerError as error:  # If the pipeline has failed too, training will say so.
-            self._note_once(f"The run goes on without this score. {Failure.of(error).message}")
+                mean = await self._mean_return(policy, steps, 1)
+        except (hr.WorkerError, hr.OptionError) as error:
+            # If the pipeline has failed too, training will say so.
+            cause = Failure.of(error).message.replace("max_steps=", "--eval-max-steps")
+            self._note_once(f"The run goes on without this score. {cause}")
             self._evaluated, self.progress.eval_return = policy, None
             return False
+        finally:
+            if rests:
+                self._rest_until = 2 * time.monotonic() - began
         self._evaluated, self.progress.eval_return = policy, mean
         self._best.offer(policy.saved, mean, steps)
         return target is not None and mean >= target
 
-    async def _mean_return(self, policy: PolicyCopy, steps: int) -> float:
-        seed = int(self._seeds.integers(2**30))
+    async def _mean_return(self, policy: PolicyCopy, steps: int, attempt: int) -> float:
+        options = self.options
+        seed = int(np.random.default_rng([options.seed, steps, attempt]).integers(2**30))
         played = await self.pipe.evaluate(
-            self.options.eval_episodes, weights=policy.greedy, seed=seed, max_steps=self._max_steps
+            options.eval_episodes,
+            weights=policy.greedy,
+            seed=seed,
+            max_steps=options.eval_max_steps,
         )
         self.log({"return/eval": played.mean_return}, steps)
         return played.mean_return

@@ -27,6 +27,11 @@ class Interruption:
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
 
+    @property
+    def status(self) -> int:
+        """The exit status: 0, or the shell's for the signal."""
+        return 128 + self.signal if self.signal else 0
+
     async def guard(self, work: Coroutine[Any, Any, T], *, patient: bool = False) -> T | None:
         """Run `work` until it ends, or a signal cuts it short. Then return `None`.
 
@@ -56,15 +61,18 @@ class Interruption:
 def print_result(result: Result, *, as_json: bool) -> None:
     """Print one JSON object, or a line for each entry."""
     if as_json:
-        # JSON has no NaN or infinity, so they become null.
-        finite = json.loads(json.dumps(result), parse_constant=lambda _: None)
-        print(json.dumps(finite), flush=True)
+        print(json_line(result), end="", flush=True)
         return
     width = max(map(len, result))
     for name, value in result.items():
         if value is not None:
             text = rounded(value) if isinstance(value, float) else value
             print(f"{name:{width}}  {text}", flush=True)
+
+
+def json_line(values: Result) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    return json.dumps(json.loads(json.dumps(values), parse_constant=lambda _: None)) + "\n"
 
 
 def rounded(value: float | None) -> str:

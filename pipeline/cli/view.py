@@ -116,7 +116,8 @@ class History:
 @contextlib.contextmanager
 def display(title: str, progress: History) -> Iterator[Callable[[], None]]:
     """Show `progress` on standard error. Yields a function to call whenever it has changed."""
-    console = Console(stderr=True)
+    # What envs print passes through this console while the panel is shown.
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
     if console.is_terminal and not console.is_dumb_terminal:
         live = Live(console=console, auto_refresh=False, redirect_stdout=sys.stdout.isatty())
 

@@ -5,13 +5,25 @@ from typing import Any
 from gymnasium import Space, spaces
 
 from headrace.learner import Learner
+from headrace.learners.distributions import is_bounded_box
 from headrace.learners.dqn import DQN, DQNSettings
 from headrace.learners.ppo import PPO, PPOSettings
-from headrace.learners.sac import SAC, SACSettings, is_bounded_box
+from headrace.learners.sac import SAC, SACSettings
+from headrace.learners.td3 import TD3, TD3Settings
 
-__all__ = ["DQN", "PPO", "SAC", "DQNSettings", "Learner", "PPOSettings", "SACSettings"]
+__all__ = [
+    "DQN",
+    "PPO",
+    "SAC",
+    "TD3",
+    "DQNSettings",
+    "Learner",
+    "PPOSettings",
+    "SACSettings",
+    "TD3Settings",
+]
 
-BUILT_IN: dict[str, type[Learner]] = {"dqn": DQN, "sac": SAC, "ppo": PPO}
+BUILT_IN: dict[str, type[Learner]] = {"dqn": DQN, "sac": SAC, "td3": TD3, "ppo": PPO}
 
 
 def default_for(action_space: Space[Any]) -> str:

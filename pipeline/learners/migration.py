@@ -4,24 +4,31 @@ Such a folder records only the settings that were given. Its learner had the def
 """
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from headrace.learner import Learner
 from headrace.learners.dqn import DQN
 from headrace.learners.ppo import PPO
+from headrace.learners.presets import inherited
 from headrace.learners.sac import SAC
 
 _log = logging.getLogger("headrace")
+
+# Atari games had no-ops at their start, and nothing else of the classic protocol.
+ATARI = {"noop_max": 30, "use_fire_reset": False, "episodic_life": False, "reward_clipping": False}
 
 _OFF_POLICY = {
     "gamma": 0.99,
     "n_step": 3,
     "batch_size": 128,
     "hidden_size": 128,
+    "hidden_layers": 2,
     "random_steps": 1_000,
     "rollout_length": 32,
 }
@@ -32,6 +39,11 @@ _DEFAULTS: dict[type[Learner], dict[str, Any]] = {
         "tau": 0.03,
         "final_epsilon": 0.05,
         "exploration_updates": 2_000,
+        "huber": False,
+        "max_grad_norm": math.inf,
+        "double": True,
+        "dueling": True,
+        "info_mask": False,
         "samples_per_insert": 8.0,
         "envs_per_collector": 8,
     },
@@ -55,15 +67,23 @@ _DEFAULTS: dict[type[Learner], dict[str, Any]] = {
         "hidden_size": 64,
         "initial_std": 0.6,
         "anneal": True,
+        "hidden_layers": 2,
+        "normalize_advantages": "rollout",
+        "tail_probability": True,
+        "info_mask": False,
         "envs_per_collector": 8,
         "rollout_length": 128,
     },
 }
 
 
-def defaults_of(kind: type[Learner]) -> dict[str, Any]:
-    """The defaults that a built-in learner's settings had."""
-    return next((old for new, old in _DEFAULTS.items() if kind.Settings is new.Settings), {})
+def defaults_of(kind: type[Learner], own_network: bool) -> dict[str, Any]:
+    """The defaults that the settings of a built-in learner had, also in a subclass."""
+    for base, defaults in _DEFAULTS.items():
+        if issubclass(kind, base):
+            shaped = {"dueling": False} if base is DQN and own_network else {}
+            return inherited(defaults | shaped, kind, base)
+    return {}
 
 
 def removed_settings(kind: type[Learner]) -> Collection[str]:
@@ -74,6 +94,8 @@ def removed_settings(kind: type[Learner]) -> Collection[str]:
 def upgraded(learner: Learner, state: Mapping[str, Any]) -> dict[str, Any]:
     """A checkpoint's `extra` in the form that `load_state` takes."""
     state = _nested(state) if "module/updates" in state else dict(state)
+    if isinstance(learner, PPO) and "module" in state:
+        state["module"] = {"_extra_state": torch.zeros(0)} | state["module"]
     bonus = [name for name in state.get("module", ()) if name.startswith("novelty.")]
     if bonus and isinstance(learner, DQN) and not hasattr(learner, "novelty"):
         state["module"] = {k: value for k, value in state["module"].items() if k not in bonus}

@@ -1,18 +1,15 @@
 """Networks that fit an observation space, and observations in the form that they take."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
-from tensordict.nn import InteractionType
-from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
-import headrace as hr
 from headrace import OptionError
 
 # A batch: a tensor, or for Dict and Tuple spaces a dict, tuple or TensorDict of batches.
@@ -22,14 +19,15 @@ _SMALLEST_IMAGE = 36  # The convolutions of `Pixels` leave nothing of a smaller 
 _WIDEST_RANGE = 1e4  # Envs declare wider bounds to mean "unbounded".
 
 
-def from_envs(value: Any, device: str) -> Observations:
-    """Convert a vector env's observations."""
-    if isinstance(value, dict):
-        return {key: from_envs(field, device) for key, field in value.items()}
+def as_tensors(value: Any, device: str | None = None) -> Observations:
+    """A vector env's observations as collectors hand them to a policy, with no float64."""
+    if isinstance(value, Mapping):
+        return {key: as_tensors(field, device) for key, field in value.items()}
     if isinstance(value, tuple):
-        return tuple(from_envs(field, device) for field in value)
-    dtype = torch.float32 if value.dtype == np.float64 else None
-    return torch.tensor(value, dtype=dtype, device=device)
+        return tuple(as_tensors(field, device) for field in value)
+    tensor = value if isinstance(value, Tensor) else torch.tensor(value)
+    tensor = tensor.float() if tensor.dtype == torch.float64 else tensor
+    return tensor if device is None else tensor.to(device)
 
 
 def from_batch(space: Space[Any], value: Any) -> Observations:
@@ -41,19 +39,6 @@ def from_batch(space: Space[Any], value: Any) -> Observations:
     return value
 
 
-def is_greedy() -> bool:
-    """Whether the policy is being evaluated, or otherwise asked not to explore."""
-    return interaction_type() is InteractionType.DETERMINISTIC
-
-
-def centre_and_radius(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The middle and half the width of each range, flattened. An unbounded one gets 0 and 1."""
-    low, high = low.astype(np.float64).ravel(), high.astype(np.float64).ravel()
-    bounded = (low > -_WIDEST_RANGE) & (high < _WIDEST_RANGE) & (low < high)
-    low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
-    return (high + low) / 2, (high - low) / 2
-
-
 class Vector(nn.Module):
     """Flattens numbers, and maps those with known bounds to [-1, 1]."""
 
@@ -62,7 +47,10 @@ class Vector(nn.Module):
 
     def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
         super().__init__()
-        centre, radius = centre_and_radius(low, high)
+        low, high = low.astype(np.float64).ravel(), high.astype(np.float64).ravel()
+        bounded = (low > -_WIDEST_RANGE) & (high < _WIDEST_RANGE) & (low < high)
+        low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+        centre, radius = (high + low) / 2, (high - low) / 2
         self.register_buffer("centre", torch.tensor(centre, dtype=torch.float32))
         self.register_buffer("radius", torch.tensor(radius, dtype=torch.float32))
         self.width = len(centre)
@@ -149,39 +137,22 @@ def encoder(space: Space[Any]) -> Vector | OneHot | Pixels | Fields:
     )
 
 
-def normalization(space: Space[Any]) -> tuple[nn.Module, Space[Any]]:
-    """A module that normalises a Box of floats and leaves others alone, and its outputs' space."""
-    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-        return hr.RunningNorm(space.shape, clip=10), spaces.Box(-np.inf, np.inf, space.shape)
-    return nn.Identity(), space
-
-
 def mlp(
-    inputs: int, hidden_size: int, outputs: int, activation: type[nn.Module] = nn.ReLU
+    inputs: int, width: int, layers: int, outputs: int, activation: type[nn.Module] = nn.ReLU
 ) -> nn.Sequential:
-    """Two hidden layers."""
-    return nn.Sequential(
-        *(nn.Linear(inputs, hidden_size), activation()),
-        *(nn.Linear(hidden_size, hidden_size), activation()),
-        nn.Linear(hidden_size, outputs),
-    )
+    """`layers` hidden layers, and a linear one."""
+    network = nn.Sequential()
+    for size in [inputs, *[width] * (layers - 1)]:
+        network.extend([nn.Linear(size, width), activation()])
+    return network.append(nn.Linear(width, outputs))
 
 
-def default_network(space: Space[Any], hidden_size: int, outputs: int) -> nn.Module:
+def default_network(
+    space: Space[Any], width: int, layers: int, outputs: int, activation: type[nn.Module] = nn.ReLU
+) -> nn.Sequential:
     """A network from observations of `space` to `[batch, outputs]`."""
     features = encoder(space)
-    return nn.Sequential(features, mlp(features.width, hidden_size, outputs))
-
-
-def tanh_network(space: Space[Any], hidden_size: int, outputs: int, gain: float) -> nn.Module:
-    """The same with tanh and orthogonal weights, as is usual for PPO. `gain` scales the outputs."""
-    features = encoder(space)
-    layers = mlp(features.width, hidden_size, outputs, nn.Tanh)
-    linear = [layer for layer in layers if isinstance(layer, nn.Linear)]
-    for layer in linear:
-        nn.init.orthogonal_(layer.weight, gain if layer is linear[-1] else math.sqrt(2))
-        nn.init.zeros_(layer.bias)
-    return nn.Sequential(features, layers)
+    return nn.Sequential(features, mlp(features.width, width, layers, outputs, activation))
 
 
 def check_network(
@@ -191,7 +162,7 @@ def check_network(
     network.to(device).eval()
     try:
         with torch.no_grad():
-            outputs = network(from_envs(batch_space(space, 3).sample(), device))
+            outputs = network(as_tensors(batch_space(space, 3).sample(), device))
     except Exception as error:
         raise OptionError(f"The policy fails on observations of {space}: {error!r}") from error
     shape = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__

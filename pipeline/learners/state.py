@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -52,7 +53,16 @@ def check_savable(learner: Learner) -> None:
 def state_of(learner: Learner, updates: int) -> dict[str, Any]:
     """The state shares the learner's memory."""
     optimizers = {name: each.state_dict() for name, each in _optimizers(learner).items()}
-    return {"module": learner.state_dict(), "optimizers": optimizers, "updates": updates}
+    state = {"module": learner.state_dict(), "optimizers": optimizers, "updates": updates}
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return state | {"random": [torch.get_rng_state(), *gpus]}
+
+
+def restore_random_state(state: Mapping[str, Any]) -> None:
+    """Let PyTorch's generators go on from where they were when `state_of` was called."""
+    if saved := state.get("random"):
+        torch.set_rng_state(saved[0])
+        torch.cuda.set_rng_state_all(saved[1 : 1 + torch.cuda.device_count()])
 
 
 def load_state(learner: Learner, state: Mapping[str, Any]) -> int:

@@ -86,7 +86,7 @@ async def test_every_weight_takes_effect_in_the_version_that_names_it(exports):
         allowed[seen["mask"] == 0] = -torch.inf
         return allowed.argmax(-1) * self.on, values
 
-    head, body = nn.Linear(3, 3), default_network(pictures().observation_space, 8, 3)
+    head, body = nn.Linear(3, 3), default_network(pictures().observation_space, 8, 2, 3)
     buffers = {"scale": torch.zeros(3), "shift": torch.tensor(0.0), "on": torch.tensor(0)}
     net = Net(forward, body=body, head=head, tied=head, **buffers)
     policy = TensorDictModule(net, ["observation"], ["action", "values"])

@@ -10,6 +10,8 @@ USER_MODULE = """
 import os
 
 import gymnasium as gym
+import numpy as np
+import torch
 from torch import nn
 
 class Echo(gym.Env):
@@ -32,6 +34,54 @@ class Pairs(Echo):
 
     def step(self, action):
         return super().step(action[0])
+
+class Motor(Echo):
+    def __init__(self, low, high):
+        self.action_space = gym.spaces.Box(low, high, (1,))
+
+    def step(self, action):
+        with open("actions", "a") as file:
+            print(action[0], file=file)
+        return super().step(action[0])
+
+class Masked(Echo):
+    action_space = gym.spaces.Discrete(3)
+
+    def reset(self, **options):
+        return super().reset(**options)[0], {"action_mask": np.int8([1, 1, 0])}
+
+    def step(self, action):
+        assert action != 2
+        return *super().step(action)[:4], {"action_mask": np.int8([1, 1, 0])}
+
+class Long(Echo):
+    def step(self, action):
+        return super().step(action)[0], 1.0, False, self.time == 10_050, {}
+
+class Walkers:
+    num_envs, device = 4, "cpu"
+    single_observation_space = single_action_space = gym.spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        self.time = torch.zeros(4, 2)
+        return self.time, {}
+
+    def step(self, actions):
+        self.time = (self.time + 0.25) % 1
+        ended = self.time[:, 0] == 0
+        return self.time, torch.ones(4), ended, ended & False, {}
+
+def pool(context):
+    import envpool
+    return envpool.make_gymnasium("CartPole-v1", num_envs=2, num_threads=1, seed=context.seed)
+
+def torchrl_env(categorical=True):
+    from torchrl.envs import GymEnv
+    return GymEnv("CartPole-v1", categorical_action_encoding=categorical)
+
+def tictactoe():
+    import pettingzoo
+    return pettingzoo.make("aec", "classic/tictactoe-v3")
 
 class Table(nn.Embedding):
     pass

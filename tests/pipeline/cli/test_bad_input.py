@@ -28,7 +28,7 @@ from rich.text import Text
         ("run --env absent:make", "No module named 'absent'"),
         ("run --env lab:absent", "has no attribute 'absent'"),
         ("run --env lab:raises", "no licence [bold]for[/bold] the simulator"),
-        ("run --env lab:gives_a_number", "not a Gymnasium env"),
+        ("run --env lab:gives_a_number", "but an env is a Gymnasium env"),
         ("run --policy lab", "expected module:function"),
         ("run --policy lab:gives_a_number", "not a module"),
         ("run --policy lab:make_env", "not a module"),
@@ -40,6 +40,7 @@ from rich.text import Text
         ("run --target-return nan", "target_return can't be nan"),
         ("serve --name a --gamma 1", "There is no flag --gamma"),
         ("eval a --episodes 0", "episodes can't be 0"),
+        ("serve --name a --env none --num-collectors 3", "leave out num_collectors"),
         ("serve", "serve needs --name"),
         ("serve --name a --policy absent:make", "No module named 'absent'"),
     ],
@@ -68,7 +69,7 @@ def test_atari_without_its_extra_names_the_extra(headrace, monkeypatch):
     monkeypatch.setitem(sys.modules, "ale_py", None)
     status, _, err = headrace("run --env ALE/Pong-v5")
     assert status == 2
-    assert err.endswith("pip install 'headrace[atari]'\n")
+    assert "pip install '.[atari]'" in err
 
 
 def test_mujoco_without_its_extra_names_the_extra(headrace, monkeypatch):
@@ -77,7 +78,7 @@ def test_mujoco_without_its_extra_names_the_extra(headrace, monkeypatch):
     monkeypatch.setitem(sys.modules, "mujoco", None)
     status, _, err = headrace("run --env HalfCheetah-v5")
     assert status == 2
-    assert err.endswith("pip install 'headrace[mujoco]'\n")
+    assert "pip install '.[mujoco]'" in err
 
 
 def test_a_restart_is_logged_with_its_cause_and_no_traceback(headrace):

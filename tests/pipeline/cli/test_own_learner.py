@@ -177,6 +177,24 @@ class WithTorchRL(hr.Learner):
     def learn(self, batch):
         return self.loss(batch)
 
+def doubled(rollout):
+    rollout["next", "reward"] *= 2
+    return rollout
+
+class Particular(Bandit):
+    publish_interval = 2
+    buffer_options = {"capacity": 64, "sampler": hr.Prioritized(alpha=1.0)}
+    recording = hr.Recording(info_keys={"level": 3.0})
+    postprocess = staticmethod(doubled)
+
+    def sample_options(self):
+        return {"sequence_length": 1 + len(self.sizes) % 3, "boundary": "pad"}
+
+    def learn(self, batch):
+        self.sizes.add(batch.shape)
+        self.last = batch
+        batch["td_error"] = torch.ones(batch.shape)
+
 class Undecorated(Bandit):
     class Settings(Bandit.Settings):
         sign: int = -1
@@ -293,7 +311,7 @@ def test_a_learner_that_has_diverged_replaces_no_checkpoint(headrace, project):
     result_of(headrace(f"{BRIEF} --learner mine:Bandit --total-steps 256 --run-dir a"))
     before = {name: (project / "a" / name).read_bytes() for name in ("checkpoint", "policy.pt")}
     outcome = headrace("run --resume a --learner mine:Diverging --total-steps 512")
-    assert "weights are NaN" in outcome.err
+    assert (outcome.status, "weights are NaN" in outcome.err) == (1, True)
     assert before == {name: (project / "a" / name).read_bytes() for name in before}
 
 
@@ -346,7 +364,7 @@ def test_settings_come_from_the_config_and_flags_win(headrace, project):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--learner td3", "learner must be dqn, sac, ppo or module:Class, not 'td3'"),
+        ("--learner a2c", "learner must be dqn, sac, td3, ppo or module:Class, not 'a2c'"),
         ("--learner absent:Mine", "No module named 'absent'"),
         ("--learner mine:Guess", "must be a subclass of hr.Learner"),
         ("--learner mine:Forgetful", "abstract method learn"),
@@ -419,3 +437,20 @@ def test_the_novelty_example_counts_each_step_once(headrace):
     saved = tomllib.loads(Path("a/config.toml").read_text())
     steps = result["updates"] * saved["batch_size"] / saved["samples_per_insert"]
     assert (state["counts.counts"] - 1).sum() == steps > 0
+
+
+def test_a_learner_sets_its_pipeline_and_changes_its_samples(headrace, project):
+    result = result_of(headrace(f"{BRIEF} --learner mine:Particular --total-steps 512 --run-dir a"))
+    batch, saved = last_made().last, hr.sync.read_checkpoint("a/checkpoint")
+    assert last_made().sizes == {(16, 1), (16, 2), (16, 3)}
+    assert (batch["next", "reward"].max(), batch["next", "info", "level"].max()) == (2, 3)
+    assert (saved.size, saved.policy_version) == (64, result["updates"] // 2)
+    config = tomllib.loads((project / "a/config.toml").read_text())
+    assert (config["prioritized"], config["alpha"], config["capacity"]) == (True, 1, 64)
+
+
+def test_the_rainbow_example_explores_by_noise_and_raises_its_beta(headrace, project):
+    flags = "--learner examples.rainbow:Rainbow --env CartPole-v1 --hidden-size 8 --run-dir a"
+    result_of(headrace(f"{BRIEF} {flags} --random-steps 256 --total-steps 1024"))
+    lines = map(json.loads, (project / "a/metrics.jsonl").read_text().splitlines())
+    assert [line["learner/beta"] for line in lines if "learner/beta" in line][-1] > 0.9

@@ -13,6 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+import headrace as hr
+
 ROOT = Path(__file__).parents[3]
 # -P leaves the current folder off the import path, as the installed script does.
 SCRIPT = [sys.executable, "-P", "-m", "headrace"]
@@ -39,7 +41,7 @@ def test_help_imports_nothing_slow(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "headrace", *command, "--help"]
     shown = subprocess.run(arguments, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in shown.stderr.splitlines()}
-    assert "Usage" in shown.stdout
+    assert "usage" in shown.stdout
     assert "tyro" in imported
     assert not imported & {"torch", "ray", "gymnasium", "numpy"}
 
@@ -115,3 +117,16 @@ def test_two_learners_and_status_attach_to_a_served_pipeline(tmp_path, headrace)
     assert server.returncode == 128 + signal.SIGINT, err
     assert json.loads(out)["steps"] >= status["steps"]
     assert (tmp_path / "checkpoint").exists()
+
+
+@pytest.mark.slow
+def test_a_buffer_with_no_env_is_served_and_saved(tmp_path):
+    name = uuid.uuid4().hex
+    write = f"import headrace as hr; hr.sync.connect({name!r}).extend({{'x': [1, 2, 3]}})"
+    with launched(f"serve --env none --name {name} --queue --run-dir {tmp_path} --json") as server:
+        assert f"Serving a buffer as {name}\n" in server.stderr
+        subprocess.run([sys.executable, "-c", write], check=True)
+        server.terminate()
+        out, err = server.communicate()
+    assert (server.returncode, json.loads(out)["size"]) == (128 + signal.SIGTERM, 3), err
+    assert hr.sync.read_checkpoint(tmp_path / "checkpoint").size == 3

@@ -1,4 +1,5 @@
 import copy
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -10,8 +11,8 @@ from tensordict import TensorDict
 from torch import nn
 
 import headrace as hr
-from headrace.learners import DQN, SAC, default_for
-from headrace.learners.networks import from_envs
+from headrace.learners import DQN, SAC, TD3, default_for
+from headrace.learners.networks import as_tensors
 from headrace.learners.state import load_state, state_of
 
 STATE = spaces.Box(-1, 1, (2,))
@@ -49,8 +50,11 @@ def test_the_action_space_picks_the_learner():
     assert list(map(default_for, [*ACTIONS.values(), *others])) == ["dqn", "sac", "ppo", "ppo"]
 
 
-def test_dqn_finds_the_values_that_solve_the_bellman_equation():
-    learner = make_learner(STATE, ACTIONS["dqn"], hidden_size=16, learning_rate=0.01, tau=0.5)
+@pytest.mark.parametrize(
+    "settings", [{"target_interval": 10}, {"tau": 0.5, "double": True, "dueling": True}], ids=str
+)
+def test_dqn_finds_the_values_that_solve_the_bellman_equation(settings):
+    learner = make_learner(STATE, ACTIONS["dqn"], hidden_size=16, learning_rate=0.01, **settings)
     batch = transitions(torch.tensor([5, 6, 7]), torch.tensor([0.0, 1.0, -1.0]), discount=0.5)
     for _ in range(200):
         learner.learn(batch)
@@ -60,7 +64,7 @@ def test_dqn_finds_the_values_that_solve_the_bellman_equation():
 
 
 def test_dqn_weights_each_rows_error_by_its_importance():
-    learner = make_learner(STATE, ACTIONS["dqn"], hidden_size=16, learning_rate=0.01)
+    learner = make_learner(STATE, ACTIONS["dqn"], hidden_size=16, learning_rate=0.01, huber=False)
     weight = torch.tensor([0.25, 0.75])
     batch = transitions(torch.tensor([5, 5]), torch.tensor([0.0, 1.0]), priority_weight=weight)
     for _ in range(150):
@@ -80,7 +84,9 @@ def test_dqn_explores_less_as_it_learns():
 @pytest.mark.parametrize("gives_only_means", [False, True])
 def test_sac_finds_the_best_action_and_keeps_to_the_bounds(gives_only_means):
     network = nn.Linear(2, 1) if gives_only_means else None
-    learner = make_learner(STATE, ACTIONS["sac"], network, hidden_size=32, learning_rate=0.01)
+    learner = make_learner(
+        STATE, ACTIONS["sac"], network, hidden_size=32, learning_rate=0.01, initial_alpha=0.2
+    )
     action = torch.linspace(2, 6, 64).unsqueeze(1)
     for _ in range(200):
         learner.learn(transitions(action, -(action - 5).square()))
@@ -138,7 +144,7 @@ def test_the_default_network_tells_any_spaces_observations_apart(space):
     batches = batch_space(space, 16)
     batches.seed(0)
     network = make_learner(space, spaces.Discrete(2)).policy.network
-    values = network(from_envs(batches.sample(), "cpu"))
+    values = network(as_tensors(batches.sample(), "cpu"))
     assert values.shape == (16, 2)
     assert values.isfinite().all()
     assert len(values.unique(dim=0)) >= 4
@@ -155,3 +161,78 @@ def test_the_default_network_tells_any_spaces_observations_apart(space):
 def test_a_network_that_does_not_fit_is_refused(network, message):
     with pytest.raises(hr.OptionError, match=message):
         make_learner(STATE, ACTIONS["dqn"], network)
+
+
+@pytest.mark.parametrize(("double", "target"), [(False, 1 + 0.5 * 7), (True, 1 + 0.5 * 2)])
+def test_only_double_dqn_lets_the_trained_network_choose_the_next_action(double, target):
+    learner = make_learner(STATE, spaces.Discrete(2), nn.Linear(2, 2), double=double)
+    learner.policy.network.bias.data = torch.tensor([1.0, 0.0])
+    learner.target.bias.data = torch.tensor([2.0, 7.0])
+    figures = learner.learn(transitions(torch.tensor([0]), torch.ones(1), discount=0.5))
+    assert (figures["value"].item(), figures["loss"].item()) == (target, target - 1 - 0.5)
+
+
+def test_dqns_target_network_is_a_copy_that_changes_only_at_its_interval():
+    learner = make_learner(STATE, spaces.Discrete(2), nn.Linear(2, 2), target_interval=3)
+    first, copies = learner.target.bias.clone(), []
+    for _ in range(3):
+        learner.learn(transitions(torch.tensor([0]), torch.ones(1)))
+        copies.append(learner.target.bias.clone())
+    assert torch.equal(copies[1], first)
+    assert torch.equal(copies[2], learner.policy.network.bias)
+    assert not torch.equal(copies[2], first)
+
+
+def test_dqn_neither_takes_nor_bootstraps_from_an_illegal_action():
+    space = spaces.Dict(x=STATE, action_mask=spaces.MultiBinary(3))
+    learner = make_learner(space, spaces.Discrete(3), hidden_size=4, hidden_layers=1)
+    last = learner.target[1][-1]
+    last.weight.zero_(), last.bias.copy_(torch.tensor([9.0, 2.0, 1.0]))
+    mask = torch.tensor([[0, 1, 1], [0, 0, 0]]).repeat(50, 1)
+    seen = {"x": torch.zeros(100, 2), "action_mask": mask}
+    assert set(learner.policy(seen)[::2].tolist()) == {1, 2}
+    batch = transitions(torch.ones(100).long(), torch.zeros(100), discount=1.0)
+    batch["observation"] = batch["next", "observation"] = seen
+    assert learner.learn(batch)["value"][:2].tolist() == [2, 0]
+    assert all(weight.isfinite().all() for weight in learner.parameters())
+
+
+def test_td3_finds_the_best_action_and_delays_its_actor():
+    learner = TD3(STATE, ACTIONS["sac"], TD3.Settings(hidden_size=32, learning_rate=0.005))
+    action = torch.linspace(2, 6, 64).unsqueeze(1)
+    figures = [learner.learn(transitions(action, -(action - 4.6).abs())) for _ in range(300)]
+    assert ["actor_loss" in each for each in figures[:4]] == [False, True, False, True]
+    assert learner.policy.greedy(torch.zeros(1, 2)).item() == pytest.approx(4.6, abs=0.3)
+    assert learner.policy(torch.zeros(5_000, 2)).std().item() == pytest.approx(0.2, abs=0.02)
+
+
+@pytest.mark.parametrize("kind", [DQN, SAC, TD3])
+def test_an_update_never_waits_for_its_device(kind, monkeypatch):
+    """A tensor on the meta device raises if its values are read."""
+    monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", id)
+    actions = ACTIONS["dqn" if kind is DQN else "sac"]
+    learner = kind(STATE, actions, kind.Settings(hidden_size=4), device="meta").to("meta")
+    action = learner.policy(torch.zeros(8, 2, device="meta"))
+    batch = transitions(action, torch.zeros(8), priority_weight=torch.ones(8)).to("meta")
+    for _ in range(2):
+        assert learner.learn(batch)["loss"].is_meta
+    assert batch["td_error"].shape == (8,)
+
+
+@pytest.mark.slow
+def test_a_compiled_update_gives_the_same_weights():
+    plain, fast = (
+        make_learner(STATE, ACTIONS["dqn"], hidden_size=4, compile_update=mode)
+        for mode in ("none", "torch")
+    )
+    fast.load_state_dict(plain.state_dict())
+    batch = transitions(torch.tensor([5, 6, 7]), torch.tensor([0.0, 1.0, -1.0]), discount=0.5)
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        for learner in (plain, fast) * 3:
+            learner.learn(batch)
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict())
+
+
+def test_a_cuda_graph_is_refused_on_the_cpu():
+    with pytest.raises(hr.OptionError, match="needs --device cuda"):
+        make_learner(STATE, ACTIONS["dqn"], compile_update="cudagraph")
