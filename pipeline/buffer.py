@@ -44,6 +44,8 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
         min_size: `sample` waits until the buffer holds this many rows.
         seed: Seeds the sampler.
         samples_per_insert: Rows sampled for each row inserted. The side that is ahead waits.
+        max_staleness: No batch holds a row whose `policy_version` is more than so many behind the
+            newest weights. Rows of -1 are exempt. A `Fifo` drops the stale ones.
         device: `"cpu"` for shared memory, or a GPU, or a list with a GPU for each shard.
         pin_memory: Whether to pin the rows where they move to a GPU. None does so if it can.
         directory: Keep the rows in files there, for a buffer that is larger than memory.
@@ -67,6 +69,7 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
         min_size: int = 1,
         seed: int | None = None,
         samples_per_insert: float | None = None,
+        max_staleness: int | None = None,
         device: Any = "cpu",
         pin_memory: bool | None = None,
         directory: str | os.PathLike[str] | None = None,
@@ -113,7 +116,10 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
                 "samples_per_insert can't be used with hr.Fifo(), which hands out each row once, "
                 "and has the side that is ahead wait anyway."
             )
-        config = Config(spec, max(min_size, 1), samples_per_insert, keys)
+        if max_staleness is not None:
+            limit = checks.MAX_POLICY_LAG
+            max_staleness = checks.whole("max_staleness", max_staleness, 0, limit=limit)
+        config = Config(spec, max(min_size, 1), samples_per_insert, keys, max_staleness)
         checks.optional_callable("transform", transform)
         checks.optional_callable("transform_factory", transform_factory)
         if transform is not None and transform_factory is not None:
@@ -145,7 +151,14 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
         """For tests that inject faults: this process's client, which knows every actor."""
         return self._service.client
 
-    async def extend(self, data: Any, *, count: bool = True, timeout: float | None = None) -> None:
+    async def extend(
+        self,
+        data: Any,
+        *,
+        count: bool = True,
+        timeout: float | None = None,
+        same_envs: bool = False,
+    ) -> None:
         """Write a dense or lazy TensorDict of `[rows]` or `[envs, time]`, or a dict of arrays.
 
         The first write fixes the schema. Rows that share a `("collector", "traj_ids")` value form
@@ -156,17 +169,24 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
             data: The rows. They are copied and left untouched.
             count: False exempts the rows from `samples_per_insert`.
             timeout: Seconds to wait, as for the rate limit, before raising StallError.
+            same_envs: Each row of `[envs, time]` is the env that it was in this caller's last
+                write. For flat rows, an id that comes again after a `done` is the same env. So
+                `boundary="cross"` may run on into that env's next episode.
 
         Raises:
             SchemaError: The rows don't fit. Nothing was written.
         """
-        await self._write(data, single=False, count=count, timeout=timeout)
+        await self._write(data, False, count, timeout, same_envs)
 
-    async def add(self, row: Any, *, count: bool = True, timeout: float | None = None) -> None:
+    async def add(
+        self, row: Any, *, count: bool = True, timeout: float | None = None, same_envs: bool = False
+    ) -> None:
         """Write one row, which has no batch axis. Otherwise as `extend`."""
-        await self._write(row, single=True, count=count, timeout=timeout)
+        await self._write(row, True, count, timeout, same_envs)
 
-    async def _write(self, data: Any, *, single: bool, count: bool, timeout: float | None) -> None:
+    async def _write(
+        self, data: Any, single: bool, count: bool, timeout: float | None, same_envs: bool
+    ) -> None:
         client = await self._service.ready()
         from headrace.storage.tensordicts import as_rows  # See `import_tensordict`.
 
@@ -181,13 +201,24 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
         if rows is None:
             rows = await cuda.read_in_thread(describe)
         if len(rows):
-            await client.write(rows, deadline, counted=count)
+            await client.write(rows, deadline, counted=count, same_envs=same_envs)
 
     async def stats(self) -> BufferStats:
         """The counters, over all shards and learners."""
         client = await self._service.ready()
-        await client.sync()
+        await client.sweep()
         return stats_of(client)
+
+    async def finish(self) -> None:
+        """Say that no more rows will come. From then on, writes raise FinishedError.
+
+        A `Fifo` hands out what is left, and then its iterators end. Weights, updates and priorities
+        still work.
+
+        Raises:
+            OptionError: A pipeline is still collecting into the buffer.
+        """
+        await shielded((await self._service.ready()).finish())
 
     async def clear(self) -> None:
         """Drop every row. The schema stays, and no `index` is used again."""

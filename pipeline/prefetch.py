@@ -220,7 +220,8 @@ class PrefetchThread:
                 self._ahead.popleft()
                 self._ahead.append(self._thread.submit(self._next()))
                 sampled, clears = first.result()
-                if clears == self._clears():
+                stale = any(collator.client.is_stale(batch) for collator, batch in sampled.shares)
+                if clears == self._clears() and not stale:
                     return sampled.data
                 self._give_back(first)
         return None

@@ -12,9 +12,11 @@ class BufferStats:
         size: Rows held now.
         capacity: Rows that it can hold.
         inserted: Rows ever written.
-        sampled: Rows ever delivered. A sequence counts as its length.
+        sampled: Rows ever delivered. A sequence's padding counts too, except from a queue.
         nbytes: Memory or disk reserved, 0 until the first write.
         shard_sizes: Rows held by each shard.
+        stale: Rows that a queue has dropped as too old.
+        dropped: Rows that a queue has dropped because their episode could not become whole.
     """
 
     size: int
@@ -23,6 +25,8 @@ class BufferStats:
     sampled: int
     nbytes: int
     shard_sizes: tuple[int, ...]
+    stale: int = 0
+    dropped: int = 0
 
 
 @dataclass(frozen=True)

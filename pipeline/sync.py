@@ -148,6 +148,7 @@ class ReplayBuffer(_Wrapper[buffer.ReplayBuffer]):
     extend = _blocking(buffer.ReplayBuffer.extend)
     add = _blocking(buffer.ReplayBuffer.add)
     stats = _blocking(buffer.ReplayBuffer.stats)
+    finish = _blocking(buffer.ReplayBuffer.finish)
     clear = _blocking(buffer.ReplayBuffer.clear)
     save = _blocking(buffer.ReplayBuffer.save)
     restore = _blocking(buffer.ReplayBuffer.restore)

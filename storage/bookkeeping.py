@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headrace.storage.errors import SchemaError, key_name
+from headrace.storage.errors import SchemaError, key_name, missing_key
 from headrace.storage.ring import kernels
 from headrace.storage.ring.priorities import masses_of
 from headrace.storage.ring.rows import Leaf, Rows
@@ -60,6 +60,8 @@ class Prepared:
         flags: Each row's ENDS, TERMINATES and SKIP bits.
         episode_ids: The ids that the caller gave, if any.
         masses: The masses of the priorities that the caller gave, if any.
+        is_init: That key as the caller gave it, whether or not it is stored.
+        same_envs: The caller says that the rows go on from the envs of its last write.
         blanks: Added keys whose values depend on how the rows chain up.
     """
 
@@ -67,6 +69,8 @@ class Prepared:
     flags: Array
     episode_ids: Array | None = None
     masses: Array | None = None
+    is_init: Leaf | None = None
+    same_envs: bool = False
     blanks: Collection[Key] = ()
     continuity: Continuity | None = None
 
@@ -102,6 +106,7 @@ def prepare(
     """
     rows = Rows(dict(given.leaves), given.grid, given.timed)
     data = Prepared(rows, episode_flags(rows) if flags is None else flags)
+    data.is_init = rows.leaves.get(IS_INIT)
     if TRAJ_IDS in rows.leaves and not collected:  # `postprocess` may have dropped steps.
         data.episode_ids = _numbers(rows, TRAJ_IDS, "iu").astype(np.int64)
     if alpha is not None and PRIORITY in rows.leaves:
@@ -140,6 +145,16 @@ def check_unreserved(keys: Collection[Key], alpha: float | None) -> None:
                 f"Samples carry their own {key_name(key)}, so it can't be stored. Rename it, or "
                 f"drop it with data.exclude({key_name(key)})."
             )
+
+
+def check_versioned(schema: Schema) -> None:
+    """Refuse rows whose staleness can't be told."""
+    if (field := schema.get(POLICY_VERSION)) is None:
+        raise missing_key(POLICY_VERSION, "max_staleness", schema)
+    if not isinstance(field, Field) or field.shape not in ((), (1,)) or "int" not in field.dtype:
+        raise SchemaError(
+            f"max_staleness needs 'policy_version' as one integer a row, not {field}."
+        )
 
 
 def conform(rows: Rows, schema: Schema) -> None:

@@ -2,7 +2,8 @@
 
 Invariant: a row is linked to an earlier one only on its producer's word. A collector numbers each
 env's steps, and only consecutive numbers are linked, so a rollout that was dropped or refused
-leaves a gap. A caller of `extend` gives episode ids, or a time axis.
+leaves a gap. A caller of `extend` gives episode ids, or a time axis. Across its calls, an episode
+leads to the same env's next only if it says `same_envs`, or the ids show that they are the same.
 
 A *chain* is a run of rows that will be linked: part of an episode, and the same env's next episodes
 while they stay with one shard. Whole episodes go to the emptiest shard. An episode changes shard
@@ -23,7 +24,8 @@ from headrace.storage.ring import kernels
 from headrace.storage.ring.column import Write
 from headrace.storage.ring.layout import Spec
 from headrace.storage.ring.ring import Status
-from headrace.storage.schema import IS_INIT, SKIP, TRAJ_IDS, Array
+from headrace.storage.ring.rows import Leaf
+from headrace.storage.schema import ENDS, GAP, IS_INIT, SKIP, STARTS, TRAJ_IDS, Array
 
 _ENDED_KEPT = 4096  # Finished episodes that are remembered, in case their name comes again.
 
@@ -43,12 +45,14 @@ class Episodes:
         labels: Each row's episode, as a place in the lists.
         flags: Each row's bits.
         named: Whether the names mean the same in other writes.
+        same_envs: Whether a row of the grid, or else a name, is the same env in every write.
         steps: The length of the time axis of `[envs, time]` rows, or 0 for flat ones.
     """
 
     labels: Array
     flags: Array
     named: bool
+    same_envs: bool
     steps: int
     firsts: list[int]
     finals: list[int]
@@ -57,12 +61,12 @@ class Episodes:
     ended: list[int]
 
     @classmethod
-    def of(cls, names: Array | None, flags: Array, steps: int) -> "Episodes":
+    def of(cls, names: Array | None, flags: Array, steps: int, same_envs: bool) -> "Episodes":
         count, named = len(flags), names is not None
         names = np.arange(count) // steps if names is None else names
         labels, table = np.empty(count, np.int64), np.empty((count, 5), np.int64)
         found = kernels.split_episodes(names, names.argsort(kind="stable"), flags, labels, table)
-        return cls(labels, flags, named, steps, *table[:found].T.tolist())
+        return cls(labels, flags, named, same_envs, steps, *table[:found].T.tolist())
 
 
 class Chains(NamedTuple):
@@ -81,7 +85,8 @@ class EpisodePlacer:
         self._capacity = capacity
         self._open: dict[int, _End] = {}
         self._ended: dict[int, _End] = {}
-        self._envs: list[_End | None] = []  # By place on the env axis: an episode that just ended.
+        # For each env of the last write: the end of its finished episode, or its open one's name.
+        self._envs: list[_End | int] = []
         self._excused: dict[int, int] = {}
         self._prune_at = _ENDED_KEPT
 
@@ -115,8 +120,9 @@ class EpisodePlacer:
         # An env stays with its shard unless that is further ahead than this write could even out.
         rows = len(episodes.labels)
         slack = rows // len(loads) if 0 < episodes.steps <= rows // len(loads) else 0
+        envs = self._envs if begun and self._continues_last_write(episodes) else []
         for episode in begun:
-            before, end = self._predecessor(episodes, episode)
+            before, end = self._predecessor(episodes, episode, envs)
             chain = -1 if before is None else chain_of[before]
             end = ends[chain] if chain >= 0 else end
             if end is None or loads[end.shard] - min(loads) > slack:
@@ -129,17 +135,39 @@ class EpisodePlacer:
         shards, last = map(np.array, zip(*ends, strict=True))
         return self.spill(Chains(np.array(chain_of)[episodes.labels], shards, last, begun), loads)
 
-    def _predecessor(self, episodes: Episodes, episode: int) -> tuple[int | None, _End | None]:
+    def _continues_last_write(self, episodes: Episodes) -> bool:
+        """Whether each row of the grid is known to be the env that it was in the last write.
+
+        The ids show that if some episodes were left unfinished, and each goes on in its row.
+        """
+        steps = episodes.steps
+        if not episodes.named or len(self._envs) * steps != len(episodes.labels):
+            return False
+        if episodes.same_envs:
+            return True
+        firsts = episodes.labels[::steps].tolist()
+        going_on = [
+            episodes.names[first] == before
+            for first, before in zip(firsts, self._envs, strict=True)
+            if not isinstance(before, _End)
+        ]
+        return bool(going_on) and all(going_on)
+
+    def _predecessor(
+        self, episodes: Episodes, episode: int, envs: Sequence[_End | int]
+    ) -> tuple[int | None, _End | None]:
         """The same env's episode before this one: in this write, or else its stored end."""
         first, name, steps = episodes.firsts[episode], episodes.names[episode], episodes.steps
-        if not steps:
-            if episode and episodes.names[episode - 1] == name:
-                return episode - 1, None
-            return None, self._ended.get(name)
-        if first % steps:
-            return episodes.labels[first - 1] if episodes.flags[first - 1] else None, None
-        same_envs = episodes.named and len(self._envs) * steps == len(episodes.labels)
-        return None, self._envs[first // steps] if same_envs else None
+        if steps and first % steps:
+            return episodes.labels[first - 1] if episodes.flags[first - 1] & ENDS else None, None
+        if steps:
+            before = envs[first // steps] if envs else None
+            return None, before if isinstance(before, _End) else None
+        if not episodes.same_envs:
+            return None, None
+        if episode and episodes.names[episode - 1] == name:
+            return episode - 1, None
+        return None, self._ended.get(name)
 
     def spill(self, chains: Chains, loads: list[int]) -> Chains:
         """Move on the newest rows of each shard that would lead by more than it holds."""
@@ -163,7 +191,7 @@ class EpisodePlacer:
         """Remember where the episodes of a write that is now stored end."""
         steps, final_chains = episodes.steps, chains.labels[episodes.finals]
         ends = map(_End, chains.shards[final_chains].tolist(), chains.last[final_chains].tolist())
-        self._envs = [None] * (len(episodes.labels) // steps if steps else 0)
+        self._envs = [0] * (len(episodes.labels) // steps if steps else 0)
         for name, final, over, end in zip(
             episodes.names, episodes.finals, episodes.ended, ends, strict=True
         ):
@@ -171,10 +199,13 @@ class EpisodePlacer:
             self._ended.pop(name, None)
             if not over:
                 self._open[name] = end
-            elif not steps:
+            elif episodes.same_envs and not steps:
                 self._ended[name] = end
-            elif final % steps == steps - 1:
-                self._envs[final // steps] = end
+            if steps and final % steps == steps - 1:
+                self._envs[final // steps] = end if over else name
+
+    def unfinished(self) -> list[_End]:
+        return list(self._open.values())
 
     def _prune(self, statuses: Sequence[Status]) -> None:
         if len(self._open) > self._prune_at:
@@ -186,12 +217,13 @@ class EpisodePlacer:
 
 
 class QueuePlacer(EpisodePlacer):
-    """Rows that their shard has no room for go to others, while `may_cut()` says so.
+    """Rows that their shard has no room for go to others, if `may_cut` allows it.
 
     That cuts their episode's links. Otherwise the write waits until learners have made room.
+    `may_cut` is told whether waiting would be in vain, as a shard is given more than it holds.
     """
 
-    def __init__(self, spec: Spec, may_cut: Callable[[], bool]) -> None:
+    def __init__(self, spec: Spec, may_cut: Callable[[bool], bool]) -> None:
         super().__init__(spec.shard_capacity(0))
         self._capacities = np.array([spec.shard_capacity(shard) for shard in range(spec.shards)])
         self._may_cut = may_cut
@@ -205,10 +237,11 @@ class QueuePlacer(EpisodePlacer):
         if room.min() >= 0:
             return chains
         given = np.bincount(shards[labels], minlength=len(room))
-        if room.sum() < 0 and (given > self._capacities).any():
-            room = self._capacities - given  # It will wait, so only make it a write that can fit.
-        elif room.sum() < 0 or not self._may_cut():
+        too_many = bool((given > self._capacities).any())
+        if (room.sum() < 0 and not too_many) or not self._may_cut(too_many):
             return chains
+        if room.sum() < 0:
+            room = self._capacities - given  # It will wait, so only make it a write that can fit.
         full = np.flatnonzero(room < 0)
         moved = np.concatenate([np.flatnonzero(shards[labels] == s)[room[s] :] for s in full])
         order = np.argsort(-room, kind="stable")
@@ -222,10 +255,14 @@ class QueuePlacer(EpisodePlacer):
 
 
 class Route(NamedTuple):
-    """A write for each shard, in their order, and what to call once all are stored."""
+    """A write for each shard, in their order, and what to call once all are stored.
+
+    With `unknown_starts`, nothing says whether the write's first steps begin their episodes.
+    """
 
     writes: dict[int, Write]
     record: Callable[[], object] = lambda: None
+    unknown_starts: bool = False
 
 
 class Router:
@@ -241,6 +278,8 @@ class Router:
         self._env_shards = env_shards
         self._rows_of: tuple[int, dict[int, Array]] = 0, {}  # For a rollout of that many rows.
         self._expected = self._last = NO_IDS  # By track: its next step, and its latest serial.
+        self._left_unfinished = False  # Whether a write with no ids has ended within an episode.
+        self._track_shards = NO_IDS  # By track, in a queue.
         # Ids that are filled in are negative, so that they meet no collector's and no dataset's.
         self._next_id = -(secrets.randbits(62) + 1)
 
@@ -252,16 +291,35 @@ class Router:
             count = len(data.rows)
             self._fill_ids(data, np.arange(count), count)
             return Route(split(data, spread(count, self._placer.loads(statuses)), NO_IDS, NO_IDS))
-        episodes = Episodes.of(data.episode_ids, data.flags, data.rows.grid[1] * data.rows.timed)
+        steps = data.rows.grid[1] if data.rows.timed else 0
+        episodes = Episodes.of(data.episode_ids, data.flags, steps, data.same_envs)
         chains = self._placer.place(episodes, statuses)
+        starts = [episodes.firsts[episode] for episode in chains.begun]
+        unknown = self._left_unfinished and not episodes.named and data.is_init is None
+        if unknown:
+            starts = [first for first in starts if first % steps]
+        if data.is_init is not None:
+            given = _true_rows(data.is_init).tolist()
+            # An episode that begins with no `done` before it doesn't follow from the row before.
+            if resets := [row for row in set(given) - set(starts) if not data.flags[row] & GAP]:
+                data.flags[resets] |= GAP
+                return self.route(data, statuses)
+            starts = given
+        elif starts and IS_INIT in data.blanks:
+            data.rows.leaves[IS_INIT].flat()[starts] = True
         self._fill_ids(data, episodes.labels, len(episodes.names))
-        if chains.begun and IS_INIT in data.blanks:
-            data.rows.leaves[IS_INIT].flat()[[episodes.firsts[e] for e in chains.begun]] = True
         shards = chains.shards[chains.labels] if len(statuses) > 1 else None
-        writes = split(data, shards, chains.labels, chains.last)
-        if not episodes.named:
-            return Route(writes)
-        return Route(writes, lambda: self._placer.record(episodes, chains))
+
+        def record() -> None:
+            if episodes.named:
+                self._placer.record(episodes, chains)
+            else:
+                self._left_unfinished |= not (data.flags[steps - 1 :: steps] & ENDS).all()
+
+        if isinstance(self._placer, QueuePlacer):  # On a copy, as the write may be routed again.
+            data = Prepared(data.rows, data.flags.copy(), masses=data.masses)
+            data.flags[starts] |= STARTS
+        return Route(split(data, shards, chains.labels, chains.last), record, unknown)
 
     def _rollout(self, given: Prepared, stated: Continuity, statuses: Sequence[Status]) -> Route:
         data = Prepared(given.rows, given.flags.copy(), masses=given.masses)
@@ -273,8 +331,18 @@ class Router:
         else:
             route = self._by_episode(data, stated.tracks, statuses)
 
+        if isinstance(self._placer, QueuePlacer) and given.is_init:
+            starts = np.zeros(len(data.flags), np.uint8)
+            starts[_true_rows(given.is_init)] = STARTS
+            for write in route.writes.values():
+                write.flags = write.flags | starts[write.select]
+
         def record() -> None:
             self._expected, self._last = expected, last
+            if self._env_shards and isinstance(self._placer, QueuePlacer):
+                shards = np.append(self._track_shards, unseen)
+                shards[stated.tracks] = np.resize(self._env_shards, len(stated.tracks))
+                self._track_shards = shards
             route.record()
 
         return Route(route.writes, record)
@@ -294,17 +362,32 @@ class Router:
     def _by_episode(self, data: Prepared, tracks: Array, statuses: Sequence[Status]) -> Route:
         if not len(kept := np.flatnonzero(data.flags < SKIP)):
             return Route({})
-        episodes = Episodes.of(tracks[kept], data.flags[kept], 0)
+        episodes = Episodes.of(tracks[kept], data.flags[kept], 0, same_envs=True)
         chains = self._placer.place(episodes, statuses)
         shards, labels = np.full((2, len(data.rows)), -1)
         shards[kept], labels[kept] = chains.shards[chains.labels], chains.labels
         writes = split(data, shards, labels, chains.last)
         return Route(writes, lambda: self._placer.record(episodes, chains))
 
+    def unfinished(self) -> dict[int, Array]:
+        """For each shard, the serials of the rows that a later write may go on from."""
+        shards = self._track_shards
+        ends = [
+            *self._placer.unfinished(),
+            *zip(shards.tolist(), self._last.tolist(), strict=False),
+        ]
+        table = np.array([end for end in ends if min(end) >= 0], np.int64).reshape(-1, 2)
+        return {shard: table[table[:, 0] == shard, 1] for shard in np.unique(table[:, 0]).tolist()}
+
     def _fill_ids(self, data: Prepared, labels: Array, count: int) -> None:
         if TRAJ_IDS in data.blanks:
             data.rows.leaves[TRAJ_IDS].flat()[:] = self._next_id - labels
             self._next_id -= count
+
+
+def _true_rows(leaf: Leaf) -> Array:
+    flags = leaf.flat()
+    return flags.reshape(len(flags), -1).any(1).nonzero()[0]
 
 
 def spread(count: int, loads: Sequence[int]) -> Array | None:

@@ -20,14 +20,16 @@ import numpy as np
 from headrace.storage.ring import kernels
 from headrace.storage.ring.column import Write
 from headrace.storage.ring.layout import Layout
-from headrace.storage.ring.queue import Queue
+from headrace.storage.ring.queue import Claim, Queue
 from headrace.storage.ring.ring import Ring, write_all
 from headrace.storage.ring.rows import Rows
 from headrace.storage.sample.batch import Batch, join, writable
 from headrace.storage.sample.rejection import RejectionSampler
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.rings import Rings
-from headrace.storage.sample.samplers import Drawn, Sampler
+from headrace.storage.sample.samplers import Drawn, OvertakenError, Sampler
+from headrace.storage.sample.staleness import Staleness
+from headrace.storage.sample.windows import WholeEpisode, Window
 from headrace.storage.schema import Array
 from headrace.storage.threads import QUICK_BYTES, may_block
 
@@ -67,28 +69,24 @@ class PriorityUpdate:
         return PriorityUpdate(self.ids[places], self.masses[places])
 
 
-@dataclass(frozen=True)
-class Claim:
-    """A learner's request for `count` of a queue's items, under one token.
+class Table:
+    """The given rings, by shard. A `device` is a `torch.device`, or None for NumPy arrays.
 
-    Attributes:
-        flush: Whether sequences needn't wait for their last rows.
-        own: Whether the learner is the process that takes the rows.
+    With `oldest_version`, no sample holds a row whose `policy_version` is before what that gives.
     """
 
-    token: int
-    count: int
-    flush: bool = False
-    own: bool = True
-
-
-class Table:
-    """The given rings, by shard. A `device` is a `torch.device`, or None for NumPy arrays."""
-
     def __init__(
-        self, layout: Layout, rings: Mapping[int, Ring], sampler: Sampler, seeds: random.Random
+        self,
+        layout: Layout,
+        rings: Mapping[int, Ring],
+        sampler: Sampler,
+        seeds: random.Random,
+        oldest_version: Callable[[], int] | None = None,
     ) -> None:
         self.layout, self.rings = layout, Rings(layout, rings)
+        self._staleness = Staleness(self.rings, oldest_version) if oldest_version else None
+        if self._staleness:
+            sampler = self._staleness.sampler(sampler)
         self._sampler, self._seeds = sampler, seeds
         self._rejection = RejectionSampler(self.rings, sampler, seeds)
         self._queues = [Queue.of(ring) for ring in rings.values() if layout.spec.queue]
@@ -133,16 +131,22 @@ class Table:
         """Draw `count` items with replacement, or return None if no row can anchor one."""
         if self._slow or count * request.item_work > QUICK_BYTES:
             may_block()
+        window = self._sampled(request) if self._staleness else request.window
         began, parts = perf_counter(), []
         for _ in range(_TRIES):
-            if not len((drawn := self._draw(request, count)).ids):
+            try:
+                drawn = self._draw(window, count)
+            except OvertakenError:
+                with self._locked():
+                    drawn = self._draw(window, count, locked=True)
+            if not len(drawn.ids):
                 break
             parts.append(part := self._read(request, drawn, device))
             if not (count := count - len(part.ids)):
                 break
-        if count and (parts or self._rejection.may_have_missed(request.window)):
+        if count and (parts or self._rejection.may_have_missed(window)):
             with self._locked():
-                while count and len((drawn := self._draw(request, count, locked=True)).ids):
+                while count and len((drawn := self._draw(window, count, locked=True)).ids):
                     parts.append(self._read(request, drawn, device))
                     count -= len(parts[-1])
         self._slow = perf_counter() - began > _QUICK_SECONDS
@@ -150,36 +154,63 @@ class Table:
             return None
         return parts[0] if len(parts) == 1 else join(parts)
 
-    def _draw(self, request: Request, count: int, locked: bool = False) -> Drawn:
-        if request.window.selective:
-            return self._rejection.draw(request.window, count, locked=locked)
+    def _draw(self, window: Window, count: int, locked: bool = False) -> Drawn:
+        if window.selective:
+            return self._rejection.draw(window, count, locked=locked)
         return self._sampler.draw_from(self.rings, count, self._seeds.getrandbits(62))
 
-    def get(self, request: Request, ids: Array, device: Any) -> Batch:
-        """The items at these anchors, in their order, less those that can't be had."""
+    def _sampled(self, request: Request) -> Window:
+        """The request's window, which under `max_staleness` also rejects stale items."""
+        if self._staleness is None:
+            return request.window
+        self._staleness.update()
+        return self._staleness.window(request.window)
+
+    def get(self, request: Request, ids: Array, device: Any, sampled: bool = False) -> Batch:
+        """The items at these anchors, in their order, less those that can't be had.
+
+        If they are being `sampled`, stale ones are left out too.
+        """
         if len(ids) * request.item_work > QUICK_BYTES:
             may_block()
-        if request.window.selective or self.rings.valid(ids)[1]:
-            ids = ids[self.can_anchor(request, ids)]
+        window = self._sampled(request) if sampled else request.window
+        if window.selective or self.rings.valid(ids)[1]:
+            ids = ids[self._anchors(window, ids)]
         if not len(ids):
             return Batch.empty(request.empty())
-        return self._read(request, Drawn(ids), device)
+        return self._read(request, Drawn(ids), device, sampled)
 
     def holds(self, ids: Array) -> Array:
         """Which of these rows are here."""
         return self.rings.valid(ids)[0]
 
     def can_anchor(self, request: Request, ids: Array) -> Array:
-        """Which of these rows are here, and anchor an item."""
+        """Which of these rows are here, and anchor an item that may be sampled."""
+        return self._anchors(self._sampled(request), ids)
+
+    def _anchors(self, window: Window, ids: Array) -> Array:
         valid = self.holds(ids)
-        if request.window.selective and valid.any():
-            valid[valid] = request.window.can_start(self.rings, ids[valid])
+        if window.selective and valid.any():
+            valid[valid] = window.can_start(self.rings, ids[valid])
         return valid
 
     def mass(self, request: Request) -> float:
         """The mass of the rows that can anchor an item."""
         may_block()
-        return self._rejection.mass(request.window)
+        window = self._sampled(request)
+        try:
+            return self._rejection.mass(window)
+        except OvertakenError:
+            with self._locked():
+                return self._rejection.mass(window)
+
+    def fresh_ids(self, most: int | None = None) -> Array:
+        """Under `max_staleness`, the rows that aren't stale, or the first `most` of each list."""
+        assert self._staleness is not None
+        may_block()
+        self._staleness.update()
+        rings, serials = self.rings.by_shard, self._staleness.serials
+        return np.concatenate([rings[s].ids(some[:most]) for s in rings for some in serials(s)])
 
     def take(self, request: Request, claim: Claim, device: Any) -> Batch | None:
         """Claim and copy up to `claim.count` of a queue's items. If it raises, it claims none."""
@@ -203,24 +234,41 @@ class Table:
 
     def _claim(self, request: Request, claim: Claim, claimed: list[tuple[Queue, Array]]) -> None:
         """Each shard gives its share, then the fullest give any. Whole sequences come first."""
-        queues = sorted(self._queues, key=lambda queue: -queue.filled)
-        total, count = sum([queue.filled for queue in queues]) or 1, claim.count
-        turns = [(queue, count * queue.filled // total, False) for queue in queues]
-        turns += [(queue, count, False) for queue in queues if len(queues) > 1]
-        turns += [(queue, count, True) for queue in queues if claim.flush]
+        queues, count, window = self._queues, claim.count, request.window
+        turns = []
+        if len(queues) > 1:
+            queues = sorted(queues, key=lambda queue: -queue.filled)
+            total = sum([queue.filled for queue in queues]) or 1
+            turns += [(queue, count * queue.filled // total, False) for queue in queues]
+        turns += [(queue, count, False) for queue in queues]
+        if claim.flush:
+            turns += [(queue, count, True) for queue in queues]
         for queue, share, flush in turns:
-            if wanted := min(count, share):
-                options = {"cross": request.window.cross, "flush": flush, "own": claim.own}
-                if len(ids := queue.claim(claim.token, wanted, request.rows, **options)):
-                    claimed.append((queue, ids))
-                    count -= len(ids)
+            if not (wanted := min(count, share)):
+                continue
+            if isinstance(window, WholeEpisode):
+                ids = queue.claim_episodes(claim, wanted, request.rows)
+            else:
+                ids = queue.claim(claim, wanted, request.rows, window.cross, flush)
+            if len(ids):
+                claimed.append((queue, ids))
+                count -= len(ids)
+
+    def sweep(self, claim: Claim, episodes: bool) -> None:
+        """Drop all that claims of rows, or of `episodes`, would drop from a queue on their way."""
+        may_block()
+        for queue in self._queues:
+            if episodes:
+                queue.claim_episodes(claim, 0, 1)
+            else:
+                queue.claim(claim, 0, 1, False, False)
 
     def settle(self, token: int, read: bool | Array) -> None:
         """End a claim. All its rows are read, or none, or those with the given ids."""
         for queue in self._queues:
             queue.settle(token, read)
 
-    def _read(self, request: Request, drawn: Drawn, device: Any) -> Batch:
+    def _read(self, request: Request, drawn: Drawn, device: Any, sampled: bool = True) -> Batch:
         """The items at the drawn anchors, less those that a writer overtook."""
         rings, oldest = self.rings, drawn.ids
         gather = rings.gathers.to(device)
@@ -230,7 +278,9 @@ class Table:
             leaves, oldest = self.unchanged(request.read, rings, gather, drawn.ids, self._seeds)
         batch, valid = Batch(drawn.ids, drawn.masses, leaves), np.empty(len(oldest), bool)
         if kernels.mark_valid(rings.addresses, rings.shift, oldest, valid):
-            return batch.select(valid.nonzero()[0])
+            batch = batch.select(valid.nonzero()[0])
+        if self._staleness and sampled:
+            return self._staleness.checked(request.window, batch)
         return batch
 
     def unchanged(self, copy: Callable[[*Args], T], *args: *Args) -> T:

@@ -88,6 +88,29 @@ def steps(first, end, *, env=0, length=1000, truncate=False):
     return TensorDict(rows, [end - first])
 
 
+def group(name, first, end, done=False, version=-1):
+    """Members `first` to `end` of a group of completions. With `done`, they are its last."""
+    member = torch.arange(first, end)
+    rows = {
+        "member": member,
+        "policy_version": torch.zeros_like(member) + version,
+        "collector": {"traj_ids": torch.full_like(member, name)},
+        "next": {"done": ((member == end - 1) & done)[:, None]},
+    }
+    return TensorDict(rows, [end - first])
+
+
+def groups_in(batch):
+    """The name and size of each of a batch's groups, which must be whole."""
+    found = []
+    for item in batch:
+        rows = item[item["collector", "mask"]]
+        assert rows["member"].tolist() == list(range(len(rows)))
+        assert rows["next", "done"][-1]
+        found.append((*rows["collector", "traj_ids"].unique().tolist(), len(rows)))
+    return found
+
+
 def rollout(envs, first, end, **options):
     return torch.stack([steps(first, end, env=env, **options) for env in range(envs)])
 

@@ -28,7 +28,7 @@ from headrace.storage.ids import as_array
 from headrace.storage.ring.column import Chunk
 from headrace.storage.ring.pins import Pins
 from headrace.storage.ring.priorities import Priorities
-from headrace.storage.ring.ring import Ring
+from headrace.storage.ring.ring import Ring, Status
 from headrace.storage.schema import Array, Field, check_fits
 from headrace.storage.tensors import field_of, to_array, to_tensor
 from headrace.storage.threads import (
@@ -95,14 +95,15 @@ def read_weights(archive: Archive) -> tuple[int, dict[str, torch.Tensor]]:
 
 async def save_buffer(client: Client, archive: ArchiveWriter) -> dict[str, Any]:
     """Add the rows to the archive. Returns the buffer's part of the manifest."""
-    await client.sync()
+    await client.sweep()
     if (layout := client.layout) is None:
-        return await _counters(client) | {"schema": [], "shards": []}
+        return await _counters(client, client.statuses()) | {"schema": [], "shards": []}
     pins = _SavePins(client)
     shards: list[list[Entry]] = [[] for _ in range(layout.spec.shards)]
     try:
-        held = [await pins.pin(shard) for shard in range(len(shards))]
-        saved = await _counters(client)
+        pinned = [await pins.pin(shard) for shard in range(len(shards))]
+        held = [serials for serials, _ in pinned]
+        saved = await _counters(client, [status for _, status in pinned])
         for chunks in snapshot.plan_rounds(layout, held):
             for shard, rows in enumerate(chunks):
                 chunk = await pins.export(shard, rows)
@@ -115,15 +116,16 @@ async def save_buffer(client: Client, archive: ArchiveWriter) -> dict[str, Any]:
     return saved | {"schema": snapshot.describe(layout.schema), "shards": shards}
 
 
-async def _counters(client: Client) -> dict[str, Any]:
-    spec, statuses = client.config.spec, client.statuses()
-    return {
+async def _counters(client: Client, pinned: list[Status]) -> dict[str, Any]:
+    """The rows are counted as of the statuses with which they were `pinned`."""
+    spec, statuses, words = client.config.spec, client.statuses(), client.state.words
+    return client.counts(pinned) | {
+        "finished": bool(words[state.SEALED]),
+        "episodes": bool(words[state.TAKES_EPISODES]),
         "alpha": spec.alpha,
         "largest_mass": max(status.largest for status in statuses),
         "next_key": spec.ids.first_with(max(int(status.head) for status in statuses)),
-        "inserted": client.inserted(),
-        "sampled": client.limiter.sampled,
-        "policy_version": client.state.words[state.NEWEST_VERSION],
+        "policy_version": words[state.NEWEST_VERSION],
         "balance": client.limiter.balance,
         "streams": await client.add(state.WRITERS, 0),
     }
@@ -161,6 +163,8 @@ async def plan_restore(client: Client, archive: Archive, *, evict: bool = False)
 async def restore(client: Client, plan: Restoration) -> None:
     """Replace the buffer's rows."""
     saved, writer = plan.saved, Writer(client)
+    if client.state.words[state.SEALING]:
+        await client.seal(False)
     if client.table:
         await client.on_every_ring(
             Ring.clear, client.config.spec.ids.serial_from(int(saved["next_key"]))
@@ -177,7 +181,17 @@ async def restore(client: Client, plan: Restoration) -> None:
         await client.on_every_ring(_raise_largest, plan.largest_mass)
     await client.sync()
     client.limiter.restart(plan.rows, sampled=int(saved["sampled"]), balance=saved["balance"])
-    await client.add(state.INSERTED_ELSEWHERE, int(saved["inserted"]) - client.inserted())
+    counts, words = client.counts(client.statuses()), client.state.words
+    values = {
+        word: words[word] + int(saved.get(name, 0)) - counts[name]
+        for name, word in state.ELSEWHERE.items()
+    }
+    values[state.UNKNOWN_STARTS] = 0
+    values[state.TAKES_EPISODES] = words[state.TAKES_EPISODES] or bool(saved.get("episodes"))
+    values[state.HAD_PRIORITIES] = saved["alpha"] is not None and client.config.spec.alpha is None
+    await client.assign(values)
+    if saved.get("finished") and not client.fed:
+        await client.seal(True)
 
 
 class _SavePins:
@@ -190,11 +204,11 @@ class _SavePins:
 
     def __init__(self, client: Client) -> None:
         self._client, self._over = client, False
-        self._pinned: dict[int, range | Array] = {}
+        self._pinned: dict[int, tuple[range | Array, Status]] = {}
         self._last: tuple[int, Future[Any]] | None = None  # A shard, and the step on it.
 
-    async def pin(self, shard: int) -> range | Array:
-        """Pin the shard's present rows. Returns their serials."""
+    async def pin(self, shard: int) -> tuple[range | Array, Status]:
+        """Pin the shard's present rows. Returns their serials, and its status then."""
 
         async def pin() -> None:
             self._pinned |= await self._client.on_rings(_pin, {shard: None}, lambda: self._over)
@@ -233,7 +247,7 @@ class _SavePins:
         await together(unpin(self._pinned.keys() - {last}), unpin_last())
 
 
-def _pin(ring: Ring, _: None) -> range | Array:
+def _pin(ring: Ring, _: None) -> tuple[range | Array, Status]:
     return Pins.of(ring).pin()
 
 

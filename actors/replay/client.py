@@ -20,7 +20,14 @@ from headrace.actors.replay.fifo import QueueReader
 from headrace.actors.replay.remote import Node, to_answer
 from headrace.actors.replay.writer import Writer
 from headrace.actors.runtime.deadline import Deadline
-from headrace.storage.errors import CapacityError, EvictedError, FinishedError
+from headrace.storage.errors import (
+    CapacityError,
+    EvictedError,
+    FinishedError,
+    OptionError,
+    SchemaError,
+    missing_key,
+)
 from headrace.storage.ids import NO_IDS
 from headrace.storage.ring.priorities import masses_of
 from headrace.storage.ring.ring import Ring
@@ -29,7 +36,8 @@ from headrace.storage.sample.batch import Batch, join
 from headrace.storage.sample.epochs import Epochs
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.samplers import WithoutReplacement
-from headrace.storage.schema import Array
+from headrace.storage.sample.windows import WholeEpisode
+from headrace.storage.schema import POLICY_VERSION, TRAJ_IDS, Array
 from headrace.storage.shm.machine import free_memory
 from headrace.storage.shm.memory import size
 from headrace.storage.shm.mutex import BusyError
@@ -76,9 +84,11 @@ class Client(BufferConnection):
         self.random = np.random.default_rng(self.seeds.getrandbits(62))
         self._writer, self._edits = Writer(self), 0
         self._queue = QueueReader(self) if self.config.spec.queue else None
+        self._bounded = self.config.max_staleness is not None
         self._epochs: Epochs | None = None
         if isinstance(self.sampler, WithoutReplacement):
-            self._epochs = Epochs(self.config.spec.ids, self.seeds.getrandbits(62), self.statuses)
+            ids, seed = self.config.spec.ids, self.seeds.getrandbits(62)
+            self._epochs = Epochs(ids, seed, self.statuses, listed=self._bounded)
 
     def _forked(self) -> None:
         """Share no random numbers and no connections with the parent process."""
@@ -102,6 +112,10 @@ class Client(BufferConnection):
             return None
         if not request.fitted:
             request.fit(table.layout)
+        if words[state.UNKNOWN_STARTS]:
+            self._check_starts_known(request)
+        rows, batch = count * request.rows if counted else 0, None
+        self.limiter.reserve(rows)
         try:
             if self._queue:
                 batch = self._queue.try_take(request, count, device)
@@ -110,9 +124,10 @@ class Client(BufferConnection):
             else:
                 batch = try_on_loop(table.sample, request, count, device)
         except WouldBlockError:
-            return None
-        if counted and batch is not None:
-            self.limiter.reserve(count * request.rows)
+            pass
+        finally:
+            if batch is None:
+                self.limiter.give_back(rows)
         return batch
 
     async def sample(
@@ -125,9 +140,10 @@ class Client(BufferConnection):
             nonlocal waived
             last = guard() or self.finished
             self.check()
+            self._check_starts_known(request)
             if self._queue:
                 self._queue.check(request, count)
-            if batch := self.try_sample(request, count, device):
+            elif batch := self.try_sample(request, count, device):
                 return batch
             if not (allowed := self.limiter.may_sample()):
                 reason = self.limiter.why_learners_wait()
@@ -138,7 +154,7 @@ class Client(BufferConnection):
             elif allowed and self._queue:
                 reason = self._queue.lacking(request, count)
             elif allowed:
-                reason = request.window.lacking(self.size())
+                reason = await self._all_stale() or request.window.lacking(self.size())
             if last:
                 raise FinishedError(
                     f"Collection has finished, so there is no use waiting for {reason}"
@@ -157,9 +173,41 @@ class Client(BufferConnection):
             if waived and deadline.timeout != 0:  # A caller that only polls needs it to last.
                 self.limiter.end_waiver()
 
+    def _check_starts_known(self, request: Request) -> None:
+        if self.state.words[state.UNKNOWN_STARTS] and isinstance(request.window, WholeEpisode):
+            raise OptionError(
+                "boundary='episode' needs to know where episodes begin. A write of [envs, time] "
+                "ended within an episode, and nothing says whether the next one goes on with it. "
+                "Write the rows with ('collector', 'traj_ids') or with 'is_init'."
+            )
+
     def _too_few_rows(self) -> str:
         held, min_size = self.size(), self.config.min_size
         return f"writers to insert rows: the buffer holds {held:,}, and min_size={min_size}."
+
+    async def _all_stale(self) -> str | None:
+        """What a learner waits for, if that is because every row is stale."""
+        if not self._bounded or len(await self._fresh_ids(most=1)):
+            return None
+        return (
+            f"writers to insert fresh rows: all {self.size():,} are stale, as max_staleness="
+            f"{self.config.max_staleness} allows no policy_version before "
+            f"{self.state.oldest_version()}."
+        )
+
+    async def _fresh_ids(self, most: int | None = None) -> Array:
+        nodes = [node for node in self.nodes if not node.absent]
+        found = await together(*(node.fetch(Table.fresh_ids, most) for node in nodes))
+        return np.concatenate([NO_IDS, *(ids for ids in found if ids is not None)])
+
+    def is_stale(self, batch: Batch) -> bool:
+        """Whether a batch that was drawn earlier has since become too old to hand over."""
+        return 0 <= batch.version < self.state.oldest_version()
+
+    async def limit_staleness(self, versions: int) -> None:
+        """Have a queue drop rows that are more than so many versions behind, if it doesn't yet."""
+        if not 0 <= self.state.words[state.MAX_STALENESS] <= versions:
+            await self.assign({state.MAX_STALENESS: versions})
 
     async def _counted(
         self, request: Request, count: int, device: Any, deadline: Deadline, last: bool
@@ -200,9 +248,10 @@ class Client(BufferConnection):
 
     def commit(self, request: Request, batch: Batch) -> None:
         """The learner has the batch."""
-        self.limiter.commit(len(batch.ids) * request.rows)
         if self._queue:
             self._queue.settle(batch, read=True)
+        else:
+            self.limiter.commit(len(batch.ids) * request.rows)
 
     def give_back(self, request: Request, batch: Batch, counted: bool = True) -> None:
         """The learner never got the batch."""
@@ -266,7 +315,7 @@ class Client(BufferConnection):
             known = [self.sampler.mass_of(statuses[shard]) for shard in node.shards]
             if not node.absent:
                 masses[node] = sum(filter(None, known))
-                if None in known or (any(known) and request.window.selective):
+                if None in known or (any(known) and (request.window.selective or self._bounded)):
                     unknown.append(node)
         answers = await together(*(node.fetch(Table.mass, request) for node in unknown))
         masses.update(zip(unknown, answers, strict=True))
@@ -276,7 +325,7 @@ class Client(BufferConnection):
         """The next items of this caller's epoch, if each of its next rows anchors one."""
         ids, batch = epochs.take(count), None
         try:
-            batch = self.on_loop(Table.get, request, ids, device)
+            batch = self.on_loop(Table.get, request, ids, device, True)
         finally:
             if batch is None or len(batch.ids) < count:
                 batch = None
@@ -292,15 +341,18 @@ class Client(BufferConnection):
         try:
             while count and epochs.number <= fruitful + 1:
                 if not len(unread := epochs.take(count + spare, self._absent())):
+                    if self._bounded and await in_thread(
+                        epochs.begin_with, await self._fresh_ids()
+                    ):
+                        continue
                     break
                 if spare:  # Few rows anchor an item, so look at many, and keep the rest's turn.
                     usable = await self._ask_rows(unread, Table.can_anchor, request)
                     end = int(np.searchsorted(usable.cumsum(), count)) + 1
                     epochs.give_back(unread[end:])
                     unread = unread[:end][usable[:end]]
-                found, unread = await self._read(request, unread, device)
-                if len(unread):
-                    epochs.give_back(unread)
+                found, unread = await self._read(request, unread, device, sampled=True)
+                epochs.give_back(unread)
                 unread, spare, parts = NO_IDS, min(2 * spare + count, _MOST_SPARE), parts + found
                 if found:
                     count, fruitful = count - sum(map(len, found)), epochs.number
@@ -339,7 +391,8 @@ class Client(BufferConnection):
     def changes(self) -> object:
         """A value that stays equal only while no row and no priority is known to have changed."""
         here = self.table.changes() if self.table else None
-        return self._edits, self.clears, here, [self.state.status(s) for s in self.remote]
+        elsewhere = [self.state.status(shard) for shard in self.remote]
+        return self._edits, self.clears, self.state.oldest_version(), here, elsewhere
 
     # Rows by id. None of this counts as sampling.
 
@@ -372,10 +425,15 @@ class Client(BufferConnection):
         places = {node: np.flatnonzero(np.isin(shards, node.shards)) for node in self.nodes}
         return {node: own for node, own in places.items() if len(own)}
 
-    async def _read(self, request: Request, ids: Array, device: Any) -> tuple[list[Batch], Array]:
+    async def _read(
+        self, request: Request, ids: Array, device: Any, *, sampled: bool = False
+    ) -> tuple[list[Batch], Array]:
         """Each machine's items, and the ids whose machines are absent."""
         asked = [(node, ids[places]) for node, places in self._by_node(ids).items()]
-        calls = [n.fetch(Table.get, request, own, device if n.local else None) for n, own in asked]
+        calls = [
+            node.fetch(Table.get, request, own, device if node.local else None, sampled)
+            for node, own in asked
+        ]
         parts = await together(*calls)
         unread = [own for (_, own), part in zip(asked, parts, strict=True) if part is None]
         return [part for part in parts if part], np.concatenate(unread) if unread else NO_IDS
@@ -400,14 +458,24 @@ class Client(BufferConnection):
 
     # Changing rows. A change that has begun goes on even if its call is cancelled.
 
-    async def write(self, rows: Rows, deadline: Deadline, *, counted: bool) -> None:
+    async def write(
+        self, rows: Rows, deadline: Deadline, *, counted: bool, same_envs: bool = False
+    ) -> None:
         """Store rows, once the rate limit allows, if they are `counted`."""
         self._edits += 1
         prepared = await self._writer.prepare(rows, deadline)
+        if same_envs and prepared.episode_ids is None:
+            raise missing_key(TRAJ_IDS, "same_envs=True, to tell the episodes apart,", rows.leaves)
+        prepared.same_envs = same_envs
         await self._writer.write(prepared, deadline, counted=counted)
 
     async def update(self, update: Update) -> None:
         """Rewrite those of the rows that the buffer still holds."""
+        if POLICY_VERSION in update.rows.leaves and self.state.words[state.MAX_STALENESS] >= 0:
+            raise SchemaError(
+                "update() can't rewrite 'policy_version' in a buffer that bounds staleness by it. "
+                "Write the rows again, or keep your own version under another key."
+            )
         await self._change(Table.update, update)
 
     async def update_priority(self, ids: Array, priorities: Array) -> None:
@@ -446,12 +514,43 @@ class Client(BufferConnection):
 
         await self.retry(attempt, deadline, self.check_open)
 
+    async def finish(self) -> None:
+        """Refuse further rows, and once the last has landed, tell learners that no more come."""
+        await self.sync()
+        if self.fed:
+            raise OptionError(
+                "finish() can't stop the pipeline that is collecting into this buffer. Wait for it "
+                "with join(), or close it, first."
+            )
+        await self.seal(True)
+
+    async def seal(self, sealed: bool) -> None:
+        await self.assign({state.SEALING: 1} if sealed else {state.SEALING: 0, state.SEALED: 0})
+        await self.refresh()
+        if self.table:
+            await self.on_every_ring(Ring.seal, sealed)
+        if sealed:
+            await self.sync()
+            await self.assign({state.SEALED: 1})
+
+    async def sweep(self) -> None:
+        """`sync`, with a queue's counts of stale and dropped rows brought up to date too."""
+        await self.sync()
+        if self._queue:
+            await self._queue.sweep()
+
+    async def close(self) -> None:
+        """Let a queue know that this caller's unfinished episodes will stay so."""
+        await self._writer.close()
+        await self.catch_up()
+
     async def clear(self) -> None:
         """Drop every row."""
         await self.sync()
         if self.table:
             await self.on_every_ring(Ring.clear, 0)
         self.limiter.restart(0)
+        await self.assign({state.UNKNOWN_STARTS: 0})
         await self.add(state.CLEARS, 1)
 
 

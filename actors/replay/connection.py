@@ -22,6 +22,7 @@ from headrace.actors.runtime.failure import ActorLostError, Failure
 from headrace.actors.runtime.runtime import Actor
 from headrace.storage import allocation
 from headrace.storage.allocation import RingHandle
+from headrace.storage.bookkeeping import check_versioned
 from headrace.storage.errors import ClosedError, OptionError
 from headrace.storage.ring.layout import Layout
 from headrace.storage.ring.ring import Ring, Status
@@ -56,6 +57,7 @@ class BufferConnection:
     """Make one with `attach`. It can be used from any thread or loop.
 
     Attributes:
+        own: Whether this is the connection of the program that made the buffer.
         table: The rings on this machine. None until the buffer has a schema.
         nodes: Each machine's shards, this one's first.
         remote: The numbers of the shards that are not on this machine.
@@ -69,9 +71,10 @@ class BufferConnection:
         owner: Actor[StorageOwner],
         segment: Segment,
         seeds: random.Random,
+        own: bool,
     ) -> None:
         self.config, self.sampler, self.seeds = config, sampler, seeds
-        self.coordinator = coordinator
+        self.coordinator, self.own = coordinator, own
         self.state = SharedState(config, segment)
         self.limiter, self.notifier = self.state.limiter, self.state.notifier
         self.directory = Directory(-1, None, (ShardLocation(),) * config.spec.shards)
@@ -103,7 +106,7 @@ class BufferConnection:
         except ConnectionError:
             raise _GONE.error() from None
         seeds = random.Random(seed if seed is None or own else f"{seed}/{number}")
-        connection = cls(config, sampler, coordinator, owner, segment, seeds)
+        connection = cls(config, sampler, coordinator, owner, segment, seeds, own)
         await connection.refresh()
         return connection
 
@@ -183,7 +186,9 @@ class BufferConnection:
         rings = {s: allocation.open_ring(layout, s, handle) for s, handle in handles.items()}
         here = self._owner.node
         kept = {s: ring for s, ring in self.rings.items() if directory.places[s].node == here}
-        return Table(layout, rings | kept, self.sampler, self.seeds)
+        bounded = self.config.max_staleness is not None and not self.config.spec.queue
+        oldest = self.state.oldest_version if bounded else None
+        return Table(layout, rings | kept, self.sampler, self.seeds, oldest)
 
     def _map_nodes(self, directory: Directory | None = None) -> None:
         directory = directory or self.directory
@@ -199,6 +204,8 @@ class BufferConnection:
     async def with_schema(self, schema: Schema, deadline: Deadline | None = None) -> Layout:
         """The buffer's layout, once it has a schema. If it has none yet, this one becomes it."""
         await self.refresh(deadline)
+        if self.config.max_staleness is not None:
+            check_versioned(self.directory.schema or schema)
         if self.table is None:  # No timeout: reserving the memory takes as long as it takes.
             await self.ask(self.coordinator.call(Coordinator.fix_schema, schema))
             await self.refresh()
@@ -214,9 +221,18 @@ class BufferConnection:
         size = sum([ring.size for ring in self.rings.values()])
         return size + sum([int(self.state.status(shard).size) for shard in self.remote])
 
-    def inserted(self) -> int:
-        present = sum(int(status.inserted) for status in self.statuses())
-        return present + self.state.words[state.INSERTED_ELSEWHERE]
+    def counts(self, statuses: list[Status]) -> dict[str, int]:
+        """The rows that were `inserted`, `sampled`, `stale` and `dropped`, as of these statuses."""
+        counts = {
+            name: sum(int(getattr(status, name)) for status in statuses) + self.state.words[word]
+            for name, word in state.ELSEWHERE.items()
+        }
+        counts["sampled"] = self.limiter.sampled
+        if self.config.spec.queue:  # The limiter also counts padding, and claims that may fail.
+            held = sum(int(status.size) for status in statuses)
+            taken = counts["inserted"] - held - counts["stale"] - counts["dropped"]
+            counts["sampled"] = max(0, min(counts["sampled"], taken))
+        return counts
 
     @property
     def fed(self) -> bool:
@@ -225,8 +241,9 @@ class BufferConnection:
 
     @property
     def finished(self) -> bool:
-        """Whether the pipeline that owns the buffer has finished, and so have all others."""
-        return bool(self.state.words[state.FINISHED]) and not self.fed
+        """Whether `finish` was called, or the buffer's pipeline and all others have finished."""
+        words = self.state.words
+        return bool(words[state.SEALED] or (words[state.FINISHED] and not self.fed))
 
     def why_writers_wait(self) -> str | None:
         """What holds writers back, as the end of "waited for", if the learners do."""
@@ -252,6 +269,16 @@ class BufferConnection:
     async def add(self, counter: int, amount: int) -> int:
         """Add to one of the shared state's counters, on every machine. Returns its new value."""
         return await self.ask(self.coordinator.call(Coordinator.add, counter, amount))
+
+    async def assign(self, values: dict[int, int]) -> None:
+        """Set some of the shared state's counters, on every machine."""
+        await self.ask(self.coordinator.call(Coordinator.assign, values))
+
+    def set_flag(self, counter: int) -> None:
+        """Set a counter to 1: here at once, and on other machines soon."""
+        if not self.state.words[counter]:
+            self.state.words[counter] = 1
+            self.behind(self.assign({counter: 1}))
 
     async def note_version(self, version: int) -> None:
         """Tell every machine that this version of the buffer's weights has been published."""

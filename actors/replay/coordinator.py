@@ -92,7 +92,8 @@ class Coordinator(StorageOwner, Named, WeightServer):
             places[shard] = ShardLocation(actor.node, first, actor, old.restarts + 1, port)
             await self._publish(replace(self._directory, places=tuple(places)))
             if lost:
-                self._state.words[state.INSERTED_ELSEWHERE] += int(statuses[shard].inserted)
+                for name, word in state.ELSEWHERE.items():
+                    self._state.words[word] += int(getattr(statuses[shard], name))
                 self._state.mirror(shard, Status(tail=first, head=first), 0.0)
 
     async def fix_schema(self, schema: Schema) -> None:
@@ -128,6 +129,13 @@ class Coordinator(StorageOwner, Named, WeightServer):
         self._state.notifier.notify()
         await self.sync()
         return value
+
+    async def assign(self, values: dict[int, int]) -> None:
+        """Set counters on every machine."""
+        for word, value in values.items():
+            self._state.words[word] = value
+        self._state.notifier.notify()
+        await self.sync()
 
     async def weights_address(self, first: WeightFields | None) -> Address | None:
         """The buffer's store. The first weights that are published make it."""

@@ -3,26 +3,31 @@
 Invariant: a claim is settled however its call ends, so only a learner that dies loses rows.
 """
 
+import asyncio
 import contextlib
 import logging
 from concurrent.futures import Future
+from dataclasses import replace
 from time import monotonic
 from typing import Any
 
+from headrace.actors.replay import state
 from headrace.actors.replay.connection import BufferConnection
 from headrace.actors.replay.remote import Node, to_answer
 from headrace.actors.runtime.deadline import Deadline
 from headrace.storage.errors import OptionError
-from headrace.storage.ring.queue import LEASE, Queue, new_token
+from headrace.storage.ring.queue import LEASE, Claim, Queue, new_token
 from headrace.storage.ring.ring import Ring
 from headrace.storage.sample.batch import Batch, join
 from headrace.storage.sample.request import Request
+from headrace.storage.sample.windows import WholeEpisode
 from headrace.storage.schema import Array
 from headrace.storage.shm.mutex import BusyError
-from headrace.storage.table import Claim, Table
+from headrace.storage.table import Table
 from headrace.storage.threads import WouldBlockError, background, finish_all, settled, shielded
 
 _TO_TURN = 3.0  # Seconds that a writer gets to turn from a full shard to one with room.
+_TO_SWEEP = 2.0  # Seconds that `sweep` waits for a slow shard.
 
 _log = logging.getLogger("headrace")
 
@@ -36,48 +41,72 @@ class QueueReader:
         self._full_since: float | None = None
 
     def check(self, request: Request, count: int) -> None:
-        """Refuse a batch that a queue can't give."""
+        """Refuse a batch that a queue can't give, and let writers know what is taken."""
         window = request.window
-        if window.length and window.selective and not window.cross:
+        if isinstance(window, WholeEpisode):
+            self._connection.set_flag(state.TAKES_EPISODES)
+            self._connection.check_room(batch=count)
+        elif window.length and window.selective and not window.cross:
             raise OptionError(
-                "hr.Fifo() hands out every row once, so its sequences need boundary='pad' or "
-                "'cross'. The others would leave rows unread."
+                "hr.Fifo() hands out every row once, so its sequences need boundary='pad', "
+                "'cross' or 'episode'. With 'strict', rows would be left unread."
             )
-        self._connection.check_room(batch=count * request.rows)
+        else:
+            self._connection.check_room(batch=count * request.rows)
 
     def lacking(self, request: Request, count: int) -> str:
         """What a learner waits for while it gets no batch."""
-        length, size = request.window.length, self._connection.size()
-        wanted = f"{count:,} whole sequences of {length}" if length else f"{count:,} rows"
-        return f"writers to insert {wanted}: the queue holds {size:,} unread rows."
+        connection, length = self._connection, request.window.length
+        wanted = f"insert {count:,} " + (f"whole sequences of {length}" if length else "rows")
+        if isinstance(request.window, WholeEpisode):
+            wanted = f"finish {count:,} episodes, each with a ('next', 'done') of True"
+        reason = f"writers to {wanted}: the queue holds {connection.size():,} unread rows."
+        if stale := connection.counts(connection.statuses())["stale"]:
+            oldest = connection.state.oldest_version()
+            reason += (
+                f" It has dropped {stale:,} stale ones, and takes none before version {oldest}."
+            )
+        return reason
 
     def try_take(self, request: Request, count: int, device: Any) -> Batch | None:
         """`take` for a whole batch from this machine, on the caller's loop."""
-        connection, claim, batch = self._connection, Claim(new_token(), count), None
         self.check(request, count)
-        if connection.size() < count or connection.busy_behind:
+        if self._connection.size() < count or self._connection.busy_behind:
             return None
-        self._open[claim.token] = monotonic()
-        try:
-            batch = connection.on_loop(Table.take, request, claim, device)
-        finally:
-            batch = self._kept(claim, batch, count)
-        return batch
+        return self._take_on_loop(request, self._new_claim(count), count, device)
 
     async def take(self, request: Request, count: int, device: Any, last: bool) -> Batch | None:
         """`count` items. There may be fewer if `last` says that no more rows will come."""
         connection = self._connection
         await connection.catch_up()
-        undoing = connection.busy_behind  # Of a claim, whose rows are then still to come.
         size, flush = connection.size(), last or self._full()
         if not flush and size < max(count, connection.config.min_size):
             return None
         # Where writers wait and yet there is no whole batch, only a shorter one can free them.
-        least = 1 if last or (flush and size < count * request.rows) else count
-        batch = await self._claim(request, Claim(new_token(), count, flush), least, device)
-        if last and undoing and not batch:
-            raise BusyError("the shards to take back the rows of a cancelled call.")
+        scarce = size < count * request.rows or isinstance(request.window, WholeEpisode)
+        least = 1 if last or (flush and scarce) else count
+        try:
+            batch = self._take_on_loop(request, self._new_claim(count, flush, last), least, device)
+        except WouldBlockError:
+            batch = await self._take(request, self._new_claim(count, flush, last), least, device)
+        if last and not batch and connection.size():  # So that all learners end together.
+            raise BusyError("the queue's last rows to be taken, or given back.")
         return batch
+
+    async def sweep(self) -> None:
+        """Drop what is stale or can't become whole now, rather than when a learner gets to it."""
+        connection = self._connection
+        episodes = bool(connection.state.words[state.TAKES_EPISODES])
+        # Until a learner has asked for a batch, it isn't known whether rows go one by one.
+        if episodes or (connection.state.oldest_version() and connection.limiter.sizes[1]):
+            claim = replace(self._new_claim(0, last=connection.finished), own=False)
+            sweeps = [node.run(Table.sweep, claim, episodes) for node in connection.nodes]
+            with contextlib.suppress(BusyError, TimeoutError):  # A claim will do it later.
+                await asyncio.wait_for(finish_all(*sweeps), _TO_SWEEP)
+
+    def _new_claim(self, count: int, flush: bool = False, last: bool = False) -> Claim:
+        oldest = self._connection.state.oldest_version()
+        return Claim(new_token(), count, flush, last, oldest=oldest)
 
     def _full(self) -> bool:
         """Whether writers wait for learners, and can't turn to a shard with room."""
@@ -89,8 +118,17 @@ class QueueReader:
         room = connection.config.spec.capacity - sum(s.head - s.tail for s in statuses)
         return room < connection.limiter.sizes[0] or monotonic() - self._full_since > _TO_TURN
 
-    async def _claim(self, request: Request, claim: Claim, least: int, device: Any) -> Batch | None:
-        """At least `least` items, or else none."""
+    def _take_on_loop(
+        self, request: Request, claim: Claim, least: int, device: Any
+    ) -> Batch | None:
+        """At least `least` items, or else none. If it raises, it has claimed nothing."""
+        if batch := self._connection.on_loop(Table.take, request, claim, device):
+            self._open[claim.token] = monotonic()
+            return self._kept(claim, batch, least)
+        return None
+
+    async def _take(self, request: Request, claim: Claim, least: int, device: Any) -> Batch | None:
+        """The same from all machines. A call that is cancelled gives its rows back."""
         self._open[claim.token], batch = monotonic(), None
         taking = background().submit(self._take_everywhere(request, claim, device))
         try:
@@ -118,7 +156,7 @@ class QueueReader:
         parts: list[Batch] = []
 
         async def take(node: Node, wanted: int, flush: bool) -> None:
-            share = Claim(claim.token, wanted, flush, own=node.local)
+            share = replace(claim, count=wanted, flush=flush, own=node.local)
             try:
                 part = await node.run(Table.take, request, share, device if node.local else None)
             except BusyError:

@@ -6,7 +6,6 @@ machine's shards. So a new kind of read or write needs no case for where its row
 """
 
 import asyncio
-import contextlib
 import pickle
 from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic
@@ -16,7 +15,7 @@ from headrace.actors.replay.state import Reply, ShardCalls, ShardLocation, Share
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.actors.runtime.runtime import Actor
 from headrace.actors.transport.direct import Channel, unpack
-from headrace.storage.errors import ClosedError
+from headrace.storage.errors import ClosedError, FinishedError
 from headrace.storage.shm.mutex import BusyError
 from headrace.storage.table import Table
 from headrace.storage.threads import run_blocking
@@ -107,8 +106,11 @@ class RemoteNode:
         for _ in self.shards:
             shard = self.shards[self._turn % len(self.shards)]
             if actor := self.places[shard].actor:
-                with contextlib.suppress(ActorLostError, ClosedError):
+                try:
                     return await ask(shard, actor)
+                except (ActorLostError, ClosedError) as error:
+                    if isinstance(error, FinishedError):  # The actor is well, and refuses a write.
+                        raise
             self._turn += 1
         self._retry_at = monotonic() + _RETRY
         return None

@@ -33,7 +33,7 @@ from headrace.storage.ring.ring import Ring
 from headrace.storage.ring.rows import Rows
 from headrace.storage.sample.samplers import Sampler
 from headrace.storage.shm.mutex import BusyError
-from headrace.storage.threads import in_thread, run_blocking, stop
+from headrace.storage.threads import in_thread, run_blocking, stop, together
 
 _log = logging.getLogger("headrace")
 
@@ -71,6 +71,9 @@ class RolloutConsumer:
                 except Exception as error:
                     receiver.release(slot, failure := Failure.of(error))
                 await asyncio.sleep(0)
+
+    async def close(self) -> None:
+        await together(self._writer.close(), self._repeater.close())
 
     async def store(self, slot: Slot) -> bool:
         """Returns whether the learners held the rollout back."""
@@ -167,7 +170,9 @@ class Shard(ShardCalls):
     ) -> int:
         began = began._replace(position=max(began.position, await self.unfeed(writer)))
         consumer = RolloutConsumer(self._connection, self._index, writer, env_shards, began)
-        self._consumers[writer] = asyncio.ensure_future(consumer.drain(source.connect(self._node)))
+        task = asyncio.ensure_future(consumer.drain(source.connect(self._node)))
+        task.add_done_callback(lambda _: self._connection.behind(consumer.close()))
+        self._consumers[writer] = task
         return began.position
 
     async def unfeed(self, writer: int) -> int:

@@ -23,10 +23,13 @@ from headrace.storage.shm.memory import Segment
 from headrace.storage.shm.notifier import Notifier
 
 GENERATION_BITS = 40  # A ring that replaces a lost one starts this far past all other serials.
-ENDED, EPOCH, UNLINKED, FEEDERS, FINISHED, INSERTED_ELSEWHERE, WRITERS, CLEARS = range(8)
-NEWEST_VERSION = 8
-COUNTERS = range(FEEDERS, NEWEST_VERSION + 1)  # The coordinator keeps these for all machines.
-_NOTIFIER, _LIMITER, _ENDING = 128, 192, 192 + rate_limiter.NBYTES
+ENDED, EPOCH, UNLINKED = range(3)
+COUNTERS = range(3, 17)  # The words that the coordinator keeps for all machines.
+FEEDERS, FINISHED, SEALING, SEALED, WRITERS, CLEARS, NEWEST_VERSION, MAX_STALENESS = COUNTERS[:8]
+INSERTED_ELSEWHERE, STALE_ELSEWHERE, DROPPED_ELSEWHERE = COUNTERS[8:11]
+UNKNOWN_STARTS, TAKES_EPISODES, HAD_PRIORITIES = COUNTERS[11:]
+ELSEWHERE = {"inserted": INSERTED_ELSEWHERE, "stale": STALE_ELSEWHERE, "dropped": DROPPED_ELSEWHERE}
+_NOTIFIER, _LIMITER, _ENDING = 192, 256, 256 + rate_limiter.NBYTES
 _STATUSES = _ENDING + (1 << 17)
 
 
@@ -38,6 +41,7 @@ class Config:
     min_size: int = 1
     samples_per_insert: float | None = None
     store_keys: tuple[Key, ...] | None = None
+    max_staleness: int | None = None
 
     @property
     def device(self) -> str:
@@ -115,23 +119,35 @@ class SharedState:
     UNLINKED: Above CLEARS if this machine has since written steps with nothing to link them by.
     FEEDERS: Pipelines that are still collecting into the buffer.
     FINISHED: Whether the pipeline that owns the buffer has finished.
-    INSERTED_ELSEWHERE: Rows counted as inserted that no present ring saw: lost or restored.
+    SEALING, SEALED: Whether `finish` has been called, and whether the last write has landed.
     WRITERS: The last number given to a collector.
     CLEARS: How often all rows were dropped, by `clear` or `restore`.
     NEWEST_VERSION: That of the buffer's weights, or -1 before the first.
+    MAX_STALENESS: How many versions a sampled row may be behind that, or -1 for any number.
+    INSERTED_ELSEWHERE, STALE_ELSEWHERE, DROPPED_ELSEWHERE: What those counts had from rings that
+        are lost, or from a checkpoint.
+    UNKNOWN_STARTS: Whether some write may or may not have begun with its episodes' first steps.
+    TAKES_EPISODES: Whether a learner has asked the queue for whole episodes.
+    HAD_PRIORITIES: Whether the rows came from a checkpoint with priorities that are unused here.
     """
 
     def __init__(self, config: Config, segment: Segment | None = None) -> None:
         shape = (config.spec.shards, len(Status._fields) + 1)
         self.segment = segment or Segment.create(_STATUSES + 8 * shape[0] * shape[1])
-        self.words = self.segment.array(0, (16,), np.int64).data
+        self.words = self.segment.array(0, (COUNTERS.stop,), np.int64).data
         if segment is None:
             self.words[NEWEST_VERSION] = -1
+            self.words[MAX_STALENESS] = -1 if config.max_staleness is None else config.max_staleness
         self.notifier = Notifier(self.segment, _NOTIFIER)
         self.limiter = rate_limiter.RateLimiter(
             self.segment, _LIMITER, self.notifier, config.samples_per_insert, config.min_size
         )
         self._statuses = self.segment.array(_STATUSES, shape, np.float64)
+
+    def oldest_version(self) -> int:
+        """The oldest `policy_version` that isn't stale."""
+        limit = self.words[MAX_STALENESS]
+        return 0 if limit < 0 else max(0, self.words[NEWEST_VERSION] - limit)
 
     def end(self, failure: Failure) -> None:
         """Make every call raise this, unless the buffer has ended already."""

@@ -4,12 +4,16 @@ Invariant: everything that can refuse or wait comes first and can be cancelled. 
 is copied the write runs to its end, on the background loop if need be.
 """
 
+import asyncio
+import contextlib
 import itertools
-import logging
 import secrets
 import threading
+import weakref
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import replace
+from os import getpid
 
 import numpy as np
 
@@ -19,8 +23,10 @@ from headrace.actors.replay.remote import to_answer
 from headrace.actors.runtime.deadline import Deadline
 from headrace.storage import bookkeeping
 from headrace.storage.bookkeeping import Prepared
+from headrace.storage.errors import FinishedError, HeadraceError
 from headrace.storage.ring.column import Write, WriteId
-from headrace.storage.ring.ring import Ring
+from headrace.storage.ring.queue import LEASED, NOBODY, Queue
+from headrace.storage.ring.ring import SEALED, Ring
 from headrace.storage.ring.rows import Rows
 from headrace.storage.router import EpisodePlacer, QueuePlacer, Route, Router
 from headrace.storage.schema import PRIORITY, Array, Schema
@@ -29,6 +35,7 @@ from headrace.storage.table import Table
 from headrace.storage.threads import (
     QUICK_BYTES,
     WouldBlockError,
+    background,
     in_thread,
     may_block,
     shielded,
@@ -38,9 +45,8 @@ from headrace.storage.threads import (
 
 _QUICK_ROWS = 1 << 17
 _GRACE = 5.0  # Seconds that a cancelled caller waits for the write to stop reading its data.
+_RENEW_EVERY = 3.0  # Seconds between renewals of the lease on unfinished episodes.
 _EARLIER_WRITE = "an earlier write of this program to end."
-
-_log = logging.getLogger("headrace")
 
 
 class Writer:
@@ -59,7 +65,8 @@ class Writer:
         self._number = secrets.randbits(62) | 1 << 62
         self._positions = itertools.count(1)
         self._fitting: Schema | None = None
-        self._may_warn = True
+        self._collector = collector
+        self._renewing: Future[None] | None = None
 
     async def prepare(
         self,
@@ -82,21 +89,14 @@ class Writer:
         # Fields are interned, so comparing with the last rows that fitted is by identity.
         if (given := data.rows.schema) != self._fitting:
             layout = await connection.with_schema(given, deadline)
-            if PRIORITY in given and PRIORITY not in layout.schema:
-                self._drop_priorities(data.rows)
+            if connection.state.words[state.HAD_PRIORITIES] and PRIORITY not in layout.schema:
+                data.rows.leaves.pop(PRIORITY, None)
             if len(rows) * layout.row_bytes > QUICK_BYTES:
                 await in_thread(bookkeeping.conform, data.rows, layout.schema)
             else:
                 bookkeeping.conform(data.rows, layout.schema)
             self._fitting = given if given == layout.schema else None
         return data
-
-    def _drop_priorities(self, rows: Rows) -> None:
-        """For rows that were saved with priorities, and restored into a buffer without."""
-        del rows.leaves[PRIORITY]
-        if self._may_warn:
-            self._may_warn = False
-            _log.warning("The key 'priority' is left out: it needs sampler=hr.Prioritized().")
 
     async def write(
         self, data: Prepared, deadline: Deadline, *, counted: bool, id: WriteId | None = None
@@ -107,6 +107,8 @@ class Writer:
 
         async def attempt() -> None:
             nonlocal held_back
+            if connection.state.words[state.SEALING]:
+                raise FinishedError(SEALED)
             if counted and not limiter.may_write():
                 held_back = True
                 raise BusyError(limiter.why_writers_wait())
@@ -157,10 +159,36 @@ class Writer:
         statuses = self._connection.statuses()
         largest = max(status.largest for status in statuses) or 1.0
         route = self._router.route(data, statuses)
-        for write in route.writes.values():
+        goes_on = data.episode_ids is not None or data.continuity is not None
+        for shard, write in route.writes.items():
             write.masses = largest if write.masses is None else write.masses
             write.id = id
+            if goes_on and self._connection.config.spec.queue:
+                write.writer = LEASED if self._is_leased(shard) else getpid()
         return route
+
+    def _is_leased(self, shard: int) -> bool:
+        """Whether a queue's shard can't tell from this process's pid that this writer lives."""
+        return self._collector or shard not in self._connection.rings
+
+    async def renew(self) -> None:
+        """Tell a queue that this writer's unfinished episodes are still to be finished."""
+        ends = self._router.unfinished()
+        await self._expect(
+            {s: serials for s, serials in ends.items() if self._is_leased(s)}, LEASED
+        )
+
+    async def close(self) -> None:
+        """Tell a queue that they never will be."""
+        if self._renewing:
+            self._renewing.cancel()
+        if self._connection.config.spec.queue:
+            await self._expect(self._router.unfinished(), NOBODY)
+
+    async def _expect(self, ends: dict[int, Array], writer: int) -> None:
+        if work := {shard: (serials, writer) for shard, serials in ends.items()}:
+            with contextlib.suppress(HeadraceError, TimeoutError):  # The buffer is closed or slow.
+                await asyncio.wait_for(self._connection.on_rings(_expect, work), _RENEW_EVERY)
 
     def _stored(self, data: Prepared, route: Route, counted: bool) -> None:
         route.record()
@@ -168,6 +196,10 @@ class Writer:
         if not any(len(write.chains) for write in writes):
             words = self._connection.state.words
             words[state.UNLINKED] = words[state.CLEARS] + 1
+        if route.unknown_starts:
+            self._connection.set_flag(state.UNKNOWN_STARTS)
+        if self._renewing is None and any(write.writer == LEASED for write in writes):
+            self._renewing = background().submit(_keep_renewing(weakref.ref(self)))
         rows = sum([len(write.select) for write in writes])
         self._connection.limiter.inserted(rows, counted=counted)
 
@@ -202,7 +234,14 @@ class Writer:
             used, chains = np.unique(write.chains, return_inverse=True)
             rows, select = write.rows.take(write.select), np.arange(len(write.select))
             packed[shard] = Write(
-                rows, select, write.flags, chains, write.last[used], write.masses, write.id or id
+                rows,
+                select,
+                write.flags,
+                chains,
+                write.last[used],
+                write.masses,
+                write.id or id,
+                write.writer,
             )
         return packed
 
@@ -210,10 +249,30 @@ class Writer:
 def _placer(connection: BufferConnection, collector: bool) -> EpisodePlacer:
     if not (spec := connection.config.spec).queue:
         return EpisodePlacer(spec.shard_capacity(0))
-    # A collector can wait while there is a batch to take. Who calls `extend` may be the learner.
-    return QueuePlacer(
-        spec, lambda: not collector or connection.size() < connection.limiter.sizes[1]
-    )
+
+    def may_cut(in_vain: bool) -> bool:
+        batch = connection.limiter.sizes[1]
+        if connection.state.words[state.TAKES_EPISODES]:
+            return False
+        if collector:  # It can wait while there is a batch to take.
+            return in_vain or connection.size() < batch
+        # The buffer's own program may be its only learner. Others wait to see what learners take.
+        return in_vain or connection.own or batch > 0
+
+    return QueuePlacer(spec, may_cut)
+
+
+async def _keep_renewing(reference: weakref.ref[Writer]) -> None:
+    while True:
+        await asyncio.sleep(_RENEW_EVERY)
+        if (writer := reference()) is None:
+            return
+        await writer.renew()
+        del writer
+
+
+def _expect(ring: Ring, ends: tuple[Array, int]) -> None:
+    Queue.of(ring).expect(*ends)
 
 
 def _own(write: Write) -> Write:

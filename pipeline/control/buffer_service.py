@@ -150,7 +150,7 @@ class BufferService(Service):
         self.weights.local = self._coordinator.node == runtime.here()
         if not self._is_copy:
             await self._start_shards(runtime, client)
-        self.undo.push_async_callback(client.catch_up)
+        self.undo.push_async_callback(client.close)
         await shielded(imported)
         transform, factory = about.transforms()
         self.client, self.transform = client, await in_thread(factory) if factory else transform
@@ -209,10 +209,9 @@ def stats_of(client: Client) -> BufferStats:
     return BufferStats(
         size=sum(sizes),
         capacity=client.config.spec.capacity,
-        inserted=client.inserted(),
-        sampled=client.limiter.sampled,
         nbytes=sum(int(status.nbytes) for status in statuses),
         shard_sizes=sizes,
+        **client.counts(statuses),
     )
 
 

@@ -204,7 +204,7 @@ class Run(Service):
             return self.saved.version
         client = self.buffer.client
         own = await client.ask(client.coordinator.call(Coordinator.has_own_weights))
-        if own or getattr(client.config, "max_staleness", None) is not None:
+        if own or client.config.max_staleness is not None:
             return client.state.words[state.NEWEST_VERSION] + 1
         return 0
 
@@ -215,7 +215,7 @@ class Run(Service):
         if client.coordinator.node == self.config.runtime.here():
             sharing = client.coordinator.call(Coordinator.share_weights, self.store.address)
             self._shares_weights = await client.ask(sharing)
-        if not self._shares_weights and getattr(client.config, "max_staleness", None) is not None:
+        if not self._shares_weights and client.config.max_staleness is not None:
             raise OptionError(
                 "A buffer with max_staleness has one series of versions, so it takes one pipeline "
                 "with a policy at a time, which must be started on the buffer's machine."
@@ -228,6 +228,10 @@ class Run(Service):
     async def _feed_buffer(self, client: Client, archive: Archive | None) -> None:
         """The buffer's rows are replaced last, when nothing is left that could refuse the run."""
         self.client = client
+        if client.state.words[state.SEALING] and not archive:
+            raise OptionError(
+                "The buffer takes no more rows, as finish() was called. Make a new one."
+            )
         envs = max(each.grant.envs for each in self.workers.collectors)
         client.check_room(write=envs * self.config.rollout_length)
         restoration = await checkpoint.plan_restore(client, archive) if archive else None
@@ -249,6 +253,12 @@ class Run(Service):
             )
         await self._connect(self.learner or BufferConsumer(client))
         await self._share_weights(client)
+        if (
+            client.config.spec.queue
+            and self._shares_weights
+            and (lag := self.config.max_policy_lag) is not None
+        ):
+            await client.limit_staleness(lag)
         if restoration:
             await checkpoint.restore(client, restoration)
 

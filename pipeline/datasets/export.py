@@ -52,7 +52,7 @@ async def export(client: Client, path: str, env: Any) -> int:
         episodes = await thread.run(_EpisodeCutter, Path(path), env, layout.schema, thread.stack)
         writing = thread.start(lambda: None)
         held = await client.on_rings(in_order, dict.fromkeys(range(layout.spec.shards)))
-        episodes.none_evicted = client.inserted() == client.size()
+        episodes.none_evicted = client.counts(client.statuses())["inserted"] == client.size()
         rows = sum(len(order.ids) for order in held.values())
         with progress(f"Exporting {Path(path).name!r}", rows) as advance:
             for _, order in sorted(held.items()):

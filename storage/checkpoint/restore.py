@@ -23,7 +23,7 @@ from headrace.storage.ring.layout import Layout, Spec
 from headrace.storage.ring.ring import Ring
 from headrace.storage.ring.rows import Rows
 from headrace.storage.router import split, spread
-from headrace.storage.schema import PRIORITY, Array, Arrays, Key
+from headrace.storage.schema import IS_INIT, PRIORITY, STARTS, Array, Arrays, Key
 from headrace.storage.shm.memory import size as spell_size
 
 _WRITE_BYTES = 8 << 20
@@ -71,6 +71,8 @@ class Restoration:
         for name, limit in _COUNTERS.items():
             if not (0 if name == "largest_mass" else -limit) <= self.saved[name] < limit:
                 raise ValueError(f"{name} is out of range")
+        if not all(0 <= self.saved.get(name, 0) < 2**62 for name in ("stale", "dropped")):
+            raise ValueError("a count of dropped rows is out of range")
         next_id, shards = int(self.saved["next_key"]), len(self.saved["shards"])
         if self._spec.ids.serial_from(next_id) >= _SERIALS:
             if RowIds(max(shards, 1)).serial_from(next_id) >= _SERIALS:
@@ -122,7 +124,7 @@ class Restoration:
                 f"capacity={self._spec.capacity} to hold them all, or keep only the newest with "
                 "the buffer's restore(path, evict=True)."
             )
-        self._last = np.full(count + len(room), -1)
+        self._last, self._uncut = np.full(count + len(room), -1), count
         if not self.rows or (len(sizes) == len(room) and (sizes <= room).all()):
             self._shards = [np.broadcast_to(shard, size) for shard, size in enumerate(sizes)]
             return
@@ -130,6 +132,11 @@ class Restoration:
         kept = np.argsort(ages, kind="stable")[-self.rows :]
         chains, shards = np.concatenate(self._chains), np.full(len(ages), -1)
         shards[kept], chains[kept] = _place_chains(chains[kept], count, room)
+        if self._spec.queue and self.saved.get("episodes") and chains.max() >= count:
+            raise CapacityError(
+                f"The episodes in the checkpoint {self._archive.name} don't fit whole into these "
+                f"shards. Raise capacity, or restore it into shards={len(sizes)}."
+            )
         self._chains, self._shards = (np.split(a, sizes.cumsum()[:-1]) for a in (chains, shards))
 
     @property
@@ -202,6 +209,10 @@ class Restoration:
                 flags[targets] = chunk.links[rows] & 3
                 masses[targets] = 1.0 if chunk.masses is None else chunk.masses[rows]
                 _expand(chunk, rows, arrays, targets)
+            starts = chains[some] < self._uncut  # A queue asks this only of an episode's first row.
+            if IS_INIT in arrays:
+                starts = arrays[IS_INIT].reshape(len(some), -1).any(1)
+            flags[starts] |= STARTS
             data = bookkeeping.Prepared(Rows.of(arrays, self.schema), flags, masses=masses)
             yield split(data, shards[some], chains[some], self._last)
 

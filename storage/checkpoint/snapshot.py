@@ -45,7 +45,7 @@ def export(ring: Ring, rows: range | Array) -> Chunk:
     chunk = Chunk(ring.links[slots] & (1 << kernels.RUN_SHIFT) - 1)
     chunk.columns = _fixed_keys(ring, ring.ids(serials))
     if ring.layout.spec.alpha is not None:
-        chunk.masses = Priorities.of(ring).tree.leaves[slots]
+        chunk.masses = Priorities.of(ring).masses(slots)
     for column in ring.columns:
         column.save(slots, chunk)
     if ring.tail > rows[0]:

@@ -25,10 +25,11 @@ class Write:
 
     Attributes:
         select: Which of `rows`, in order.
-        flags: Each selected row's ENDS, TERMINATES and GAP bits.
+        flags: Each selected row's ENDS, TERMINATES, GAP and STARTS bits.
         chains: Each selected row's chain, as an index into `last`. Empty for independent rows.
         last: The serial of each chain's latest stored row, or -1. The write updates it.
         masses: The selected rows' masses, or one for all. None is the largest so far.
+        writer: For a queue, who may go on with unfinished episodes: as `Queue.expect` takes it.
     """
 
     rows: Rows
@@ -38,6 +39,7 @@ class Write:
     last: Array
     masses: Array | float | None = None
     id: WriteId | None = None
+    writer: int = 0
 
     def newest(self, count: int) -> "Write":
         """The same without its older rows, for a ring that can't hold them all."""

@@ -33,6 +33,11 @@ COLUMNS = MINIMA + MAX_DEPTH
 # Byte offsets of the counters from META.
 TAIL, HEAD, VERSION = 0, 8, 40
 TOKEN_BITS = 31  # Of a claim on a queue's row. The others say when it expires.
+# A queue's words: no row from REACH on was ever claimed or dropped; the rows dropped as stale, and
+# as parts of no whole episode; the first row of the oldest unfinished episode that a claim passed.
+REACH, STALE, DROPPED, UNFINISHED = range(4)
+# A queue's mark on a row: these two bits, and then who may write the next row of its episode.
+FIRST_STEP, NO_EPISODES, MARK_BITS = 1, 2, 2
 # Parts of a link. The flags are schema.py's, repeated here for numba's cache.
 ENDS, TERMINATES, GAP = 1, 2, 4
 EPISODE_START, EVICTED, UNLINKED = 1, 2, 3  # Why a walk backward stopped early.
@@ -680,7 +685,8 @@ def set_leaves(row, shift, shard, ids, masses, nodes):
         count += (ids[k] & ((1 << shift) - 1) == shard) & (tail <= serial) & (serial < head)
     for n in range(count):
         mass, nodes[n] = masses[nodes[n]], (ids[nodes[n]] >> shift) % row[CAPACITY]
-        _store_float(row[SUMS] + nodes[n] * 8, mass)
+        if _load_float(row[SUMS] + nodes[n] * 8):  # A stale row's mass is 0, and stays so.
+            _store_float(row[SUMS] + nodes[n] * 8, mass)
         largest = max(largest, mass)
     return count, largest
 
@@ -703,7 +709,7 @@ def admit_starts(links, backward, masses, admitted, tail, first, end, length, cr
                 if admitted[slot] > 0:
                     break
                 admitted[slot], slots[count] = masses[slot], slot
-                count += 1
+                count += masses[slot] > 0
             serial, rows = serial - (backward[slot] >> 1), rows + 1
             if not backward[slot] or serial < tail or (backward[slot] & ENDS and not cross):
                 break
@@ -760,15 +766,41 @@ def find_free(last_use, hand, tail, blocks):
     return count
 
 
-@_kernel("queue", "(i8[], i8[], i8, i8, i8, b1, b1, i8[,])")
-def claim(links, states, tail, head, mark, cross, flush, runs):
-    """Fill lines of `runs` with linked, unread serials, and mark those. Returns how many lines."""
-    capacity, count = len(links), 0
-    for first in range(tail, head):
-        if count == len(runs):
-            break
+@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
+def _past_read(states, first, end):
+    """The first serial from `first` on that isn't read. It notes how far that was, for next time.
+
+    A read row's state is minus the number of rows, from it on, that are known to be read.
+    """
+    serial = first
+    while serial < end and states[serial % len(states)] < 0:
+        serial -= states[serial % len(states)]
+    if serial > first:
+        states[first % len(states)] = first - serial
+    return serial
+
+
+@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
+def _set_state(states, words, serial, state):
+    words[REACH] = max(words[REACH], serial + 1)
+    states[serial % len(states)] = state
+
+
+@_kernel("queue", "(i8[], i8[], i8[], i8[], i8, i8, i8, i8, b1, b1, i8[,])")
+def claim(links, states, versions, words, tail, head, mark, oldest, cross, flush, runs):
+    """Fill lines of `runs` with linked, unread serials, and mark those. Returns how many lines.
+
+    It drops the rows on its way whose versions are before `oldest`. With no lines, it drops all.
+    """
+    capacity, count, first = len(links), 0, _past_read(states, tail, head)
+    while first < head and (count < len(runs) or not len(runs)):
+        if not states[first % capacity] and 0 <= versions[first % capacity] < oldest:
+            _set_state(states, words, first, -1)
+            words[STALE] += 1
         serial, length, whole = first, 0, True
-        while length < runs.shape[1] and not states[serial % capacity]:
+        while len(runs) and length < runs.shape[1] and not states[serial % capacity]:
+            if 0 <= versions[serial % capacity] < oldest:
+                break
             runs[count, length], word = serial, links[serial % capacity]
             serial, length = serial + (word >> 2 & DISTANCE), length + 1
             if word & ENDS and not cross:
@@ -778,26 +810,87 @@ def claim(links, states, tail, head, mark, cross, flush, runs):
                 break
         for step in range(length):
             if whole or flush:
-                states[runs[count, step] % capacity] = mark
+                _set_state(states, words, runs[count, step], mark)
             else:
                 runs[count, step] = -1
         count += length > 0 and (whole or flush)
+        first = _past_read(states, first + 1, head)
     return count
+
+
+@_kernel("queue", "(i8[], i8[], i8[,], i8[], i8, i8, i8, i8, i8, i8[], i8[,])")
+def claim_episodes(links, backward, rows, words, tail, head, mark, oldest, now, pids, runs):
+    """Fill lines of `runs` with whole episodes, in the order of their last rows, and mark those.
+
+    It drops the episodes on its way that are stale, or can't become whole. With no lines, it drops
+    all such. `rows` has the states, versions and marks. A writer is gone if its lease ended before
+    `now`, or `pids` has its negated pid; the pids of other writers are added there.
+
+    Returns how many lines it filled, and what stopped it: an episode's length that is more than a
+    line holds, -1 for rows that were written as no episodes, or 0.
+    """
+    states, versions, marks = rows[0], rows[1], rows[2]
+    capacity, count, last = len(links), 0, tail - 1
+    while count < len(runs) or not len(runs):
+        last = _past_read(states, last + 1, head)
+        if last >= head:
+            break
+        word, writer = links[last % capacity], marks[last % capacity] >> MARK_BITS
+        if marks[last % capacity] & NO_EPISODES:
+            return count, -1
+        later = last if word & ENDS else last + (word >> 2 & DISTANCE)
+        if states[last % capacity] or (later > last and states[later % capacity] >= 0):
+            continue
+        first, length, stale = last, 1, False
+        while True:
+            stale |= 0 <= versions[first % capacity] < oldest
+            back = backward[first % capacity]
+            earlier = first - (back >> 1)
+            if not back or back & 1 or earlier < tail or states[earlier % capacity]:
+                break
+            first, length = earlier, length + 1
+        if back and not back & 1 and earlier >= tail and states[earlier % capacity] > 0:
+            continue  # Its earlier rows are in a claim, and may yet come back.
+        if not word & ENDS and now >= 0:
+            place = 0
+            while place < len(pids) - 1 and pids[place] and abs(pids[place]) != writer:
+                place += 1
+            if -writer > now or (writer > 0 and pids[place] != -writer):
+                pids[place] = pids[place] or max(writer, 0)
+                if first == tail:
+                    words[UNFINISHED] = first + 1
+                continue
+        whole = word & ENDS != 0 and marks[first % capacity] & FIRST_STEP != 0
+        if whole and not stale and not len(runs):
+            continue
+        if whole and not stale and length > runs.shape[1]:
+            return count, length
+        for step in range(length):
+            if whole and not stale:
+                runs[count, step] = first
+            _set_state(states, words, first, mark if whole and not stale else -1)
+            first += links[first % capacity] >> 2 & DISTANCE
+        if whole and not stale:
+            count += 1
+        else:
+            words[STALE if whole else DROPPED] += length
+    return count, 0
 
 
 @_kernel("queue", "(i8[], i8, i8, i8, b1, i8)")
 def settle(states, tail, reach, token, read, now):
     """End a token's claim. Returns the oldest serial that isn't read, and the read rows past it."""
-    oldest, ahead = tail, 0
-    for serial in range(tail, reach):
+    oldest, ahead, serial = tail, 0, tail
+    while serial < reach:
         slot = serial % len(states)
         if states[slot] > 0:
             if states[slot] & (1 << TOKEN_BITS) - 1 == token:
                 states[slot] = -1 if read else 0
             elif states[slot] >> TOKEN_BITS < now:
                 states[slot] = -1
-        if states[slot] < 0:
-            oldest, ahead = (oldest + 1, ahead) if oldest == serial else (oldest, ahead + 1)
+        end = _past_read(states, serial, reach)
+        oldest, ahead = (end, ahead) if oldest == serial else (oldest, ahead + end - serial)
+        serial = max(end, serial + 1)
     return oldest, ahead
 
 

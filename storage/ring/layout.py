@@ -112,7 +112,7 @@ class Layout:
         self.links = self._meta(self.rows * 8)
         self.backward = self._meta(self.rows * 8)
         self.pins = self._meta(16)
-        self.queue = self._meta(1024 + self.rows * 8) if spec.queue else 0
+        self.queue = self._meta(1024 + 3 * self.rows * 8) if spec.queue else 0
         self.trees = [] if spec.alpha is None else [self._lay_tree(), self._lay_tree()]
         stacks = _stacks(spec, schema) if spec.compact else {}
         self._lay_columns({k: f for k, f in schema.items() if _twin(k) not in stacks})

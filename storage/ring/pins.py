@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from headrace.storage.ring.ring import Extension, Ring
+from headrace.storage.ring.ring import Extension, Ring, Status
 from headrace.storage.schema import Array
 from headrace.storage.shm.mutex import BusyError
 
@@ -19,13 +19,13 @@ class Pins(Extension):
         super().__init__(ring)
         self._words = ring.meta.array(ring.layout.pins, (2,), np.int64).data
 
-    def pin(self) -> range | Array:
-        """Keep the present rows from eviction. Returns their serials."""
+    def pin(self) -> tuple[range | Array, Status]:
+        """Keep the present rows from eviction. Returns their serials, and the status then."""
         ring = self.ring
         with ring.locked():
             self.check(0, ring.head + 1)
             self.release(ring.tail)
-            return ring.held()
+            return ring.held(), ring.status()
 
     def release(self, before: int | None = None) -> None:
         """Unpin the rows before a serial, which renews the lease on the rest. None unpins all."""

@@ -162,6 +162,30 @@ class Priorities(Extension):
         finally:
             ring.unlock()
 
+    def set_drawable(self, serials: Array, drawable: Array) -> None:
+        """Take the mass from rows that must not be drawn. One that may be again counts as new."""
+        ring, leaves = self.ring, self.tree.leaves
+        wrong = (leaves[serials % ring.capacity] > 0) != drawable
+        if not wrong.any():
+            return
+        with ring.locked():
+            wrong &= serials >= ring.tail
+            slots = serials[wrong] % ring.capacity
+            ring.set_dirty(True)
+            leaves[slots] = drawable[wrong] * (self.largest or 1.0)
+            if drawable[wrong].any():
+                self.starts.drop()
+            elif self.starts.length:
+                self.starts.mirror(slots)
+            self.tree.refresh(slots)
+            self._updates[0] += 1
+            ring.set_dirty(False)
+
+    def masses(self, slots: Array) -> Array:
+        """These rows' masses, for a checkpoint. A row that has lost its own counts as new."""
+        masses = self.tree.leaves[slots]
+        return np.where(masses > 0, masses, self.largest or 1.0)
+
     def on_insert(self, write: Write, slots: Array) -> None:
         masses = (self.largest or 1.0) if write.masses is None else write.masses
         self.tree.leaves[slots] = masses

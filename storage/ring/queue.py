@@ -5,11 +5,18 @@ A learner claims rows, copies them, and then settles its claim: the rows are rea
 
 A dead learner's claim expires, and its rows count as read. If the learner ran on this machine, that
 happens at once. Otherwise its death can't be seen, so the claim expires after `LEASE` seconds.
+
+A claim drops the stale rows that it meets. A claim of episodes also drops those that can't become
+whole: their start is missing, or their writer is gone. That is told as for learners, but a writer
+renews its lease. Dropped rows are counted, and are then as if read.
 """
 
+import contextlib
 import os
 import secrets
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,15 +26,17 @@ from headrace.storage.ring import kernels
 from headrace.storage.ring.column import Write
 from headrace.storage.ring.pins import Pins
 from headrace.storage.ring.ring import Extension, Ring, Status
-from headrace.storage.schema import Array
+from headrace.storage.schema import POLICY_VERSION, STARTS, Array
 from headrace.storage.shm.machine import is_running
 from headrace.storage.shm.mutex import BusyError
 
 LEASE = 30  # Seconds. It outlasts a shard's restart.
 _BLOCKED = 5  # Tenths of a second for which a writer that found no room counts as waiting.
 _TOKENS = 1 << kernels.TOKEN_BITS
-_UNREAD, _READ = 0, -1  # A claimed row's state is its claim's expiry and token.
-_REACH, _WANTED, _WANTED_UNTIL = range(3)  # No row from the serial `_REACH` on was ever claimed.
+_UNREAD, _READ = 0, -1  # Any negative state is read. A positive one is a claim's expiry and token.
+_WANTED, _WANTED_UNTIL = 4, 5  # Words, after those that the kernels name.
+_MOST_PIDS = 1024  # Writers of unfinished episodes that one claim looks for.
+NOBODY, LEASED = 0, -1  # Who may go on with an episode, if it is no process on this machine.
 
 
 def new_token() -> int:
@@ -39,48 +48,113 @@ def _now() -> int:
     return time.monotonic_ns() // 10**8
 
 
+@dataclass(frozen=True)
+class Claim:
+    """A learner's request for `count` of a queue's items, under one token.
+
+    Attributes:
+        flush: Whether sequences needn't wait for their last rows.
+        last: Whether no more rows will come, so that no episode will finish.
+        own: Whether the learner is the process that takes the rows, so that its death can be seen.
+        oldest: The oldest `policy_version` that isn't stale.
+    """
+
+    token: int
+    count: int
+    flush: bool = False
+    last: bool = False
+    own: bool = True
+    oldest: int = 0
+
+
 class Queue(Extension):
     """Makes a ring hand out each row once, and makes writers wait rather than evict."""
 
     def __init__(self, ring: Ring) -> None:
         super().__init__(ring)
         meta, offset = ring.meta, ring.layout.queue
-        self._words = meta.array(offset, (3,), np.int64).data
+        self._counts = meta.array(offset, (6,), np.int64)
+        self._words = self._counts.data
         self._owners = meta.array(offset + 64, (120,), np.int64).data  # Pids and tokens.
-        self._states = meta.array(offset + 1024, (ring.capacity,), np.int64)
+        self._rows = meta.array(offset + 1024, (3, ring.capacity), np.int64)
+        self._states, self._versions, self._marks = self._rows
 
     @property
     def filled(self) -> int:
         """The slots in use. A read row keeps its slot while an older one is unread."""
         return self.ring.head - self.ring.tail
 
-    def claim(
-        self, token: int, count: int, length: int, *, cross: bool, flush: bool, own: bool
-    ) -> Array:
+    def claim(self, claim: Claim, count: int, length: int, cross: bool, flush: bool) -> Array:
         """Claim up to `count` runs of `length` linked rows, oldest first. Returns their ids.
 
-        A run ends early, with -1s, at its episode's end. It waits for rows that are still to come,
-        unless `flush` is set or it is in a waiting writer's way.
-
-        Args:
-            cross: Whether a run goes on into its env's next episode.
-            own: Whether the learner is this process, so that its death can be seen.
+        A run ends early, with -1s, at its episode's end, unless `cross` is set. It waits for rows
+        that are still to come, unless `flush` is set or it is in a waiting writer's way. A `count`
+        of 0 drops all stale rows.
         """
         ring, runs, found = self.ring, np.full((count, length), -1), 0
-        with ring.locked():
-            if own:  # If another token overwrites this entry, the claim expires after the lease.
-                self._owners[token % len(self._owners)] = os.getpid() * _TOKENS + token
+        arrays = ring.links, self._states, self._versions, self._counts
+        with self._claiming(claim) as state:
             tail, head = ring.tail, ring.head
-            state = _now() + 10 * LEASE << kernels.TOKEN_BITS | token
-            urgent = min(head, tail + self._shortfall()) if length > 1 else tail
-            self._words[_REACH], reach = head, self._words[_REACH]  # In case this process dies.
-            for end, short in ((urgent, True), (head, flush)):
+            if length > 1 and (urgent := min(head, tail + self._shortfall())) > tail:
+                found = kernels.claim(*arrays, tail, urgent, state, claim.oldest, cross, True, runs)
+            if found < count or not count:
                 found += kernels.claim(
-                    ring.links, self._states, tail, end, state, cross, short, runs[found:]
+                    *arrays, tail, head, state, claim.oldest, cross, flush, runs[found:]
                 )
-            self._words[_REACH] = max(reach, int(runs.max()) + 1)
-        runs = runs[:found]
-        return np.where(runs < 0, -1, ring.ids(runs))
+        return self._ids(runs[:found])
+
+    def claim_episodes(self, claim: Claim, count: int, length: int) -> Array:
+        """Claim up to `count` whole episodes, in the order in which they finished.
+
+        Returns their ids, padded to `length` with -1s. A `count` of 0 drops all that it should.
+        """
+        ring, runs, pids = self.ring, np.full((count, length), -1), np.zeros(_MOST_PIDS, np.int64)
+        with self._claiming(claim) as state:
+            now = -1 if claim.last else _now()
+            given = ring.links, ring.backward, self._rows, self._counts, ring.tail, ring.head
+            found, fault = kernels.claim_episodes(*given, state, claim.oldest, now, pids, runs)
+            if dead := [n for n in np.flatnonzero(pids).tolist() if not is_running(pids[n])]:
+                pids[dead] *= -1
+                kernels.claim_episodes(*given, state, claim.oldest, now, pids, runs[:0])
+        ids = self._ids(runs[:found])
+        if not (fault and count):
+            return ids
+        self.release(ids, claim.token)
+        if fault > 0:
+            raise OptionError(
+                f"The queue's next episode has {fault:,} steps, and sequence_length={length} "
+                "would cut it. Ask for longer sequences. The episode is still in the queue."
+            )
+        raise OptionError(
+            "boundary='episode' needs episodes, but the queue holds rows that were written as "
+            "[rows] with no ('collector', 'traj_ids'). Give each episode's rows one id, and its "
+            "last row a ('next', 'done') of True."
+        )
+
+    @contextlib.contextmanager
+    def _claiming(self, claim: Claim) -> Iterator[int]:
+        """Lock the ring, and yield the state for the claim's rows. What is dropped is evicted."""
+        words = self._words
+        with self.ring.locked():
+            if claim.own:  # If another token overwrites this entry, the claim has its lease.
+                self._owners[claim.token % len(self._owners)] = os.getpid() * _TOKENS + claim.token
+            dropped = words[kernels.STALE] + words[kernels.DROPPED]
+            self.ring.set_dirty(True)
+            if self._token(self.ring.tail) >= 0 and self.filled:  # Its learner may be dead.
+                self._evict_read()
+            yield _now() + 10 * LEASE << kernels.TOKEN_BITS | claim.token
+            if words[kernels.STALE] + words[kernels.DROPPED] > dropped:
+                self._evict_read()
+            self.ring.set_dirty(False)
+
+    def _ids(self, serials: Array) -> Array:
+        return np.where(serials < 0, -1, self.ring.ids(serials))
+
+    def expect(self, serials: Array, writer: int) -> None:
+        """Say who may go on from these rows: a pid here, NOBODY, or whoever renews a LEASED."""
+        with self.ring.locked():
+            slots = serials[serials >= self.ring.tail] % self.ring.capacity
+            self._marks[slots] = _mark_of(writer) | self._marks[slots] % (1 << kernels.MARK_BITS)
 
     def release(self, ids: Array, token: int) -> None:
         """Undo a `claim`. It needs no lock, as nobody else changes a row of a running claim."""
@@ -109,10 +183,10 @@ class Queue(Extension):
         """End a token's claim and any that has expired, and evict the oldest rows that are read."""
         ring = self.ring
         tail = ring.tail
-        reach = max(tail, self._words[_REACH])
+        reach = max(tail, self._words[kernels.REACH])
         while True:
             oldest, read_ahead = kernels.settle(self._states, tail, reach, token, read, _now())
-            if oldest == reach or (token := self._token(oldest)) < 0 or not self._abandoned(token):
+            if oldest >= reach or (token := self._token(oldest)) < 0 or not self._abandoned(token):
                 break
             read = True
         ring.evict(Pins.of(ring).evictable(oldest), ring.head - oldest - read_ahead)
@@ -150,20 +224,39 @@ class Queue(Extension):
                 f"a learner to finish taking the oldest rows of shard {ring.shard} of the "
                 f"queue. If it is stopped or gone, they count as read after {LEASE} s."
             )
+        if self._words[kernels.UNFINISHED] == ring.tail + 1:
+            raise BusyError(
+                f"the oldest episode in shard {ring.shard} of the queue to finish and be taken. "
+                f"Until then, the shard's {ring.capacity:,} rows can't be reused. If that episode "
+                "needs more room to finish, raise capacity."
+            )
         raise BusyError(
             f"learners to take rows: shard {ring.shard} of the queue holds {ring.size:,} "
             "unread ones, and has no room for more."
         )
 
     def on_insert(self, write: Write, slots: Array) -> None:
-        self._states[slots] = _UNREAD
+        versions = write.rows.leaves.get(POLICY_VERSION)
+        self._states[slots], self._versions[slots] = _UNREAD, -1
+        if versions and versions.field.numpy.kind in "iu" and versions.field.shape in ((), (1,)):
+            self._versions[slots] = versions.flat().reshape(-1)[write.select]
+        mark = _mark_of(write.writer) | (0 if len(write.chains) else kernels.NO_EPISODES)
+        self._marks[slots] = mark | (write.flags >= STARTS)
 
     def repair(self) -> None:
         self._evict_read()
 
     def held(self, serials: range | Array) -> Array:
         serials = as_array(serials)
-        return serials[self._states[serials % len(self._states)] != _READ]
+        return serials[self._states[serials % len(self._states)] >= _UNREAD]
 
     def status(self, status: Status) -> Status:
-        return status._replace(full=True) if self._shortfall() else status
+        stale, dropped = self._words[kernels.STALE], self._words[kernels.DROPPED]
+        if (full := self._shortfall() > 0) or stale or dropped:
+            return status._replace(full=full, stale=stale, dropped=dropped)
+        return status
+
+
+def _mark_of(writer: int) -> int:
+    """A writer's part of a row's mark: its pid, or minus the time at which its lease ends."""
+    return (-_now() - 10 * LEASE if writer == LEASED else writer) << kernels.MARK_BITS

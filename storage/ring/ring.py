@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
+from headrace.storage.errors import FinishedError
 from headrace.storage.ring import kernels
 from headrace.storage.ring.column import Column, FixedColumn, Write, WriteId
 from headrace.storage.ring.layout import WRITERS, Layout
@@ -29,8 +30,10 @@ from headrace.storage.shm.memory import Segment
 from headrace.storage.shm.mutex import BRIEFLY, BusyError, Mutex
 from headrace.storage.threads import may_block
 
-_TAIL, _HEAD, _SIZE, _ORIGIN, _DIRTY, _VERSION = range(6)  # Words of the header.
+_TAIL, _HEAD, _SIZE, _ORIGIN, _DIRTY, _VERSION, _SEALED = range(7)  # Words of the header.
 _MUTEX = 128  # An offset in it.
+
+SEALED = "The buffer takes no more rows, as finish() was called. These were not written."
 
 
 class Status(NamedTuple):
@@ -45,6 +48,8 @@ class Status(NamedTuple):
     least: float = 0
     largest: float = 0
     full: float = 0  # Whether a writer waits for learners to make room.
+    stale: float = 0  # Rows that a queue has dropped as too old.
+    dropped: float = 0  # Rows that it has dropped as parts of no whole episode.
 
 
 class Writers:
@@ -132,7 +137,7 @@ class Ring:
         self.backward = meta.array(layout.backward, (self.capacity,), np.int64)
         self.writers = Writers(layout, meta)
         self._updater = Updater(layout, meta, fixed)
-        self._words = meta.array(0, (6,), np.int64).data
+        self._words = meta.array(0, (7,), np.int64).data
         self._mutex = Mutex(meta, _MUTEX, f"shard {shard}'s lock", create=first_serial is not None)
         if first_serial is not None:
             self._words[_TAIL] = self._words[_HEAD] = self._words[_ORIGIN] = first_serial
@@ -229,6 +234,8 @@ class Ring:
         """
         if write.id and self.writers.position(write.id.writer) >= write.id.position:
             return None
+        if self._words[_SEALED]:
+            raise FinishedError(SEALED)
         count, head = len(write.select), self.head
         tail = head + count - self.capacity
         for extension in self.extensions.values():
@@ -299,6 +306,11 @@ class Ring:
             self._words[_ORIGIN] += skipped
             self._advance(_TAIL, self.head + skipped)
             self._repair()
+
+    def seal(self, sealed: bool) -> None:
+        """Refuse all writes that haven't begun, or take them again."""
+        with self.locked():
+            self._words[_SEALED] = sealed
 
     def held(self) -> range | Array:
         """The serials of the rows that count as being in the buffer. It needs the lock."""

@@ -19,6 +19,7 @@ class Batch:
         leaves: numpy arrays, or tensors where they go straight into a batch.
         claimed: For a queue's items, the ids of all their rows: `[items, length]`.
         token: The claim that those rows are in.
+        version: Under `max_staleness`, no row's `policy_version` is older than this.
     """
 
     ids: Array
@@ -26,6 +27,7 @@ class Batch:
     leaves: dict[Key, Any]
     claimed: Array | None = None
     token: int = -1
+    version: int = -1
 
     @classmethod
     def empty(cls, leaves: dict[Key, Any]) -> "Batch":
@@ -35,7 +37,7 @@ class Batch:
         return len(self.ids)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Batch, (self.ids, self.masses, self.on_host().leaves, self.claimed)
+        return Batch, (self.ids, self.masses, self.on_host().leaves, self.claimed, -1, self.version)
 
     @property
     def on_gpu(self) -> bool:
@@ -46,7 +48,7 @@ class Batch:
         leaves = (self if self.on_gpu else self.on_host()).leaves
         leaves = {key: _take(leaf, places) for key, leaf in leaves.items()}
         claimed = None if self.claimed is None else self.claimed[places]
-        return Batch(self.ids[places], masses, leaves, claimed)
+        return Batch(self.ids[places], masses, leaves, claimed, -1, self.version)
 
     def split(self, count: int) -> list["Batch"]:
         """Batches of `count`. On a GPU they are copies, as views of one tensor aren't separate."""
@@ -57,7 +59,7 @@ class Batch:
 
     def on_host(self) -> "Batch":
         leaves = {key: on_host(leaf) for key, leaf in self.leaves.items()}
-        return Batch(self.ids, self.masses, leaves, self.claimed)
+        return Batch(self.ids, self.masses, leaves, self.claimed, -1, self.version)
 
 
 def join(parts: Sequence[Batch], order: Array | None = None) -> Batch:
@@ -66,7 +68,7 @@ def join(parts: Sequence[Batch], order: Array | None = None) -> Batch:
         only = parts[0]
         masses = None if only.masses is None else writable(only.masses)
         leaves = {key: writable(leaf) for key, leaf in only.leaves.items()}
-        return Batch(writable(only.ids), masses, leaves, only.claimed)
+        return Batch(writable(only.ids), masses, leaves, only.claimed, -1, only.version)
     places = np.arange(sum(map(len, parts))) if order is None else order
     targets = np.split(places, np.cumsum([len(part) for part in parts[:-1]], dtype=np.int64))
     if not all(part.on_gpu for part in parts):
@@ -86,7 +88,8 @@ def join(parts: Sequence[Batch], order: Array | None = None) -> Batch:
     masses = None if parts[0].masses is None else merged([part.masses for part in parts])
     leaves = {key: merged([part.leaves[key] for part in parts]) for key in parts[0].leaves}
     claimed = None if parts[0].claimed is None else merged([part.claimed for part in parts])
-    return Batch(merged([part.ids for part in parts]), masses, leaves, claimed)
+    version = min(part.version for part in parts)
+    return Batch(merged([part.ids for part in parts]), masses, leaves, claimed, -1, version)
 
 
 def on_host(leaf: Any) -> Array:

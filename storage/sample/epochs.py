@@ -17,12 +17,19 @@ class Epochs:
     """One caller's place in its epoch.
 
     An epoch's order is a keyed permutation of its rows: a Feistel network over the next even power
-    of two, whose values beyond the last row are skipped.
+    of two, whose values beyond the last row are skipped. A `listed` epoch is given its rows.
     """
 
-    def __init__(self, ids: RowIds, seed: int, statuses: Callable[[], Sequence[Status]]) -> None:
+    def __init__(
+        self,
+        ids: RowIds,
+        seed: int,
+        statuses: Callable[[], Sequence[Status]],
+        *,
+        listed: bool = False,
+    ) -> None:
         self.number = 0
-        self._ids = ids
+        self._ids, self._listed = ids, listed
         self._random = np.random.default_rng(seed)
         self._statuses = statuses
         self._lock = threading.Lock()
@@ -56,22 +63,30 @@ class Epochs:
             ids, self._ready = self._ready[:count], self._ready[count:]
             return ids
 
+    def begin_with(self, ids: Array) -> bool:
+        """Begin a listed epoch of these rows, if this one is over. Returns whether any is left."""
+        with self._lock:
+            if not (len(self._ready) or self._returned or self._withheld):
+                self._ready, self.number = self._random.permutation(ids), self.number + 1
+            return bool(len(self._ready) or self._returned)
+
     def give_back(self, ids: Array) -> None:
         """Return ids that the caller never got, so that they come next.
 
         It takes no lock, as the garbage collector may call it from inside `take`.
         """
-        self._returned.append(ids)
+        if len(ids):
+            self._returned.append(ids)
 
     def _over(self) -> bool:
-        if not self.number or self._place >= 1 << 2 * self._half_bits:
+        if self._listed or not self.number or self._place >= 1 << 2 * self._half_bits:
             return True
         return all(s.tail >= h for s, h in zip(self._statuses(), self._heads, strict=True))
 
     def _begin(self) -> bool:
         statuses = self._statuses()
         sizes = np.array([max(0, s.head - s.tail) if s.size else 0 for s in statuses], np.int64)
-        if not sizes.any():
+        if self._listed or not sizes.any():
             return False
         self._heads = np.array([status.head for status in statuses], np.int64)
         self._ends = sizes.cumsum()

@@ -10,7 +10,7 @@ import numpy as np
 
 from headrace.storage.ids import NO_IDS, as_array
 from headrace.storage.sample.rings import Rings
-from headrace.storage.sample.samplers import Drawn, Sampler, checked_mass, views_of
+from headrace.storage.sample.samplers import Drawn, Sampler, checked_mass, checked_masses, views_of
 from headrace.storage.sample.windows import Window
 from headrace.storage.schema import Array
 from headrace.storage.threads import may_block
@@ -120,15 +120,15 @@ class RejectionSampler:
         """Every start with its mass, or None if the sampler can't weigh single rows."""
         starts, masses = [NO_IDS], [np.empty(0)]
         for shard in views_of(self._rings):
-            candidates = window.candidates(self._rings, self._rings.by_shard[shard.index])
+            ring = self._rings.by_shard[shard.index]
+            candidates = window.candidates(self._rings, ring)
             for first in range(0, len(candidates), _AT_A_TIME):
-                some = candidates[first : first + _AT_A_TIME]
-                rows = as_array(some)
-                rows = rows[window.can_start(self._rings, shard.ids(rows))]
-                if (weights := self._sampler.masses(shard, rows)) is None:
+                rows = as_array(candidates[first : first + _AT_A_TIME])
+                rows = rows[(rows >= shard.rows.start) & (rows < shard.rows.stop)]
+                rows = rows[window.can_start(self._rings, ring.ids(rows))]
+                if (weights := checked_masses(self._sampler, shard, rows)) is None:
                     return None
-                weights = np.asarray(weights, float)
-                starts.append(shard.ids(rows[weights > 0]))
+                starts.append(ring.ids(rows[weights > 0]))
                 masses.append(weights[weights > 0])
         return np.concatenate(starts), np.concatenate(masses)
 

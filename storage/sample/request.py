@@ -120,7 +120,8 @@ class Request:
     def fit(self, layout: Layout) -> None:
         """Work out what to gather. Refuses a request that the stored keys can't serve."""
         stored, window, added = layout.schema, self.window, self._added(layout.spec)
-        window.check(stored)
+        if not layout.spec.queue:  # A queue notes where episodes begin, whatever it stores.
+            window.check(stored)
         named = self._wanted and [
             key for key in self._wanted if key in stored or not any(under(key, a) for a in added)
         ]

@@ -46,16 +46,39 @@ class ShardView:
 
     def read(self, key: str | tuple[str, ...], rows: range | Array | None = None) -> Array:
         """A copy of one key's values in the rows with these numbers, by default in all."""
-        name, numbers = as_key("read()", key), as_array(self.rows if rows is None else rows)
-        if name not in (schema := self.rings.layout.schema):
+        name, rings = as_key("read()", key), self.rings
+        if name not in (schema := rings.layout.schema):
             raise missing_key(name, "The sampler", schema)
-        if not len(numbers):
+        if not len(ids := self.ids(self.rows if rows is None else rows)):
             return np.empty((0, *schema[name].shape), schema[name].numpy)
-        return self.rings.column(name, self.ids(np.asarray(numbers, np.int64)))
+        version = kernels.versions(rings.addresses)
+        values = rings.column(name, ids)
+        if version < 0 or kernels.versions(rings.addresses) != version or rings.valid(ids)[1]:
+            raise OvertakenError
+        return values
 
-    def ids(self, rows: Array) -> Array:
+    def ids(self, rows: range | Array) -> Array:
         """What a batch's `index` holds for the rows with these numbers."""
-        return self.rings.layout.spec.ids.of(rows, self.index)
+        numbers = np.asarray(as_array(rows))
+        if given := _not_among(self.rows, numbers):
+            raise OptionError(
+                f"A sampler must name rows by integers from shard.rows, which is {self.rows}, but "
+                f"it gave {given}. A row's number is not its place in the shard."
+            )
+        return self.rings.layout.spec.ids.of(numbers.astype(np.int64, copy=False), self.index)
+
+
+class OvertakenError(BaseException):
+    """Rows changed while a sampler read them, so the table calls it again with writers kept out."""
+
+
+def _not_among(held: range, rows: Array) -> str | None:
+    """What is wrong with these as numbers of held rows, if anything is."""
+    if rows.ndim != 1 or (len(rows) and rows.dtype.kind not in "iu"):
+        return f"{rows.dtype} {list(rows.shape)}"
+    if len(rows) and (rows.min() < held.start or rows.max() >= held.stop):
+        return f"numbers from {rows.min()} to {rows.max()}"
+    return None
 
 
 def views_of(rings: Rings) -> list[ShardView]:
@@ -124,27 +147,40 @@ class Sampler(ABC):
 
 def checked_mass(sampler: Sampler, shard: ShardView) -> float:
     mass = sampler.mass(shard) if shard.rows else 0.0
-    if mass is None or np.ndim(mass) or not 0 <= mass < np.inf:
+    if np.ndim(mass) or np.asarray(mass).dtype.kind not in "biuf" or not 0 <= mass < np.inf:
         raise OptionError(
             f"{type(sampler).__name__}.mass must give one finite number of at least 0, not {mass}."
         )
     return float(mass)
 
 
+def checked_masses(sampler: Sampler, shard: ShardView, rows: Array) -> Array | None:
+    if (given := sampler.masses(shard, rows)) is None:
+        return None
+    masses = np.asarray(given)
+    if masses.shape != rows.shape or masses.dtype.kind not in "biuf":
+        wrong = f"{masses.dtype} {list(masses.shape)}"
+    elif not (usable := np.isfinite(masses) & (masses >= 0)).all():
+        wrong = masses[usable.argmin()]
+    else:
+        return masses.astype(float)
+    raise OptionError(
+        f"{type(sampler).__name__}.masses must give one finite number of at least 0 for each of "
+        f"its {len(rows)} rows, but it gave {wrong}."
+    )
+
+
 def _checked_draw(
     sampler: Sampler, shard: ShardView, count: int, random: np.random.Generator
 ) -> Array:
-    rows, held = np.asarray(sampler.draw(shard, count, random)), shard.rows
-    if rows.shape != (count,) or rows.dtype.kind not in "iu":
-        given = f"{rows.dtype} {list(rows.shape)}"
-    elif rows.min() < held.start or rows.max() >= held.stop:
-        given = f"numbers from {rows.min()} to {rows.max()}"
-    else:
-        return shard.ids(rows.astype(np.int64, copy=False))
-    raise OptionError(
-        f"{type(sampler).__name__}.draw must give {count} integers from shard.rows, which is "
-        f"{held}, but it gave {given}."
-    )
+    rows = np.asarray(sampler.draw(shard, count, random))
+    wrong_count = rows.shape != (count,) and f"{rows.dtype} {list(rows.shape)}"
+    if given := wrong_count or _not_among(shard.rows, rows):
+        raise OptionError(
+            f"{type(sampler).__name__}.draw must give {count} integers from shard.rows, which is "
+            f"{shard.rows}, but it gave {given}."
+        )
+    return shard.rings.layout.spec.ids.of(rows.astype(np.int64, copy=False), shard.index)
 
 
 @dataclass(frozen=True)
@@ -183,7 +219,8 @@ class Fifo(Uniform):
     """A queue: each row goes to one learner, oldest first in each shard.
 
     Writers wait rather than evict an unread row. Sequences don't overlap, need `boundary="pad"`
-    or `"cross"`, and carry a mask. Once collection has finished, the last batch may be short.
+    or `"cross"`, and carry a mask. `boundary="episode"` gives whole episodes, in the order in which
+    they finish. Once collection has finished, the last batch may be short.
     """
 
     def shape_rings(self, spec: Spec) -> Spec:
@@ -250,16 +287,17 @@ class Recent(Sampler):
     def __post_init__(self) -> None:
         object.__setattr__(self, "rows", checks.whole("rows", self.rows))
 
-    def _newest(self, shard: ShardView) -> range:
+    def newest(self, shard: ShardView) -> range:
+        """The numbers of the shard's rows that can be drawn."""
         share = self.rows // shard.shards + (shard.index < self.rows % shard.shards)
         return shard.rows[-max(share, 1) :]
 
     def mass(self, shard: ShardView) -> float:
-        return len(self._newest(shard))
+        return len(self.newest(shard))
 
     def draw(self, shard: ShardView, count: int, random: np.random.Generator) -> Array:
-        newest = self._newest(shard)
+        newest = self.newest(shard)
         return random.integers(newest.start, newest.stop, count)
 
     def masses(self, shard: ShardView, rows: Array) -> Array:
-        return rows >= self._newest(shard).start
+        return rows >= self.newest(shard).start

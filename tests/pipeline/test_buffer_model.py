@@ -1,6 +1,7 @@
 """Random sequences of calls, against a model that keeps each shard's rows in a plain list."""
 
 import asyncio
+import copy
 import itertools
 import tempfile
 from dataclasses import astuple, dataclass
@@ -21,7 +22,9 @@ from hypothesis.stateful import (
 from tensordict import lazy_stack
 
 import headrace as hr
-from tests.buffers import SAMPLERS, all_rows, buffer, held, steps
+from headrace.actors.replay.fifo import QueueReader
+from headrace.storage.ring import queue as queues
+from tests.buffers import SAMPLERS, all_rows, buffer, group, groups_in, held, steps
 from tests.buffers import each_ring as each_ring
 
 LENGTH, RECENT = 5, 3
@@ -100,7 +103,8 @@ class Model(Machine):
         data = written(len(self.lists), *span)
         if priority and self.prioritized:
             data["priority"] = torch.full(data.shape, priority)
-        self.run(self.replay.extend(lazy_stack(list(data.unbind(1)), 1) if lazy else data))
+        data = lazy_stack(list(data.unbind(1)), 1) if lazy else data
+        self.run(self.replay.extend(data, same_envs=True))
         priority = priority or self.largest or 1.0
         for rows in self.lists:
             rows += [Row(n, priority, self.linked or n > self.clock) for n in range(*span)]
@@ -330,7 +334,7 @@ class Queue(Machine):
     def extend(self, size):
         data = written(self.envs, self.clock, self.clock + size)
         try:
-            self.run(self.replay.extend(data, timeout=0))
+            self.run(self.replay.extend(data, timeout=0, same_envs=True))
         except hr.StallError:  # Read rows stay until all before them are read.
             assert self.span() + data.numel() > self.room
             return
@@ -393,6 +397,110 @@ class Queue(Machine):
         assert self.run(self.replay.stats()).size == len(self.unread)
         if self.unread:
             assert names_of(self.run(all_rows(self.replay))[SEEN]) == self.unread
+
+
+class Groups(Machine):
+    """A queue of episodes, with two writers. Each group is held, taken, stale or dropped.
+
+    `held` has the finished ones, in that order. `open` has each writer's unfinished one.
+    """
+
+    FORM = {"sequence_length": 8, "boundary": "episode", "timeout": 0}  # noqa: RUF012
+
+    @initialize(limit=st.integers(0, 2))
+    def start(self, limit):
+        self.replay = buffer(400, sampler=hr.Fifo(), max_staleness=limit)
+        self.run(self.replay.start())
+        self.limit, self.names, self.saved, self.finished = limit, itertools.count(), None, False
+        self.writers, self.open, self.held = [copy.copy(self.replay) for _ in "ab"], {}, []
+        self.counts = dict.fromkeys(("sampled", "stale", "dropped"), 0)
+        self.publish()
+        self.take(1, killed=False)
+
+    def teardown(self):
+        for writer in self.writers if self.replay else ():
+            self.run(writer.close())
+        super().teardown()
+
+    @rule(
+        writer=st.integers(0, 1), size=st.integers(1, 3), done=st.booleans(), lag=st.integers(0, 3)
+    )
+    def write(self, writer, size, done, lag):
+        name, versions = self.open.get(writer) or (next(self.names), [])
+        done, version = done or len(versions) > 1, max(-1, self.version - lag)
+        rows = group(name, len(versions), len(versions) + size, done, version)
+        if self.finished:
+            with pytest.raises(hr.FinishedError):
+                self.run(self.writers[writer].extend(rows))
+            return
+        self.run(self.writers[writer].extend(rows))
+        self.open[writer] = name, versions + [version] * size
+        if done:
+            self.held.append(self.open.pop(writer))
+
+    @rule(writer=st.integers(0, 1))
+    def replace_writer(self, writer):
+        self.run(self.writers[writer].close())
+        self.writers[writer] = copy.copy(self.replay)
+        self.counts["dropped"] += len(self.open.pop(writer, (0, []))[1])
+
+    @rule()
+    def publish(self):
+        self.version = self.run(self.replay.update_policy({"w": torch.zeros(1)}))
+
+    @rule(count=st.integers(1, 3), killed=st.booleans())
+    def take(self, count, killed):
+        taken = self.held[:count]
+        if len(taken) < (1 if self.finished else count):
+            with pytest.raises(hr.FinishedError if self.finished else hr.StallError):
+                self.run(self.replay.sample(count, **self.FORM))
+            return
+        with pytest.MonkeyPatch.context() as patch:
+            if killed:  # It never settles its claim, which expires.
+                patch.setattr(QueueReader, "settle", lambda *_, read: None)
+            batch = self.run(self.replay.sample(count, **self.FORM))
+            later = queues._now() + 10**4
+            patch.setattr(queues, "_now", lambda: later)
+            self.replay._link.table.settle(-1, False)
+        assert groups_in(batch) == [(name, len(versions)) for name, versions in taken]
+        self.counts["sampled"] += sum(len(versions) for _, versions in taken)
+        del self.held[:count]
+
+    @precondition(lambda self: len(self.held) > 2)
+    @rule()
+    def finish(self):
+        self.run(self.replay.finish())
+        self.counts["dropped"] += sum(len(versions) for _, versions in self.open.values())
+        self.open, self.finished = {}, True
+
+    @rule()
+    def save(self):
+        self.run(self.replay.save(self.path))
+        unfinished = sum(len(versions) for _, versions in self.open.values())
+        counts = self.counts | {"dropped": self.counts["dropped"] + unfinished}
+        self.saved = self.held.copy(), counts, self.version, self.finished
+
+    @precondition(lambda self: self.saved)
+    @rule()
+    def restore(self):
+        self.run(self.replay.restore(self.path))
+        self.held, self.counts, self.version, self.finished = copy.deepcopy(self.saved)
+        self.open = {}
+
+    @invariant()
+    def has_each_group_in_one_state(self):
+        for name, versions in self.held.copy():
+            if any(0 <= version < self.version - self.limit for version in versions):
+                self.held.remove((name, versions))
+                self.counts["stale"] += len(versions)
+        stats = self.run(self.replay.stats())
+        assert {name: getattr(stats, name) for name in self.counts} == self.counts
+        assert stats.size == sum(len(versions) for _, versions in [*self.held, *self.open.values()])
+        assert stats.inserted == stats.size + sum(self.counts.values())
+
+
+def test_a_queue_of_episodes_has_each_in_one_state():
+    run_state_machine_as_test(Groups, settings=settings(max_examples=12, stateful_step_count=30))
 
 
 def test_a_queue_does_what_a_plain_list_does():

@@ -353,6 +353,11 @@ async def _(scene, kind, variant):
     return (await scene.buffer(capacity=1)).add({"x": untouched(LARGE)})
 
 
+@case("finish", hr.ReplayBuffer)
+async def _(scene):
+    return (await scene.locked()).finish()
+
+
 @case("clear", hr.ReplayBuffer)
 async def _(scene, kind, variant):
     return (await scene.locked()).clear()

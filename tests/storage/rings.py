@@ -20,12 +20,13 @@ from headrace.storage.checkpoint.archive import ArchiveWriter
 from headrace.storage.ring.column import Write, WriteId
 from headrace.storage.ring.layout import Layout, Spec
 from headrace.storage.ring.priorities import Priorities
+from headrace.storage.ring.queue import Claim
 from headrace.storage.ring.rows import Rows
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.samplers import Prioritized, Uniform
 from headrace.storage.sample.windows import Padded, Window
 from headrace.storage.schema import Field
-from headrace.storage.table import Claim, Table
+from headrace.storage.table import Table
 
 SEEN, NEXT, WIDE = ("observation",), ("next", "observation"), ("wide",)
 SCHEMA = {SEEN: Field((), "int64"), NEXT: Field((), "int64"), WIDE: Field((100,), "int64")}

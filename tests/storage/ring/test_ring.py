@@ -42,7 +42,7 @@ def test_a_repeated_write_is_dropped():
 def test_a_save_holds_up_only_the_write_that_would_evict_its_rows():
     ring = new_ring(8)
     ring.write(counting(0, 6))
-    assert Pins.of(ring).pin() == range(6)
+    assert Pins.of(ring).pin()[0] == range(6)
     ring.write(counting(6, 8))
     with pytest.raises(BusyError):
         ring.write(counting(8, 10))

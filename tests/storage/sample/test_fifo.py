@@ -9,9 +9,9 @@ import torch
 import headrace as hr
 from headrace.actors.replay import fifo
 from headrace.storage.ring import queue as claims
+from headrace.storage.ring.queue import Claim
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.windows import Window
-from headrace.storage.table import Claim
 from tests import envs
 from tests.buffers import (
     all_rows,
@@ -240,7 +240,6 @@ async def test_what_a_queue_cannot_do_is_refused_with_the_reason():
         await replay.extend(rollout(1, 0, 6))
         with pytest.raises(hr.OptionError, match="one write plus one batch"):
             await replay.sample(5)
-        for boundary in ("strict", "episode"):
-            with pytest.raises(hr.OptionError, match="'pad' or 'cross'"):
-                await replay.sample(1, sequence_length=2, boundary=boundary)
+        with pytest.raises(hr.OptionError, match="'pad', 'cross' or 'episode'"):
+            await replay.sample(1, sequence_length=2)
         assert len(await replay.sample(4)) == 4

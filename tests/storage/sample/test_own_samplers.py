@@ -1,5 +1,7 @@
 """`hr.Recent`, and samplers that users write."""
 
+import asyncio
+
 import numpy as np
 import pytest
 import torch
@@ -59,6 +61,9 @@ async def test_a_users_sampler_decides_the_odds_across_shards_and_windows():
         ({"draw": lambda *_: [0.5] * 4}, "float64"),
         ({"draw": lambda *_: [0, 1, 2, 99]}, "from 0 to 99"),
         ({"draw": lambda _, shard, *__: shard.read("m", shard.rows)}, "'m'"),
+        ({"mass": lambda *_: "8"}, "Mine.mass must give one finite number"),
+        ({"mass": lambda _, shard: shard.read("n", [7, 8])}, "shard.rows.*from 7 to 8"),
+        ({"mass": lambda _, shard: shard.read("n", np.ones(8, bool))}, r"bool \[8\]"),
     ],
 )
 async def test_a_samplers_mistake_is_named(mistake, message):
@@ -66,3 +71,36 @@ async def test_a_samplers_mistake_is_named(mistake, message):
         await replay.extend(numbered(0, 8))
         with pytest.raises(hr.HeadraceError, match=message):
             await replay.sample(4)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [(np.nan, "nan"), (np.inf, "inf"), (-1, "-1"), ([1.0], r"float64 \[\d+, 1\]"), ("1", "U1")],
+)
+async def test_wrong_masses_are_named(wrong, message):
+    class Mine(hr.Sampler):
+        mass, draw = hr.Uniform.mass, hr.Uniform.draw
+
+        def masses(self, shard, rows):
+            return np.array([wrong] * len(rows))
+
+    async with buffer(3000, sampler=Mine()) as replay:
+        await replay.extend(rollout(1, 0, 3000, length=100))
+        with pytest.raises(hr.OptionError, match=f"Mine.masses must give.*{message}"):
+            await replay.sample(8, sequence_length=100, boundary="episode")
+
+
+async def test_a_sampler_never_reads_a_newer_row_for_one_that_is_evicted_meanwhile():
+    writes, seen = [numbered(8, 12)], []
+
+    class Overtaken(hr.Uniform):
+        def mass(self, shard):
+            if writes:
+                asyncio.run(replay.extend(writes.pop()))  # The first sample runs in a thread.
+            seen.append((list(shard.rows), shard.read("n").tolist()))
+            return 1
+
+    async with buffer(8, sampler=Overtaken()) as replay:
+        await replay.extend(numbered(0, 8))
+        await replay.sample(4)
+    assert seen == [([*range(4, 12)], [*range(4, 12)])]
