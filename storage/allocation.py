@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from headrace.storage.columns.bytes import BytesColumn, create_heap
 from headrace.storage.columns.fixed import HostColumn
 from headrace.storage.columns.frames import FrameColumn
 from headrace.storage.ring import kernels
-from headrace.storage.ring.column import FixedColumn
+from headrace.storage.ring.column import Column, FixedColumn
 from headrace.storage.ring.layout import Layout, Spec
 from headrace.storage.ring.pins import Pins
 from headrace.storage.ring.priorities import Priorities
@@ -28,6 +29,7 @@ class RingHandle:
 
     meta: Handle
     data: Any
+    heap: Handle | None
     partition: tuple[int, int, int] | None = None
 
 
@@ -65,13 +67,12 @@ def create_rings(layout: Layout, first_serials: Mapping[int, int]) -> dict[int, 
         shards = [shard for shard in first_serials if not devices or devices[shard] == device]
         memory, name = device and _allocate(layout, len(shards), device), secrets.randbits(62)
         for number, shard in enumerate(shards):
-            meta, first = Segment.create(layout.meta_bytes), first_serials[shard]
-            if device:
-                rings[shard] = _ring(
-                    layout, shard, meta, memory, (name, number, len(shards)), first
-                )
-            else:
-                rings[shard] = _ring(layout, shard, meta, _host_data(layout), None, first)
+            meta, part = Segment.create(layout.meta_bytes), (name, number, len(shards))
+            data = memory if device else _host_data(layout)
+            heap = create_heap(layout.spec) if layout.in_heap else None
+            rings[shard] = _ring(
+                layout, shard, meta, data, heap, part if device else None, first_serials[shard]
+            )
     return rings
 
 
@@ -100,6 +101,7 @@ def _ring(
     shard: int,
     meta: Segment,
     memory: Any,
+    heap: Segment | None,
     partition: tuple[int, int, int] | None,
     first_serial: int | None = None,
 ) -> Ring:
@@ -107,6 +109,7 @@ def _ring(
     spec, data = layout.spec, memory if isinstance(memory, Segment) else None
     capacity, frames = spec.shard_capacity(shard), layout.frames.values()
     fixed: FixedColumn
+    columns: list[Column]
     if partition is None:
         fixed = HostColumn(layout, memory)
         columns = [FrameColumn(each, capacity, meta, data) for each in frames]
@@ -118,6 +121,8 @@ def _ring(
         tensor = torch.from_numpy(data.bytes) if data else memory
         fixed = DeviceColumn(layout, tensor, Partition(*partition))
         columns = [DeviceFrameColumn(each, capacity, meta, data, fixed) for each in frames]
+    if heap:
+        columns.append(BytesColumn(layout, capacity, meta, heap))
     extensions: list[type[Extension]] = [Pins]
     if spec.queue:
         extensions.append(Queue)
@@ -126,15 +131,26 @@ def _ring(
     return Ring(layout, shard, meta, data, fixed, columns, extensions, first_serial)
 
 
+def _heap_of(ring: Ring) -> Segment | None:
+    return BytesColumn.of(ring).heap.segment if ring.layout.in_heap else None
+
+
+def remove_files(ring: Ring) -> None:
+    """For its owner, when the buffer closes."""
+    for segment in filter(None, (ring.data, _heap_of(ring))):
+        segment.remove_file()
+
+
 def share_ring(ring: Ring, for_pid: int) -> RingHandle:
+    heap = segment.handle if (segment := _heap_of(ring)) else None
     if ring.data and not ring.layout.spec.devices:
-        return RingHandle(ring.meta.handle, ring.data.handle)
+        return RingHandle(ring.meta.handle, ring.data.handle, heap)
     from headrace.storage.columns import cuda, device
 
     fixed = ring.fixed
     assert isinstance(fixed, device.DeviceColumn)
     data = ring.data.handle if ring.data else cuda.IpcHandle.of(fixed.memory, for_pid)
-    return RingHandle(ring.meta.handle, data, fixed.partition)
+    return RingHandle(ring.meta.handle, data, heap, fixed.partition)
 
 
 def open_ring(layout: Layout, shard: int, handle: RingHandle) -> Ring:
@@ -143,4 +159,5 @@ def open_ring(layout: Layout, shard: int, handle: RingHandle) -> Ring:
     if handle.partition is None:
         for offset, nbytes in layout.reserved:
             start_thread(data.warm, offset, nbytes)
-    return _ring(layout, shard, meta, data, handle.partition)
+    heap = Segment.open(handle.heap) if handle.heap else None
+    return _ring(layout, shard, meta, data, heap, handle.partition)

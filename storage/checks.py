@@ -20,6 +20,7 @@ MAX_OFFSET = 65_536  # How far a step of `offsets` is from its anchor, and how m
 MAX_PREFETCH = 4096
 MAX_SAMPLES_PER_INSERT = 1e9
 MAX_WRITERS = 1 << 26  # That a checkpoint carries over. A writer's number tops its episodes' ids.
+MAX_VALUE_BYTES = 1 << 27  # Of one row's text, ragged value or compressed frame.
 MAX_KEY_DEPTH = 64
 MAX_EVALUATION_EPISODES = 10_000_000
 MAX_EXTRA_VALUES = 1_000_000  # In a checkpoint's `extra`. A tensor counts as one.

@@ -28,6 +28,7 @@ PRIORITY: Key = ("priority",)
 # Sampling adds these.
 INDEX: Key = ("index",)
 PRIORITY_WEIGHT: Key = ("priority_weight",)
+LENGTH: Key = ("length",)  # Before each ragged key.
 # Windows add these.
 MASK: Key = ("collector", "mask")
 STEPS: Key = ("steps_to_next_obs",)
@@ -46,6 +47,7 @@ DTYPES = {
     *("bool", "float16", "float32", "float64", "complex64", "complex128"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 }
+_VARIABLE = ("text", "ragged", "bytes")  # Only a restore has the last, for compressed values.
 
 
 @dataclass(frozen=True)
@@ -54,25 +56,37 @@ class Field:
 
     With `agents`, the key's first name, or the one after "next", is that of a group of agents, and
     its first axis is theirs.
+
+    Two types have values of any size, which arrays hold as objects. One of `"text"` is a `str`.
+    One of `"ragged"` is an array of any number of `item`s.
     """
 
     shape: tuple[int, ...]
     dtype: str
+    item: "Field | None" = dataclasses.field(default=None, kw_only=True)
     agents: bool = dataclasses.field(default=False, compare=False, kw_only=True, repr=False)
 
     @classmethod
     def of(cls, array: Array, batch_dims: int = 1) -> "Field":
-        return cls(array.shape[batch_dims:], array.dtype.name)
+        """An array of objects is taken for text."""
+        return cls(array.shape[batch_dims:], "text" if array.dtype == object else array.dtype.name)
+
+    @property
+    def variable(self) -> bool:
+        return self.dtype in _VARIABLE
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(CARRIERS.get(self.dtype, self.dtype))
+        return np.dtype(object if self.variable else CARRIERS.get(self.dtype, self.dtype))
 
     @cached_property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.numpy.itemsize
 
     def __str__(self) -> str:
+        if self.item:
+            sizes = ", ".join(map(str, (*self.shape, "any", *self.item.shape)))
+            return f"ragged {self.item.dtype} [{sizes}]"
         return f"{self.dtype} {list(self.shape)}"
 
 
@@ -128,15 +142,20 @@ def under(key: Key, prefix: Key) -> bool:
     return key[: len(prefix)] == prefix
 
 
+def named(key: Key, prefix: Key) -> bool:
+    """Whether an option that names `prefix` covers `key`, as it does its twin under "next"."""
+    return under(key, prefix) or under(key, ("next", *prefix))
+
+
 def narrow(schema: Schema, wanted: Collection[Key] | None, option: str = "store_keys") -> Schema:
     """Keep the keys that are in `wanted`, which is an option's value, or nested in one of them."""
     if wanted is None:
         return schema
-    paths, named = {key[:n] for key in schema for n in range(1, len(key) + 1)}, set(wanted)
+    paths, names = {key[:n] for key in schema for n in range(1, len(key) + 1)}, set(wanted)
     for prefix in wanted:
         if prefix not in paths:
             raise missing_key(prefix, option, schema)
-    return {k: f for k, f in schema.items() if any(k[: n + 1] in named for n in range(len(k)))}
+    return {k: f for k, f in schema.items() if any(k[: n + 1] in names for n in range(len(k)))}
 
 
 def check_keys(keys: Collection[Key]) -> None:
@@ -166,6 +185,10 @@ def check_fits(given: Schema, schema: Schema) -> None:
 
 
 def _widens(given: Field, field: Field) -> bool:
+    if given.item and field.item:
+        return given.shape == field.shape and _widens(given.item, field.item)
+    if given.variable or field.variable:
+        return False
     if given.shape != field.shape or given.dtype in CARRIERS or field.dtype in CARRIERS:
         return False
     # numpy calls int64 to float64 safe, though it rounds above 2**53.

@@ -8,8 +8,9 @@ types in a fifth of the time that Python takes. `test_tensordicts.py` fails if a
 
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
-from itertools import chain, count, starmap
+from itertools import accumulate, chain, count, starmap
 from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ import torch
 from tensordict import (
     LazyStackedTensorDict,
     NonTensorData,
+    NonTensorStack,
     TensorDict,
     TensorDictBase,
     is_tensorclass,
@@ -29,6 +31,8 @@ from headrace.storage.columns.device_rows import DeviceLeaf, settle, stays
 from headrace.storage.errors import SchemaError, key_name, missing_key
 from headrace.storage.ring.rows import Leaf, Rows
 from headrace.storage.schema import (
+    LENGTH,
+    Array,
     Arrays,
     Field,
     Key,
@@ -39,13 +43,19 @@ from headrace.storage.schema import (
 )
 from headrace.storage.tensors import field_of, to_array, to_tensor
 from headrace.storage.threads import may_block
+from headrace.storage.values import (
+    QUICK_COPY,
+    QUICK_MEMBERS,
+    Expected,
+    allow_copy,
+    convert,
+    variable_leaf,
+)
 
 T = TypeVar("T", bound=TensorDictBase)
 
 _LEVEL = attrgetter("_tensordict")
-# The most that is done on an event loop: bytes of one key that are copied, and members of a lazy
-# stack or a list that are looked at.
-_QUICK_COPY, _QUICK_MEMBERS = 4 << 20, 4096
+_ANYTHING = Expected()
 
 
 def nest(
@@ -89,9 +99,72 @@ def nester(
 
 
 def from_arrays(arrays: Arrays, schema: Schema, shape: Sequence[int]) -> TensorDict:
-    """A TensorDict that shares the arrays' memory."""
-    data = nest({key: to_tensor(arrays[key], field) for key, field in schema.items()}, shape)
-    return set_agent_axes(data, agent_groups(schema))
+    """A TensorDict that shares the memory of those arrays that hold numbers."""
+    leaves: dict[Key, Any] = {}
+    for key, field in schema.items():
+        if field.variable:
+            leaves |= from_objects(key, arrays[key], field)
+        else:
+            leaves[key] = to_tensor(arrays[key], field)
+    return set_agent_axes(nest(leaves, shape), agent_groups(schema))
+
+
+def to_text(values: Array) -> Any:
+    """An object array of `str`, as tensordict holds text."""
+    if not values.size or not values.ndim:
+        return NonTensorData(values.item() if values.size else "", batch_size=values.shape)
+    return NonTensorStack.from_list(values.tolist())
+
+
+def from_objects(
+    key: Key, values: Array, field: Field, device: torch.device | None = None, jagged: bool = False
+) -> dict[Key, Any]:
+    """A batch's leaves for a text key, or for a ragged one: its values and their lengths."""
+    if (item := field.item) is None:
+        return {key: to_text(values)}
+    rows = values.ravel().tolist()
+    sizes = list(map(len, rows))
+    lengths = torch.tensor(sizes, dtype=torch.int64, device=device).view(values.shape)
+    if jagged:
+        if (joined := getattr(values, "joined", None)) is None:
+            joined = np.concatenate([np.empty((0, *item.shape), item.numpy), *rows])
+        return {key: _as_jagged(to_tensor(joined, item).to(device), sizes), LENGTH + key: lengths}
+    if (padded := getattr(values, "padded", None)) is None:
+        padded = np.zeros((len(rows), max(sizes, default=0), *item.shape), item.numpy)
+        for line, row in zip(padded, rows, strict=True):
+            line[: len(row)] = row
+        padded = padded.reshape(values.shape + padded.shape[1:])
+    return {key: to_tensor(padded, item).to(device), LENGTH + key: lengths}
+
+
+def is_jagged(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.is_nested
+
+
+def padded_alike(pieces: list[Any], axis: int) -> list[Any]:
+    """Several batches' values of one ragged key, with zeros up to the longest along `axis`."""
+    if not all(isinstance(p, torch.Tensor) and not p.is_nested and p.ndim > axis for p in pieces):
+        return pieces
+    longest = max(piece.shape[axis] for piece in pieces)
+    after = [(0, 0) * (p.ndim - 1 - axis) + (0, longest - p.shape[axis]) for p in pieces]
+    return list(map(torch.nn.functional.pad, pieces, after))
+
+
+def concatenate(pieces: list[Any]) -> Any:
+    """Join several batches' values of one key, as `flatten` gave them."""
+    if isinstance(pieces[0], np.ndarray):
+        return to_text(np.concatenate(pieces))
+    if is_jagged(pieces[0]):
+        sizes = [size for piece in pieces for size in piece.offsets().diff().tolist()]
+        return _as_jagged(torch.cat([piece.values() for piece in pieces]), sizes)
+    return torch.cat(pieces)
+
+
+def _as_jagged(steps: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
+    """PyTorch's jagged tensor of rows whose steps lie one after another."""
+    offsets = torch.tensor([0, *accumulate(sizes)], device=steps.device)
+    least, most = min(sizes, default=0), max(sizes, default=0)
+    return torch.nested.nested_tensor_from_jagged(steps, offsets, min_seqlen=least, max_seqlen=most)
 
 
 def set_agent_axes(data: T, groups: Iterable[str]) -> T:
@@ -115,22 +188,22 @@ def groups_in(data: Any) -> list[str]:
     return [n for n, v in entries if type(v) is TensorDict and len(v._batch_size) > axes]
 
 
-def flatten(data: Any, prefix: Key = ()) -> dict[Key, torch.Tensor]:
-    """The leaves of a TensorDict or a nested mapping, as tensors. Refuses anything else."""
+def flatten(data: Any, prefix: Key = (), expected: Expected = _ANYTHING) -> dict[Key, Any]:
+    """The leaves of a TensorDict or a nested mapping, as `values.convert` gives them."""
     _check_depth(prefix)
     leaves = {}
-    for name, value in _items(data):
+    for name, value in _items(data, prefix, expected):
         key = prefix + (name if isinstance(name, tuple) else (name,))
         if type(name) is not str:
             _check_depth(key[:-1])
             if not name or not all(isinstance(part, str) for part in key):
                 raise SchemaError(f"Keys must be strings, not {name!r}.")
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and not (expected.is_ragged and value.is_nested):
             leaves[key] = value
         elif _is_branch(value):
-            leaves.update(flatten(value, key))
+            leaves.update(flatten(value, key, expected))
         else:
-            leaves[key] = _as_tensor(key, value)
+            leaves[key] = convert(key, _unwrapped(value), expected)
     return leaves
 
 
@@ -145,63 +218,45 @@ def _check_depth(prefix: Key) -> None:
 def _is_branch(value: Any) -> bool:
     if type(value) in (TensorDict, LazyStackedTensorDict):
         return True
-    if isinstance(value, NonTensorData) or type(value).__name__ == "NonTensorStack":
+    if isinstance(value, NonTensorData | NonTensorStack):
         return False
     return isinstance(value, Mapping | TensorDictBase) or is_tensorclass(value)
 
 
-def _items(data: Any) -> Any:
+def _unwrapped(value: Any) -> Any:
+    """What tensordict holds that isn't a tensor, as nested lists with an entry for each row."""
+    return value.tolist() if isinstance(value, NonTensorData | NonTensorStack) else value
+
+
+def _items(data: Any, prefix: Key, expected: Expected) -> Any:
     if type(data) is TensorDict:
         return data._tensordict.items()
-    if isinstance(data, LazyStackedTensorDict):  # Its own items() hides what one member lacks.
-        columns = _columns(data.tensordicts, ())
-        for key, pieces in columns.items():
+    if not isinstance(data, LazyStackedTensorDict):
+        return data.items()
+    # A lazy stack's own items() hides what one member lacks.
+    items, inner_dims = [], expected.batch_dims - (data.stack_dim < expected.batch_dims)
+    for key, pieces in _columns(data.tensordicts, prefix, expected, inner_dims).items():
+        if isinstance(pieces[0], np.ndarray):
+            items.append(
+                (key[len(prefix) :], _stacked_objects(key, pieces, data.stack_dim).tolist())
+            )
+        else:
             _check_alike(key, pieces)
-            _allow_copy(pieces[0].nbytes * len(pieces))
-        return [(key, torch.stack(list(pieces), data.stack_dim)) for key, pieces in columns.items()]
-    return data.items()
+            allow_copy(pieces[0].nbytes * len(pieces))
+            items.append((key[len(prefix) :], torch.stack(list(pieces), data.stack_dim)))
+    return items
 
 
-def _allow_copy(nbytes: int) -> None:
-    if nbytes > _QUICK_COPY:
-        may_block()
+def _stacked_objects(key: Key, pieces: Sequence[Any], axis: int) -> Array:
+    if not all(isinstance(p, np.ndarray) and p.shape == pieces[0].shape for p in pieces):
+        raise SchemaError(f"{key_name(key)} differs between the members of the lazy stack.")
+    return np.stack(pieces, axis)
 
 
-def _list_bytes(value: Any) -> int:
-    """The work of converting a nested list, as bytes to copy, to judge by its first members."""
-    if isinstance(value, list | tuple) and value:
-        return len(value) * _list_bytes(value[0])
-    return max(getattr(value, "nbytes", 0), _QUICK_COPY // _QUICK_MEMBERS)
-
-
-def _as_tensor(key: Key, value: Any) -> torch.Tensor:
-    try:
-        if type(value) is np.ndarray and value.flags.carray and value.dtype.isnative:
-            return torch.from_numpy(value)
-        if hasattr(value, "__array__") and hasattr(value, "dtype"):  # As HDF5's datasets have.
-            _allow_copy(getattr(value, "nbytes", _QUICK_COPY + 1))
-            value = np.asarray(value)
-            native = value.dtype.newbyteorder("=")
-            return torch.from_numpy(np.require(value, native, ["C", "W", "E"]))
-        if isinstance(value, list | tuple):
-            _allow_copy(_list_bytes(value))
-            if value and isinstance(value[0], np.ndarray):
-                return torch.from_numpy(np.stack(value))
-        if isinstance(value, bool | int | float | list | tuple):
-            return torch.as_tensor(value, device="cpu")
-    except (TypeError, ValueError, RuntimeError):
-        pass
-    kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
-    raise SchemaError(
-        f"{key_name(key)} holds {kind}, but only numbers of a fixed shape can be stored. Encode "
-        "it as a tensor, or leave it out."
-    )
-
-
-def leaves_of(data: Any) -> dict[Key, torch.Tensor]:
+def leaves_of(data: Any, expected: Expected = _ANYTHING) -> dict[Key, Any]:
     """`flatten`, for a user's rows."""
     _check_rows(data)
-    return flatten(data)
+    return flatten(data, (), expected)
 
 
 def _check_rows(data: Any) -> None:
@@ -209,21 +264,23 @@ def _check_rows(data: Any) -> None:
         raise SchemaError(f"Rows must be a TensorDict or a dict, not {type(data).__name__}.")
 
 
-def as_rows(data: Any, *, single: bool = False, kept: str | None = None) -> Rows:
+def as_rows(
+    data: Any, *, single: bool = False, kept: str | None = None, expected: Expected = _ANYTHING
+) -> Rows:
     """Describe a user's data, copying only what can't be read in place.
 
     Args:
         single: It is one row, with no batch axis.
         kept: The type of device whose tensors stay there, as the rings are on one too.
     """
-    rows = _rows(data, single, kept)
+    rows = _rows(data, single, kept, expected)
     if rows.leaves and (groups := groups_in(data)):
         for key, field in with_agents(rows.schema, groups).items():
             rows.leaves[key].field = field
     return rows
 
 
-def _rows(data: Any, single: bool, kept: str | None) -> Rows:
+def _rows(data: Any, single: bool, kept: str | None, expected: Expected) -> Rows:
     _check_rows(data)
     shape = None if isinstance(data, dict) else getattr(data, "batch_size", None)
     if shape is not None and len(shape) not in ((0,) if single else (1, 2)):
@@ -232,8 +289,10 @@ def _rows(data: Any, single: bool, kept: str | None) -> Rows:
     if shape is not None and 0 in shape:
         return Rows({}, (1, 0))
     if isinstance(data, LazyStackedTensorDict):
-        return _lazy_rows(data, kept)
-    leaves = flatten(data)
+        return _lazy_rows(data, kept, expected)
+    if (batch_dims := int(not single) if shape is None else len(shape)) != expected.batch_dims:
+        expected = Expected(expected.fields, expected.is_ragged, batch_dims)
+    leaves = flatten(data, (), expected)
     if not leaves:
         raise SchemaError("The rows have no key to store.")
     if shape is None:
@@ -242,13 +301,16 @@ def _rows(data: Any, single: bool, kept: str | None) -> Rows:
     grid = _grid(shape)
     rows = Rows({}, grid, timed=len(shape) == 2)
     for key, value in leaves.items():
+        if type(value) is np.ndarray:
+            rows.leaves[key] = variable_leaf(key, value, len(shape), expected.fields.get(key))
+            continue
         field = field_of(key, value, len(shape))
         if kept and stays([value], kept):
             rows.leaves[key] = DeviceLeaf(field, grid, [value])
             continue
         in_place = value.is_cpu and not (value.is_conj() or value.is_neg())
-        if value.nbytes > _QUICK_COPY and not (in_place and _dense_rows(value, len(shape))):
-            _allow_copy(value.nbytes)
+        if value.nbytes > QUICK_COPY and not (in_place and _dense_rows(value, len(shape))):
+            allow_copy(value.nbytes)
         array = to_array(value)[(None,) * (2 - len(shape))]
         rows.leaves[key] = Leaf.dense(array, field, value.data_ptr() if in_place else 0)
     if kept:
@@ -277,7 +339,7 @@ def _common_length(leaves: Mapping[Key, torch.Tensor]) -> tuple[int]:
     return (length[0],)
 
 
-def _lazy_rows(data: LazyStackedTensorDict, kept: str | None) -> Rows:
+def _lazy_rows(data: LazyStackedTensorDict, kept: str | None, expected: Expected) -> Rows:
     """Point at each member's tensors. Members that are lazy stacks themselves are opened too."""
     grid = _grid(data.batch_size)
     axis, members = data.stack_dim + 2 - data.ndim, data.tensordicts
@@ -287,22 +349,23 @@ def _lazy_rows(data: LazyStackedTensorDict, kept: str | None) -> Rows:
         nested = [member.tensordicts for member in members]
         members = [row for line in (zip(*nested, strict=True) if axis else nested) for row in line]
         pieces_shape, inner_dims = list(grid), 0
-    columns = _columns(members, ())
+    columns = _columns(members, (), expected, inner_dims)
     if not columns:
         raise SchemaError("The rows have no key to store.")
     rows = Rows({}, grid, timed=data.ndim == 2)
-    if not kept:
-        rows.leaves = _by_address(columns, grid, pieces_shape, axis, inner_dims)
-        return rows
     stack_dim = data.stack_dim if inner_dims else 0
-    leaves: dict[Key, Leaf] = {
-        key: DeviceLeaf(field_of(key, pieces[0], inner_dims), grid, pieces, stack_dim)
-        for key, pieces in columns.items()
-        if stays(pieces, kept)
-    }
+    leaves: dict[Key, Leaf] = {}
+    for key, pieces in columns.items():
+        if type(pieces[0]) is np.ndarray:
+            values = _stacked_objects(key, pieces, stack_dim)
+            values = values.reshape(grid + values.shape[inner_dims + 1 :])
+            leaves[key] = variable_leaf(key, values, 2, expected.fields.get(key))
+        elif kept and stays(pieces, kept):
+            leaves[key] = DeviceLeaf(field_of(key, pieces[0], inner_dims), grid, pieces, stack_dim)
     if others := {key: pieces for key, pieces in columns.items() if key not in leaves}:
         leaves |= _by_address(others, grid, pieces_shape, axis, inner_dims)
-    settle(leaves)
+    if kept:
+        settle(leaves)
     rows.leaves = {key: leaves[key] for key in columns}
     return rows
 
@@ -343,7 +406,7 @@ def _forms(columns: dict[Key, Sequence[torch.Tensor]], batch_dims: int) -> list[
         if not alike:
             _check_alike(key, pieces)
         if not _readable(pieces[:1] if alike else pieces, batch_dims):
-            _allow_copy(pieces[0].nbytes * len(pieces))
+            allow_copy(pieces[0].nbytes * len(pieces))
             pieces = [p.detach().cpu().resolve_conj().resolve_neg().contiguous() for p in pieces]
             columns[key], in_place = pieces, False
         forms.append((field, pieces[0].stride(0) * field.numpy.itemsize if batch_dims else 0))
@@ -373,21 +436,31 @@ def _readable(pieces: Sequence[torch.Tensor], batch_dims: int) -> bool:
     return not batch_dims or len({piece.stride(0) for piece in pieces}) == 1
 
 
-def _columns(members: Sequence[Any], prefix: Key) -> dict[Key, Sequence[torch.Tensor]]:
-    """Each key's tensor in every member. Refuses members whose keys differ."""
-    if len(members) > _QUICK_MEMBERS:
+def _columns(
+    members: Sequence[Any], prefix: Key, expected: Expected, batch_dims: int
+) -> dict[Key, Sequence[Any]]:
+    """Each key's leaf in every member. Refuses members whose keys differ."""
+    if len(members) > QUICK_MEMBERS:
         may_block()
-    if (columns := _plain_columns(members, prefix)) is not None:
-        return columns
-    flats = [flatten(member, prefix) for member in members]
-    for key in dict.fromkeys(chain(*flats)):
-        for place, flat in enumerate(flats):
-            if key not in flat:
-                raise missing_key(key, f"Like the others, member {place} of the lazy stack", flat)
-    return {key: [flat[key] for flat in flats] for key in flats[0]}
+    expected = replace(expected, batch_dims=batch_dims)
+    if (columns := _plain_columns(members, prefix)) is None:
+        flats = [flatten(member, prefix, expected) for member in members]
+        for key in dict.fromkeys(chain(*flats)):
+            for place, flat in enumerate(flats):
+                if key not in flat:
+                    raise missing_key(
+                        key, f"Like the others, member {place} of the lazy stack", flat
+                    )
+        columns = {key: [flat[key] for flat in flats] for key in flats[0]}
+    for key in filter(expected.is_ragged, columns) if expected.is_ragged else ():
+        columns[key] = [
+            piece if type(piece) is np.ndarray else convert(key, _unwrapped(piece), expected)
+            for piece in columns[key]
+        ]
+    return columns
 
 
-def _plain_columns(members: Sequence[Any], prefix: Key) -> dict[Key, Sequence[torch.Tensor]] | None:
+def _plain_columns(members: Sequence[Any], prefix: Key) -> dict[Key, Sequence[Any]] | None:
     """The same with no Python call for each member. None unless all is plain and alike."""
     if set(map(type, members)) != {TensorDict} or len(prefix) >= checks.MAX_KEY_DEPTH:
         return None
@@ -416,5 +489,6 @@ def _check_alike(key: Key, pieces: Sequence[torch.Tensor]) -> None:
     if len(kinds := {str(field_of(key, piece, 0)) for piece in pieces}) > 1:
         raise SchemaError(
             f"{key_name(key)} differs between the members of the lazy stack: "
-            f"{' and '.join(sorted(kinds))}. Pad or convert them to one shape and type."
+            f"{' and '.join(sorted(kinds))}. Convert them to one shape and type. If only their "
+            "lengths differ, name the key in ReplayBuffer(ragged=)."
         )

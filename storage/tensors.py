@@ -11,9 +11,14 @@ from headrace.storage.schema import CARRIERS, DTYPES, Array, Field, Key
 _CARRIERS = {getattr(torch, name): getattr(torch, carrier) for name, carrier in CARRIERS.items()}
 
 
-def field_of(key: Key, value: torch.Tensor, batch_dims: int) -> Field:
+def field_of(key: Key, value: torch.Tensor | Array, batch_dims: int) -> Field:
+    if isinstance(value, np.ndarray):
+        return Field.of(value, batch_dims)
     if value.layout != torch.strided or value.is_nested or value.is_quantized:
-        raise SchemaError(f"{key_name(key)} is a sparse, ragged or quantized tensor.")
+        raise SchemaError(
+            f"{key_name(key)} is a sparse, ragged or quantized tensor. Make it dense, or name "
+            "a ragged key in ReplayBuffer(ragged=)."
+        )
     if (field := _field(value.shape, batch_dims, value.dtype)) is None:
         raise SchemaError(
             f"{key_name(key)} has the type {value.dtype}, which can't be stored. Convert it to a "

@@ -71,8 +71,7 @@ class StorageOwner:
     async def close(self, ending: Failure) -> None:
         self._state.end(ending)
         for ring in self._rings.values():
-            if ring.data is not None:
-                ring.data.remove_file()
+            allocation.remove_files(ring)
         self._rings, self._reserved = {}, {}
 
 

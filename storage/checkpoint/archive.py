@@ -27,7 +27,7 @@ from headrace.storage.errors import (
 from headrace.storage.schema import DTYPES, Array, Field, aligned
 from headrace.storage.shm.memory import claim_file
 
-VERSION = 2
+VERSION = 3
 _MAGIC = b"HEADRACE"
 _HEADER = struct.Struct("<8sQ")  # Magic, version.
 _TRAILER = struct.Struct("<QQ8s")  # The manifest's offset, XXH3-64 of all before this, magic.

@@ -1,7 +1,7 @@
 """A saved buffer as writes into another, of any capacity, number of shards and kind of storage.
 
 Invariant: a restore that raises leaves the rows as they were. Making a `Restoration` finds all that
-is wrong with the checkpoint. Then only a lack of memory for frames can refuse one of its writes. So
+is wrong with the checkpoint. Then only a lack of memory for pools can refuse one of its writes. So
 a buffer that has rows first calls `check_growth`, and an empty one is emptied again.
 """
 
@@ -15,6 +15,8 @@ import numpy as np
 from headrace.storage import bookkeeping
 from headrace.storage.checkpoint import snapshot
 from headrace.storage.checkpoint.archive import Archive
+from headrace.storage.columns.bytes import unpack
+from headrace.storage.columns.codecs import CODECS
 from headrace.storage.errors import CapacityError, CheckpointError, DiskError
 from headrace.storage.ids import RowIds
 from headrace.storage.ring import kernels
@@ -23,7 +25,7 @@ from headrace.storage.ring.layout import Layout, Spec
 from headrace.storage.ring.ring import Ring
 from headrace.storage.ring.rows import Rows
 from headrace.storage.router import split, spread
-from headrace.storage.schema import IS_INIT, PRIORITY, STARTS, Array, Arrays, Key
+from headrace.storage.schema import IS_INIT, PRIORITY, STARTS, Array, Arrays, Field, Key, Schema
 from headrace.storage.shm.memory import size as spell_size
 
 _WRITE_BYTES = 8 << 20
@@ -43,11 +45,13 @@ def saved_buffer(archive: Archive) -> dict[str, Any]:
 class Restoration:
     """The buffer in an archive, read for a buffer with these options. Making one blocks.
 
+    If the buffer is too small it refuses, unless `evict` lets it leave out the oldest rows.
+
     Attributes:
         saved: The buffer's part of the manifest.
         schema: What the new buffer stores of the saved keys. Empty if nothing was ever written.
         rows: How many rows it gets.
-        pooled_bytes: The most memory that their frames can take.
+        pooled_bytes: The most memory that their frames, and their values in the heap, can take.
     """
 
     def __init__(
@@ -63,6 +67,9 @@ class Restoration:
                 self._saved_schema, spec.alpha, store_keys
             )
             layout = Layout(spec, self.schema) if self.schema else None
+            self._in_heap = {
+                key: group for group in (layout.in_heap if layout else ()) for key in group.keys
+            }
             self._rows_a_write = max(1, _WRITE_BYTES // max(layout.row_bytes, 64)) if layout else 1
             self.pooled_bytes = self._pooled_bytes(layout) if layout else 0
             self._plan()
@@ -88,6 +95,10 @@ class Restoration:
                 snapshot.check_chunk(self._archive, self._saved_schema, entry)
                 if self._spec.alpha is not None and PRIORITY in self._saved_schema:
                     self._stored_priorities(entry)
+                for *_, codec in entry.get("packed", {}).values():
+                    if codec:
+                        CODECS[codec].library()
+                        kernels.prepare("heap")
 
     def _pooled_bytes(self, layout: Layout) -> int:
         """Frames that were saved shared will be shared again. Any others may all be distinct."""
@@ -99,6 +110,14 @@ class Restoration:
                     total += math.prod(saved[0]["shape"])
                 else:
                     total += entry["links"]["shape"][0] * 2 * self.schema[key].nbytes
+            for group in layout.in_heap:
+                saved = entry.get("packed", {}).get(str(keys.index(group.key)))
+                if saved and saved[3:] == [group.stack, group.codec]:
+                    total += saved[0]["shape"][0]
+                else:
+                    total += (
+                        entry["links"]["shape"][0] * len(group.keys) * self.schema[group.key].nbytes
+                    )
         return total
 
     def _plan(self) -> None:
@@ -113,16 +132,11 @@ class Restoration:
         sizes = np.array([len(labels) for labels in self._chains], np.int64)
         room = [self._spec.shard_capacity(shard) for shard in range(self._spec.shards)]
         self.rows = min(int(sizes.sum()), self._spec.capacity)
-        if self._spec.queue and self.rows < sizes.sum():
+        if self.rows < sizes.sum() and (self._spec.queue or not self._evict):
+            other = "" if self._spec.queue else ", or keep the newest with restore(evict=True)"
             raise CapacityError(
-                f"The checkpoint {self._archive.name} has {sizes.sum():,} rows, and hr.Fifo() "
-                f"drops no unread row. Raise capacity={self._spec.capacity} to hold them all."
-            )
-        if self.rows < sizes.sum() and not self._evict:
-            raise CapacityError(
-                f"The checkpoint {self._archive.name} has {sizes.sum():,} rows. Raise "
-                f"capacity={self._spec.capacity} to hold them all, or keep only the newest with "
-                "the buffer's restore(path, evict=True)."
+                f"The checkpoint {self._archive.name} has {sizes.sum():,} rows, which don't fit "
+                f"capacity={self._spec.capacity}. Raise that{other}."
             )
         self._last, self._uncut = np.full(count + len(room), -1), count
         if not self.rows or (len(sizes) == len(room) and (sizes <= room).all()):
@@ -197,24 +211,50 @@ class Restoration:
         places: Array,
     ) -> Iterator[dict[int, Write]]:
         """Merge one round's chunks by age. The arrays are by row."""
+        fields = {key: self._form(key, chunks[0]) for key in self.schema}
+        values = [self._values(chunk, fields) for chunk in chunks]
         order = np.argsort(ages, kind="stable")
         order = order[shards[order] >= 0]
         for first in range(0, len(order), self._rows_a_write):
             some = order[first : first + self._rows_a_write]
-            arrays = {k: np.empty((len(some), *f.shape), f.numpy) for k, f in self.schema.items()}
+            arrays = {k: np.empty((len(some), *f.shape), f.numpy) for k, f in fields.items()}
             flags, masses = np.empty(len(some), np.uint8), np.empty(len(some))
             for source in np.unique(sources[some]).tolist():
                 chunk, targets = chunks[source], np.flatnonzero(sources[some] == source)
                 rows = places[some[targets]]
                 flags[targets] = chunk.links[rows] & 3
                 masses[targets] = 1.0 if chunk.masses is None else chunk.masses[rows]
-                _expand(chunk, rows, arrays, targets)
+                _expand(values[source], rows, arrays, targets)
             starts = chains[some] < self._uncut  # A queue asks this only of an episode's first row.
             if IS_INIT in arrays:
                 starts = arrays[IS_INIT].reshape(len(some), -1).any(1)
             flags[starts] |= STARTS
-            data = bookkeeping.Prepared(Rows.of(arrays, self.schema), flags, masses=masses)
+            data = bookkeeping.Prepared(Rows.of(arrays, fields), flags, masses=masses)
             yield split(data, shards[some], chains[some], self._last)
+
+    def _form(self, key: Key, chunk: Chunk) -> Field:
+        """A key that stays compressed the same way is written as it is, so JPEG loses no more."""
+        group = self._in_heap.get(key)
+        if group and group.codec and (saved := chunk.packed.get(group.key)):
+            wanted = group.codec, group.stack, len(group.keys) * group.stack
+            if (saved.codec, saved.stack, saved.refs.shape[1]) == wanted:
+                return Field((group.stack,), "bytes")
+        return self.schema[key]
+
+    def _values(self, chunk: Chunk, fields: Schema) -> dict[Key, tuple[Array, Array | None]]:
+        """Each key's rows, or its distinct values and which of those make each row."""
+        values: dict[Key, tuple[Array, Array | None]] = {
+            k: (v, None) for k, v in chunk.columns.items()
+        }
+        shared = [(key, *pair, 2) for key, pair in chunk.frames.items()]
+        for key, packed in chunk.packed.items():
+            as_stored = key in fields and fields[key].dtype == "bytes"
+            distinct = unpack(key, packed, self._saved_schema[key], as_stored)
+            shared.append((key, distinct, packed.refs, packed.refs.shape[1] // packed.stack))
+        for key, distinct, refs, count in shared:
+            for twin, own in zip((key, ("next", *key)), np.hsplit(refs, count), strict=False):
+                values[twin] = distinct, own
+        return values
 
 
 def check_growth(ring: Ring, nbytes: int) -> None:
@@ -229,16 +269,16 @@ def check_growth(ring: Ring, nbytes: int) -> None:
         ) from None
 
 
-def _expand(chunk: Chunk, rows: Array, arrays: Arrays, targets: Array) -> None:
-    """Copy some of a chunk's rows into `arrays`, with compact observations made whole."""
+def _expand(
+    values: dict[Key, tuple[Array, Array | None]], rows: Array, arrays: Arrays, targets: Array
+) -> None:
+    """Copy some of a chunk's rows into `arrays`, with shared values made whole."""
     for key, array in arrays.items():
-        if key in chunk.columns:
-            array[targets] = chunk.columns[key][rows]
-            continue
-        is_next = int(key not in chunk.frames)
-        frames, refs = chunk.frames[key[is_next:]]
-        values = frames[np.hsplit(refs[rows], 2)[is_next]].reshape(len(rows), -1)
-        array[targets] = values.view(array.dtype).reshape(len(rows), *array.shape[1:])
+        distinct, refs = values[key]
+        whole = distinct[rows if refs is None else refs[rows]]
+        if refs is not None and array.dtype != object:
+            whole = whole.reshape(len(rows), -1).view(array.dtype)
+        array[targets] = whole.reshape(len(rows), *array.shape[1:])
 
 
 def _place_chains(chains: Array, count: int, room: list[int]) -> tuple[Array, Array]:

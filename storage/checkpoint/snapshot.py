@@ -5,16 +5,18 @@ Each shard is saved oldest first, in the same number of chunks. The nth chunks o
 the first to be evicted.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from headrace.storage.checkpoint.archive import Archive, ArchiveWriter, Entry
+from headrace.storage.columns.codecs import CODECS
 from headrace.storage.columns.gather import Gathers
 from headrace.storage.errors import CheckpointError
 from headrace.storage.ids import as_array
 from headrace.storage.ring import kernels
-from headrace.storage.ring.column import Chunk
+from headrace.storage.ring.column import Chunk, PackedValues
 from headrace.storage.ring.layout import Layout
 from headrace.storage.ring.pins import Pins
 from headrace.storage.ring.priorities import Priorities
@@ -26,9 +28,12 @@ _CHUNK_BYTES = 8 << 20
 _ROUND_CHUNKS = 8  # With more shards than this, chunks get smaller, so that a round doesn't grow.
 
 
-def plan_rounds(layout: Layout, held: Sequence[range | Array]) -> list[list[range | Array]]:
-    """For each round, the serials of each shard's chunk."""
+def plan_rounds(
+    layout: Layout, held: Sequence[range | Array], nbytes: float
+) -> list[list[range | Array]]:
+    """For each round, the serials of each shard's chunk. `nbytes` is the largest ring's memory."""
     shard_bytes = max(map(len, held)) * (layout.reserved_bytes - layout.meta_bytes) / layout.rows
+    shard_bytes += max(0, nbytes - layout.reserved_bytes)
     rounds = int(shard_bytes * max(1, len(held) / _ROUND_CHUNKS) // _CHUNK_BYTES) + 1
     return [
         [rows[len(rows) * n // rounds : len(rows) * (n + 1) // rounds] for rows in held]
@@ -82,6 +87,10 @@ def add_chunk(archive: ArchiveWriter, schema: Schema, chunk: Chunk) -> Entry:
         "masses": None if chunk.masses is None else archive.add(chunk.masses),
         "columns": {places[k]: archive.add(v, schema[k].dtype) for k, v in chunk.columns.items()},
         "frames": {places[k]: list(map(archive.add, pair)) for k, pair in chunk.frames.items()},
+        "packed": {
+            places[key]: [*map(archive.add, values[:3]), values.stack, values.codec]
+            for key, values in chunk.packed.items()
+        },
     }
 
 
@@ -92,6 +101,10 @@ def read_chunk(archive: Archive, schema: Schema, entry: Entry) -> Chunk:
         read(entry["masses"]) if entry["masses"] else None,
         {keys[int(place)]: read(column) for place, column in entry["columns"].items()},
         {keys[int(place)]: (read(a), read(b)) for place, (a, b) in entry["frames"].items()},
+        {
+            keys[int(place)]: PackedValues(read(data), read(lengths), read(refs), stack, codec)
+            for place, (data, lengths, refs, stack, codec) in entry.get("packed", {}).items()
+        },
     )
 
 
@@ -125,6 +138,23 @@ def check_chunk(archive: Archive, schema: Schema, entry: Entry) -> None:
         whole = stack * frames["shape"][1] == schema[key].nbytes and schema[twin] == schema[key]
         if not (whole and 0 <= numbers.min() <= numbers.max() < count):
             raise ValueError(f"the frames of {key} don't make its rows")
+    for place, (data, lengths, refs, stack, codec) in entry.get("packed", {}).items():
+        field = schema[key := keys[int(place)]]
+        own = [key, ("next", *key)] if refs["shape"][1] > stack else [key]
+        found += own
+        expect(refs, (rows, len(own) * stack), "int32", f"{key}'s references")
+        expect(lengths, tuple(lengths["shape"][:1]), "int64", f"{key}'s lengths")
+        sizes, numbers = archive.array(lengths), archive.array(refs)
+        expect(data, (sum(sizes.tolist()),), "uint8", f"{key}'s bytes")
+        if field.variable:
+            whole = stack == math.prod(field.shape) and codec is None
+        else:
+            whole = codec in CODECS and (stack == 1 or field.shape[:1] == (stack,))
+        whole &= sizes.min() >= 0 and not (field.item and (sizes % field.item.nbytes).any())
+        if not (
+            whole and schema[own[-1]] == field and 0 <= numbers.min() <= numbers.max() < len(sizes)
+        ):
+            raise ValueError(f"the values of {key} don't make its rows")
     if sorted(found) != sorted(keys):
         raise ValueError("a chunk doesn't have the schema's keys")
 
@@ -132,21 +162,17 @@ def check_chunk(archive: Archive, schema: Schema, entry: Entry) -> None:
 def describe(schema: Schema) -> list[Entry]:
     return [
         {"key": k, "shape": f.shape, "dtype": f.dtype, "agents": f.agents}
+        | ({"item": {"shape": f.item.shape, "dtype": f.item.dtype}} if f.item else {})
         for k, f in schema.items()
     ]
 
 
 def described(entries: Sequence[Entry]) -> Schema:
     """Undo `describe`. Raises ValueError for what it can't have written."""
-    schema = {
-        tuple(e["key"]): Field(tuple(e["shape"]), e["dtype"], agents=bool(e.get("agents")))
-        for e in entries
-    }
-    for key, found in schema.items():
-        named = key and all(isinstance(name, str) for name in key)
-        sized = all(type(size) is int and size >= 0 for size in found.shape)
-        if not (named and sized and found.dtype in DTYPES):
-            raise ValueError(f"{key} can't be {found}")
+    schema = {tuple(entry["key"]): _field(entry) for entry in entries}
+    for key in schema:
+        if not (key and all(isinstance(name, str) for name in key)):
+            raise ValueError(f"{key} can't be a key")
     check_keys(schema)
     if all("agents" in entry for entry in entries):
         return schema
@@ -155,3 +181,14 @@ def described(entries: Sequence[Entry]) -> Schema:
     return with_agents(
         schema, {n for n in acting if {(n, "mask"), ("next", n, "reward")} & {*schema}}
     )
+
+
+def _field(entry: Entry) -> Field:
+    item = _field(entry["item"]) if entry["dtype"] == "ragged" else None
+    field = Field(
+        tuple(entry["shape"]), entry["dtype"], item=item, agents=bool(entry.get("agents"))
+    )
+    sized = all(type(size) is int and size >= 0 for size in field.shape)
+    if not (sized and (field.dtype == "text" or (item or field).dtype in DTYPES)):
+        raise ValueError(f"a key can't be {field}")
+    return field

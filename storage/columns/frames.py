@@ -14,6 +14,7 @@ from headrace.storage.errors import CapacityError, DiskError, key_name
 from headrace.storage.ring import kernels
 from headrace.storage.ring.column import Chunk, Column, Write
 from headrace.storage.ring.layout import FrameLayout
+from headrace.storage.ring.rows import Spans
 from headrace.storage.schema import Array
 from headrace.storage.shm.memory import Segment
 
@@ -36,12 +37,37 @@ class NewFrames(NamedTuple):
 
 
 class FramePlan(NamedTuple):
-    """`codes` and `fresh` are as `kernels.match_frames` gives them. `fresh` goes into `blocks`."""
+    """`codes` are as `match` gives them. The frames at the addresses `fresh` go into `blocks`."""
 
     new: NewFrames
     codes: Array
     fresh: Array
     blocks: Array
+
+
+def chain_ends(write: Write) -> tuple[Array, Array]:
+    """Each row's chain, numbered from 0, and each chain's latest serial. Loose rows form one."""
+    if not len(write.chains):
+        return np.zeros_like(write.select), np.full(1, -1)
+    used, chains = np.unique(write.chains, return_inverse=True)
+    return chains, write.last[used]
+
+
+def match(
+    values: Spans, chains: Array, count: int, stack: int, before: tuple[Array, Spans] | None = None
+) -> tuple[Array, Array]:
+    """Find the values that repeat. Returns each one's code, and the flat indices of the new ones.
+
+    Args:
+        values: `[rows, values]`, in `count` chains.
+        before: The codes and the bytes of each chain's latest stored stack.
+    """
+    last, last_lengths, last_codes = np.full((3, count, stack), -1)
+    if before:
+        last_codes[:], last.flat, last_lengths.flat = before[0], *before[1][:2]
+    codes, fresh = np.empty_like(values.addresses), np.empty(values.addresses.size, np.int64)
+    found = kernels.match_values(*values[:2], chains, last, last_lengths, last_codes, codes, fresh)
+    return codes, fresh[:found]
 
 
 class FrameColumn(Column):
@@ -66,21 +92,16 @@ class FrameColumn(Column):
 
     def check(self, write: Write, held: range, tail: int) -> FramePlan:
         """Compare the new rows with each other, and with their chains' latest stored rows."""
-        stack, chains, last = self.layout.stack, np.zeros_like(write.select), np.full(1, -1)
-        if len(write.chains):
-            used, chains = np.unique(write.chains, return_inverse=True)
-            last = write.last[used]
-        known = np.flatnonzero((last >= held.start) & (last < held.stop))
-        last_frames, last_codes = np.zeros((2, len(last), stack), np.int64)
-        last_codes[known] = self.refs[last[known] % len(self.refs), stack:]
-        new = self.new_frames(write, last_codes[known].ravel())
-        last_frames[known] = new.stored.reshape(-1, stack)
-        codes = np.empty((len(chains), 2 * stack), np.int64)
-        fresh = np.empty(codes.size, np.int64)
-        count = kernels.match_frames(
-            new.current, new.following, chains, last_frames, last_codes, new.nbytes, codes, fresh
-        )
-        return FramePlan(new, codes, fresh[:count], self.pool.find(count, tail, codes[codes >= 0]))
+        stack, (chains, last) = self.layout.stack, chain_ends(write)
+        known = (last >= held.start) & (last < held.stop)
+        refs, stored = self.refs[last % len(self.refs), stack:], np.zeros((len(last), stack), int)
+        new = self.new_frames(write, refs[known].ravel())
+        stored[known] = new.stored.reshape(-1, stack)
+        before = Spans(stored, np.where(known, new.nbytes, -1).repeat(stack))
+        frames = Spans.of_stacks([new.current, new.following], stack, new.nbytes)
+        codes, fresh = match(frames, chains, len(last), stack, (refs, before))
+        blocks = self.pool.find(len(fresh), tail, codes[codes >= 0])
+        return FramePlan(new, codes, frames.addresses.ravel()[fresh], blocks)
 
     def check_room(self, nbytes: int) -> None:
         if (more := nbytes - self.pool.reserved * self.layout.frame.nbytes) > 0:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from headrace.storage.columns.bytes import BytesGather, discounted
 from headrace.storage.errors import DeviceError
 from headrace.storage.ring import kernels
 from headrace.storage.ring.layout import Layout
@@ -44,14 +45,18 @@ class Gathers:
     def __init__(self, layout: Layout, rings: Mapping[int, Ring]) -> None:
         self._layout, self._rings = layout, rings
         self._made: dict[Any, Gather] = {}
+        self._mapped = False
 
     def to(self, device: Any) -> Gather:
         """The gather whose results land nearest to a `torch.device`, or in arrays for None."""
         if device not in self._made:
-            self._made[device] = self._make(device)
+            gather = self._for_fixed_sizes(device)
+            if self._layout.in_heap:
+                gather = BytesGather(self._layout, self._rings, gather)
+            self._made[device] = gather
         return self._made[device]
 
-    def _make(self, device: Any) -> Gather:
+    def _for_fixed_sizes(self, device: Any) -> Gather:
         layout, to_gpu = self._layout, device is not None and device.type == "cuda"
         if layout.spec.devices or to_gpu:
             may_block()
@@ -59,7 +64,8 @@ class Gathers:
             from headrace.storage.columns.device import DeviceGather  # It imports PyTorch.
 
             try:
-                return DeviceGather.over(layout, self._rings, device)
+                gather, self._mapped = DeviceGather.over(layout, self._rings, device), True
+                return gather
             except DeviceError as error:
                 if layout.spec.pin_memory or layout.spec.devices:
                     raise
@@ -72,8 +78,7 @@ class Gathers:
     def _mappable(self) -> bool:
         """CUDA can pin neither a file nor a pool that grows, and pins a range only once."""
         spec = self._layout.spec
-        mapped = any(not isinstance(gather, HostGather) for gather in self._made.values())
-        return not (spec.pin_memory is False or spec.directory or spec.compact or mapped)
+        return not (spec.pin_memory is False or spec.directory or spec.compact or self._mapped)
 
 
 def numpy_outputs(fields: Sequence[Field], shape: tuple[int, ...]) -> Outputs:
@@ -126,9 +131,7 @@ class HostGather:
 
     def returns(self, key: Key, windows: Array, gamma: float) -> Array:
         rewards = self(windows, (key,))[key]
-        rewards = rewards if isinstance(rewards, np.ndarray) else rewards.numpy()
-        total: Array = np.einsum("ij...,j->i...", rewards, gamma ** np.arange(windows.shape[1]))
-        return total.astype(rewards.dtype if rewards.dtype.kind == "f" else np.float32)
+        return discounted(rewards if isinstance(rewards, np.ndarray) else rewards.numpy(), gamma)
 
 
 def _plan(layout: Layout, keys: tuple[Key, ...]) -> Array:

@@ -25,12 +25,18 @@ class Pool:
         last_use: One word of shared memory for each block that there is an address for.
         initial: How many blocks were reserved with the ring.
         reserve: Backs the blocks `[first, end)` with memory, or raises.
+        step: The fewest blocks that it grows by.
     """
 
     def __init__(
-        self, state: Array, last_use: Array, initial: int, reserve: Callable[[int, int], None]
+        self,
+        state: Array,
+        last_use: Array,
+        initial: int,
+        reserve: Callable[[int, int], None],
+        step: int = 1,
     ) -> None:
-        self.last_use = last_use
+        self.last_use, self._step = last_use, step
         self._state, self._initial, self._reserve = state.data, initial, reserve
 
     @property
@@ -60,7 +66,9 @@ class Pool:
         """Reserve at least so many blocks in all. A few more make the next search shorter."""
         if blocks > (reserved := self.reserved):
             may_block()
-            blocks = max(blocks, min(reserved + reserved // 128, len(self.last_use)))
+            blocks = max(
+                blocks, min(reserved + max(self._step, reserved // 128), len(self.last_use))
+            )
             self._reserve(reserved, blocks)
             self._state[_GROWN] = blocks - self._initial
 

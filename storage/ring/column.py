@@ -48,6 +48,22 @@ class Write:
         return replace(self, select=select, flags=flags, chains=chains, masses=masses)
 
 
+class PackedValues(NamedTuple):
+    """A chunk's values of one key in a heap, and of its twin under `"next"` if they share values.
+
+    Attributes:
+        data: The bytes of the distinct values, one after another.
+        refs: For each row, the numbers of its `stack` values, and then those of the twin's.
+        codec: What they are compressed with, if anything.
+    """
+
+    data: Array
+    lengths: Array
+    refs: Array
+    stack: int
+    codec: str | None
+
+
 @dataclass
 class Chunk:
     """Consecutive rows of one shard, as a checkpoint holds them.
@@ -55,12 +71,14 @@ class Chunk:
     Attributes:
         columns: The keys that are stored whole.
         frames: For each compact observation, its distinct frames and each row's references.
+        packed: The text, ragged and compressed keys.
     """
 
     links: Array = field(default_factory=NO_IDS.copy)
     masses: Array | None = None
     columns: Arrays = field(default_factory=dict)
     frames: dict[Key, tuple[Array, Array]] = field(default_factory=dict)
+    packed: dict[Key, PackedValues] = field(default_factory=dict)
 
 
 class Column(ABC):

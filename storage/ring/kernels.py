@@ -47,6 +47,8 @@ DISTANCE, _LONGEST_RUN = (1 << RUN_SHIFT - 2) - 1, (1 << 62 - RUN_SHIFT) - 1
 SOURCE, SOURCE_STRIDE, NBYTES, OUTPUT, TARGET, TARGET_STRIDE, REFS, REFS_STRIDE = range(8)
 # Columns of a scatter plan: one row for each leaf. The first five are the leaf's `place`.
 BASE, OUTER_PIECE, INNER_PIECE, OUTER, INNER, TO, TO_STRIDE, LENGTH = range(8)
+# A heap's pages, and its refs: `place in words << LENGTH_BITS | length in bytes`.
+PAGE, LENGTH_BITS = 1 << 16, 28
 # The mass of priority zero: drawn only when all rows have it, and left out of the minimum.
 TINY = 1e-200
 LIGHTEST, HEAVIEST = 1e-150, 1e150  # Of other masses, so that no sum or ratio overflows.
@@ -171,6 +173,20 @@ def _same(typing, first, second, nbytes):
         return builder.icmp_signed("==", builder.call(function, [*pointers, args[2]]), _I32(0))
 
     return types.boolean(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def _lz4(typing, function, source, target, nbytes, room):
+    """Call LZ4's function to compress, or the one to decompress, by its address."""
+
+    def generate(context, builder, signature, args):
+        kind = ir.FunctionType(_I32, [_I64, _I64, _I32, _I32])
+        sizes = [builder.trunc(size, _I32) for size in args[3:]]
+        return builder.sext(
+            builder.call(_pointer(builder, args[0], kind), [*args[1:3], *sizes]), _I64
+        )
+
+    return types.int64(*[types.int64] * 5), generate
 
 
 @intrinsic
@@ -716,41 +732,108 @@ def admit_starts(links, backward, masses, admitted, tail, first, end, length, cr
     return count
 
 
-@_kernel("frames", "(i8[], i8[], i8[], i8[,], i8[,], i8, i8[,], i8[])", nogil=True)
-def match_frames(current, following, chains, last_frames, last_codes, nbytes, codes, fresh):
-    """Find the frames that rows share, by comparing bytes. Returns how many are new.
+@numba.njit(inline="always")
+def _equal(first, nbytes, second, other_nbytes):
+    return nbytes == other_nbytes and (first == second or _same(first, second, nbytes))
 
-    A row has the frames of its observation, then of its next one. Each gets a code: the number of
-    a stored frame, or `-1 - n` for the new frame at the address `fresh[n]`. `last_frames` and
-    `last_codes` describe each chain's latest next observation, with address 0 for none.
+
+@_kernel("frames", "(i8[,], i8[,], i8[], i8[,], i8[,], i8[,], i8[,], i8[])", nogil=True)
+def match_values(addresses, lengths, chains, last, last_lengths, last_codes, codes, fresh):
+    """Find the values that rows share, by comparing bytes. Returns how many are new.
+
+    A row has a stack of values for a key, and may have another for its twin under "next". Each
+    value gets a code: a stored value's, or `-1 - n` for the new one at the flat index `fresh[n]`.
+    The `last` arrays describe each chain's latest stack, with lengths of -1 for none.
     """
-    stack = last_codes.shape[1]
-    frames = np.empty(2 * stack, np.int64)
-    count = 0
-    for k in range(len(current)):
-        chain = chains[k]
-        for p in range(2 * stack):
-            frames[p] = (
-                current[k] + p * nbytes if p < stack else following[k] + (p - stack) * nbytes
-            )
+    stack, width, count = last.shape[1], addresses.shape[1], 0
+    for k in range(len(chains)):
+        chain, row, sizes = chains[k], addresses[k], lengths[k]
+        for p in range(width):
             shifted = p - stack + 1
-            if (
-                p < stack
-                and last_frames[chain, p]
-                and _same(frames[p], last_frames[chain, p], nbytes)
-            ):
+            if p < stack and _equal(row[p], sizes[p], last[chain, p], last_lengths[chain, p]):
                 codes[k, p] = last_codes[chain, p]
-            elif 0 < shifted < stack and _same(frames[p], frames[shifted], nbytes):
+            elif 0 < shifted < stack and _equal(row[p], sizes[p], row[shifted], sizes[shifted]):
                 codes[k, p] = codes[k, shifted]
-            elif p and _same(frames[p], frames[p - 1], nbytes):  # A fresh stack's padding.
+            elif p and _equal(row[p], sizes[p], row[p - 1], sizes[p - 1]):  # A new stack's padding.
                 codes[k, p] = codes[k, p - 1]
             else:
-                fresh[count] = frames[p]
-                codes[k, p] = -1 - count
+                fresh[count], codes[k, p] = k * width + p, -1 - count
                 count += 1
         for p in range(stack):
-            last_frames[chain, p], last_codes[chain, p] = frames[stack + p], codes[k, stack + p]
+            last[chain, p], last_lengths[chain, p] = row[p - stack], sizes[p - stack]
+            last_codes[chain, p] = codes[k, p - stack]
     return count
+
+
+@_kernel("heap", "(i8[], i8, i8[], i8[], i8[], i8[])", nogil=True)
+def write_values(heap, cursor, pages, sources, lengths, refs):
+    """Copy values into a heap from `cursor` on, and then into `pages`. Returns the new cursor.
+
+    `heap` has the addresses of the pages' successors, and of the pages.
+    """
+    taken = 0
+    for k in range(len(sources)):
+        done = refs[k] = 0
+        while done < lengths[k]:
+            if cursor % PAGE == 0:
+                if done:
+                    _store_int(heap[0] + (cursor // PAGE - 1) * 8, pages[taken])
+                cursor, taken = pages[taken] * PAGE, taken + 1
+            if not done:
+                refs[k] = cursor // 8 << LENGTH_BITS | lengths[k]
+            step = min(lengths[k] - done, PAGE - cursor % PAGE)
+            _copy(heap[1] + cursor, sources[k] + done, step)
+            cursor, done = cursor + step + 7 & -8, done + step
+    return cursor
+
+
+@_kernel("heap", "(i8[,], i8[], i8[], i8[])", nogil=True)
+def read_values(heaps, shards, refs, targets):
+    """Copy each ref's value from its shard's heap to its target address."""
+    for k in range(len(refs)):
+        _prefetch(heaps[shards[k], 1] + (refs[k] >> LENGTH_BITS) * 8)
+    for k in range(len(refs)):
+        place, length = (refs[k] >> LENGTH_BITS) * 8, refs[k] & (1 << LENGTH_BITS) - 1
+        done = 0
+        while done < length:
+            step = min(length - done, PAGE - place % PAGE)
+            _copy(targets[k] + done, heaps[shards[k], 1] + place, step)
+            done += step
+            if done < length:
+                place = _load_int(heaps[shards[k], 0] + place // PAGE * 8) * PAGE
+
+
+@_kernel("heap", "(i8[], i8[], i8[], i8[])")
+def list_pages(successors, refs, counts, pages):
+    """Fill `pages` with the first `counts[k]` pages of each ref's chain."""
+    done = 0
+    for k in range(len(refs)):
+        page = (refs[k] >> LENGTH_BITS) * 8 // PAGE
+        for _ in range(counts[k]):
+            pages[done], page, done = page, successors[page], done + 1
+
+
+@_kernel("heap", "(i8, i8[], i8, u1[], i8[], i8[])", nogil=True)
+def compress(function, sources, nbytes, out, addresses, lengths):
+    """Compress frames into `out`, which has the same room for each, and leave no gaps."""
+    target = np.int64(out.ctypes.data)
+    for k in range(len(sources)):
+        addresses[k] = target
+        lengths[k] = _lz4(function, sources[k], target, nbytes, len(out) // len(sources))
+        target += lengths[k]
+
+
+@_kernel("heap", "(i8, i8[], i8[], u1[,])", nogil=True)
+def decompress(function, sources, lengths, out):
+    """Unpack each value into its line of `out`, or give zeros for none. Returns how many failed."""
+    failed, nbytes = 0, out.shape[1]
+    for k in range(len(sources)):
+        target = np.int64(out.ctypes.data) + k * nbytes
+        if lengths[k]:
+            failed += _lz4(function, sources[k], target, lengths[k], nbytes) != nbytes
+        else:
+            _zero(target, nbytes)
+    return failed
 
 
 @_kernel("frames", "(i8[], i8, i8, i8[])")

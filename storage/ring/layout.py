@@ -3,26 +3,34 @@
 A ring has two segments. *Meta* is always host memory: counters, the lock, links, the priority trees
 and the references to frames. *Data* is host memory, a file or GPU memory: first one record a row
 with the small fields side by side, so that a random row costs one cache and TLB miss rather than
-one a field; then a column for each large field; then the pools of frames.
+one a field; then a column for each large field; then the pools of frames. Values whose size
+differs from row to row lie in a third segment, the *heap*, and meta has each row's refs to them.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from headrace.storage import checks
 from headrace.storage.errors import SchemaError, key_name, missing_key
 from headrace.storage.ids import RowIds
-from headrace.storage.schema import OBSERVATION, Field, Key, Schema, aligned, under
+from headrace.storage.schema import LENGTH, OBSERVATION, Field, Key, Schema, aligned, named, under
 
 _HEADER_BYTES = 256
 WRITERS = 1024  # Writers whose latest write a ring remembers, to drop a repeat.
 _SMALL = 256  # Bytes up to which a field joins the record.
+_LARGE = 1024  # Bytes from which compress=True compresses a field.
 _PAGE = 4096
 _REDO_ROWS, _REDO_BYTES = 4096, 1 << 20  # What is rewritten at a time, unless one row is larger.
 
 
 @dataclass(frozen=True)
 class Spec:
-    """The options that shape a buffer's rings. `alpha` is None without priorities."""
+    """The options that shape a buffer's rings. `alpha` is None without priorities.
+
+    `compress` pairs keys with the names of their codecs. The empty key stands for all large ones.
+    """
 
     capacity: int
     shards: int = 1
@@ -33,15 +41,19 @@ class Spec:
     devices: tuple[str, ...] = ()
     pin_memory: bool | None = None
     queue: bool = False
+    ragged: tuple[Key, ...] = ()
+    compress: tuple[tuple[Key, str], ...] = ()
 
     @cached_property
     def ids(self) -> RowIds:
         return RowIds(self.shards)
 
-    @property
-    def may_refuse(self) -> bool:
-        """Whether a ring may turn down rows that fit the schema, for now or for good."""
-        return self.compact or self.queue
+    def ragged_in(self, schema: Schema) -> Callable[[Key], bool] | None:
+        """What tells the ragged keys: those that are declared, or stored so. None without any."""
+        stored = {key for key, field in schema.items() if field.item}
+        if not (self.ragged or stored):
+            return None
+        return lambda key: key in stored or any(named(key, prefix) for prefix in self.ragged)
 
     def shard_capacity(self, shard: int) -> int:
         return self.capacity // self.shards + (shard < self.capacity % self.shards)
@@ -76,6 +88,27 @@ class FrameLayout:
     data: int
     refs: int
     state: int
+
+
+@dataclass(frozen=True)
+class BytesLayout:
+    """A key whose values are in the heap.
+
+    Attributes:
+        keys: It, and its twin under `"next"` if that is alike. The two share values.
+        value: One value. A row has `stack` of them for each key.
+        columns: Which of a row's refs are theirs.
+    """
+
+    keys: tuple[Key, ...]
+    value: Field
+    stack: int
+    codec: str | None
+    columns: slice
+
+    @property
+    def key(self) -> Key:
+        return self.keys[0]
 
 
 @dataclass(frozen=True)
@@ -115,17 +148,56 @@ class Layout:
         self.queue = self._meta(1024 + 3 * self.rows * 8) if spec.queue else 0
         self.trees = [] if spec.alpha is None else [self._lay_tree(), self._lay_tree()]
         stacks = _stacks(spec, schema) if spec.compact else {}
-        self._lay_columns({k: f for k, f in schema.items() if _twin(k) not in stacks})
+        in_heap = self._lay_heap(stacks)
+        stacks = {key: stack for key, stack in stacks.items() if key not in in_heap}
+        self._lay_columns(
+            {k: f for k, f in schema.items() if _twin(k) not in stacks and k not in in_heap}
+        )
         self.redo = self._lay_redo()
         self.reserved = [(0, self.data_bytes)]  # The spans that are backed at the start.
         self.frames = {key: self._lay_frames(key, stack) for key, stack in stacks.items()}
         self.reserved += [(f.data, f.initial * f.frame.nbytes) for f in self.frames.values()]
         self.reserved_bytes = self.meta_bytes + sum(nbytes for _, nbytes in self.reserved)
 
+    @property
+    def may_refuse(self) -> bool:
+        """Whether a ring may turn down rows that fit the schema, for now or for good."""
+        return bool(self.frames or self.in_heap or self.spec.queue)
+
     def _meta(self, nbytes: int) -> int:
         offset = self.meta_bytes
         self.meta_bytes = aligned(offset + nbytes)
         return offset
+
+    def _lay_heap(self, stacks: dict[Key, int]) -> set[Key]:
+        """Returns the keys that are in the heap."""
+        _check_ragged(self.spec, schema := self.schema)
+        codecs, self.heap_width = _codecs(self.spec, schema), 0
+        forms = {k: (f, codecs.get(k)) for k, f in schema.items() if f.variable or k in codecs}
+        self.in_heap: list[BytesLayout] = []
+        for key, (field, codec) in forms.items():
+            if key[0] == "next" and forms.get(key[1:]) == forms[key] and key[1:2] != ("next",):
+                continue
+            paired = key[0] != "next" and forms.get(("next", *key)) == forms[key]
+            keys = (key, ("next", *key)) if paired else (key,)
+            if key in stacks and not paired:
+                raise SchemaError(f"compress= must treat {key_name(key)} and its twin alike.")
+            if field.variable:
+                stack, value = math.prod(field.shape), Field((), field.dtype, item=field.item)
+            else:
+                stack = stacks.get(key, 1)
+                value = Field(field.shape[1:], field.dtype) if stack > 1 else field
+            if not (stack and 0 < (value.item or value).nbytes <= checks.MAX_VALUE_BYTES):
+                raise SchemaError(
+                    f"{key_name(key)} is {field}, but a ragged key's items and a compressed key's "
+                    f"frames must have 1 to {checks.MAX_VALUE_BYTES:,} bytes."
+                )
+            first, self.heap_width = self.heap_width, self.heap_width + len(keys) * stack
+            self.in_heap.append(
+                BytesLayout(keys, value, stack, codec, slice(first, self.heap_width))
+            )
+        self.heap, self.heap_refs = self._meta(24), self._meta(self.rows * self.heap_width * 8)
+        return set(forms)
 
     def _lay_redo(self) -> RedoLayout:
         rows = min(self.rows, _REDO_ROWS)
@@ -181,6 +253,37 @@ def _twin(key: Key) -> Key:
     return key[1:] if key[0] == "next" else key
 
 
+def _check_ragged(spec: Spec, schema: Schema) -> None:
+    for prefix in spec.ragged:
+        if not (keys := [key for key in schema if named(key, prefix)]):
+            raise missing_key(prefix, "ragged=", schema)
+        for key in keys:
+            if not schema[key].variable:
+                raise SchemaError(f"ragged= names {key_name(key)}, but it is {schema[key]} here.")
+    for added in [LENGTH + key for key, field in schema.items() if field.item]:
+        for key in schema:
+            if under(key, added) or under(added, key):
+                raise SchemaError(
+                    f"Samples carry {key_name(added)}, so {key_name(key)} can't be stored beside "
+                    "that ragged key. Rename it."
+                )
+
+
+def _codecs(spec: Spec, schema: Schema) -> dict[Key, str]:
+    """The codec of each compressed key. The name that fits a key most closely decides."""
+    codecs = {}
+    for prefix, codec in sorted(spec.compress, key=lambda pair: len(pair[0])):
+        keys = [key for key, field in schema.items() if named(key, prefix) and not field.variable]
+        if not prefix:
+            keys = [key for key in keys if schema[key].nbytes >= _LARGE]
+        elif not keys and any(named(key, prefix) for key in schema):
+            raise SchemaError(f"compress= names {key_name(prefix)}, which is text or ragged.")
+        elif not keys:
+            raise missing_key(prefix, "compress=", schema)
+        codecs |= dict.fromkeys(keys, codec)
+    return codecs
+
+
 def _stacks(spec: Spec, schema: Schema) -> dict[Key, int]:
     """The observation keys to store compactly, and how many frames each has."""
     keys = [key for key in schema if under(key, OBSERVATION)]
@@ -196,7 +299,8 @@ def _stacks(spec: Spec, schema: Schema) -> dict[Key, int]:
                 f"compact=True needs {key_name(key)} and {key_name(twin)} alike, but they are "
                 f"{schema[key]} and {schema[twin]}."
             )
-        stacks[key] = spec.frame_stack if schema[key].shape[:1] == (spec.frame_stack,) else 1
+        stacked = schema[key].shape[:1] == (spec.frame_stack,)
+        stacks[key] = spec.frame_stack if stacked else 1
     if spec.frame_stack not in stacks.values():
         shapes = ", ".join(f"{key_name(key)} is {schema[key]}" for key in keys)
         raise SchemaError(
