@@ -111,7 +111,8 @@ def _values(layout: Layout, key: Key, value: torch.Tensor) -> torch.Tensor:
         raise SchemaError(f"update() can't rewrite {key_name(key)}: it defines the episodes.")
     if key not in layout.columns:
         raise SchemaError(
-            f"update() can't rewrite {key_name(key)}: with compact=True, rows share its frames."
+            f"update() can't rewrite {key_name(key)}: rows share the bytes of text, and of ragged, "
+            "compressed and compact keys. Write new rows, or store it as a plain tensor."
         )
     if value.dtype == torch.bfloat16 and field.dtype in ("float32", "float64"):
         value = value.float()

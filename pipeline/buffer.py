@@ -1,7 +1,7 @@
 """The replay buffer, as its users see it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -19,13 +19,15 @@ from headrace.control.weights import WeightCalls, WeightClient
 from headrace.stats import BufferStats
 from headrace.storage import allocation, checks
 from headrace.storage.columns import cuda
+from headrace.storage.columns.codecs import codecs_for
 from headrace.storage.errors import OptionError
 from headrace.storage.ring.layout import Spec
 from headrace.storage.sample.samplers import Sampler, Uniform
-from headrace.storage.schema import as_keys
+from headrace.storage.schema import as_keys, as_wanted
 from headrace.storage.shm.memory import Segment
 from headrace.storage.tensors import to_array
 from headrace.storage.threads import WouldBlockError, in_thread, shielded, try_on_loop
+from headrace.storage.values import expected_by
 
 _UNIFORM = Uniform()
 
@@ -51,6 +53,8 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
         directory: Keep the rows in files there, for a buffer that is larger than memory.
         compact: Store each observation once, rather than again as the next observation.
         frame_stack: Frames along an observation's first axis, each stored once. Implies `compact`.
+        compress: True compresses large keys without loss. A dict gives keys `True` or `"jpeg"`.
+        ragged: The keys whose first axis differs from row to row.
         store_keys: Store only these keys, and those nested in them.
         transform: Called with each sampled batch. What it returns is the sample.
         transform_factory: Makes the transform, once in each process that samples.
@@ -75,6 +79,8 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
         directory: str | os.PathLike[str] | None = None,
         compact: bool = False,
         frame_stack: int = 1,
+        compress: bool | Mapping[Any, bool | str] = False,
+        ragged: Keys = (),
         store_keys: Keys | None = None,
         transform: Transform | None = None,
         transform_factory: Callable[[], Transform] | None = None,
@@ -109,7 +115,14 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
             directory=None if directory is None else checks.path("directory", directory),
             devices=_devices_of(device, shards, pin_memory, directory),
             pin_memory=pin_memory,
+            ragged=as_wanted("ragged", ragged),
+            compress=codecs_for(compress),
         )
+        if spec.compress and any(name != "cpu" for name in spec.devices):
+            raise OptionError(
+                "compress= keeps rows on the host, whose cores unpack them, so it can't be used "
+                "with a GPU as device=. Pass the GPU to sample() instead."
+            )
         keys = None if store_keys is None else as_keys("store_keys", store_keys)
         if (spec := sampler.shape_rings(spec)).queue and samples_per_insert is not None:
             raise OptionError(
@@ -193,7 +206,10 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
         client.check()
         deadline = Deadline("A writer", checks.timeout(timeout))
         kept = allocation.device_type(client.config.spec)
-        describe = partial(as_rows, data, single=single, kept=kept)
+        if not client.current:
+            await client.refresh(deadline)
+        expected = expected_by(client.config.spec, client.layout)
+        describe = partial(as_rows, data, single=single, kept=kept, expected=expected)
         try:
             rows = try_on_loop(describe)
         except WouldBlockError:

@@ -37,6 +37,7 @@ from headrace.storage.sample.windows import BOUNDARIES, Boundary
 from headrace.storage.schema import Array, as_wanted
 from headrace.storage.table import Update
 from headrace.storage.threads import QUICK_BYTES
+from headrace.storage.values import expected_by
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
@@ -58,6 +59,7 @@ class ReadOptions(TypedDict, total=False):
     future: Future | Hindsight | None
     offsets: OffsetsOption | None
     keys: Keys | None
+    jagged: bool
     device: Device
     timeout: float | None
 
@@ -98,12 +100,24 @@ class ReplayCalls(ABC):
         gamma: float | None = None,
         future: Future | Hindsight | None = None,
         offsets: OffsetsOption | None = None,
+        jagged: bool = False,
     ) -> Collator:
         """Check the options of a call that reads rows, unless an earlier call had the same."""
         place = None if device is None else destination(buffer.client.config.spec, device)
         wanted = None if keys is None else as_wanted("keys", keys)
         steps = () if offsets is None else as_offsets(offsets)
-        options = buffer, place, wanted, sequence_length, boundary, n_step, gamma, future, steps
+        options = (
+            buffer,
+            place,
+            wanted,
+            sequence_length,
+            boundary,
+            n_step,
+            gamma,
+            future,
+            steps,
+            jagged,
+        )
         try:
             return self._collators(*options)
         except TypeError:  # Something is unhashable. If it is wrong too, the checks name it.
@@ -122,6 +136,7 @@ class ReplayCalls(ABC):
         offsets: OffsetsOption | None = None,
         beta: float | None = None,
         keys: Keys | None = None,
+        jagged: bool = False,
         device: Device = None,
         timeout: float | None = None,
         **unknown: Never,
@@ -143,6 +158,7 @@ class ReplayCalls(ABC):
                 and `("is_pad", *key)` marks them.
             beta: Overrides `Prioritized.beta`.
             keys: Gather only these, and those nested in them.
+            jagged: Give ragged keys as PyTorch's jagged tensors, rather than padded with zeros.
             device: Where to deliver the batch. By default, where the rows are.
             timeout: Seconds to wait, before raising StallError.
 
@@ -158,7 +174,7 @@ class ReplayCalls(ABC):
             await self._check("sample")
         buffer, guard = self._sampling
         collator = self._collator(
-            buffer, device, keys, sequence_length, boundary, n_step, gamma, future, offsets
+            buffer, device, keys, sequence_length, boundary, n_step, gamma, future, offsets, jagged
         )
         client, count, beta = buffer.client, collator.count(batch_size), collator.beta(beta)
         if timeout is not None:
@@ -316,8 +332,8 @@ class ReplayCalls(ABC):
             mask: Which rows to write, if not all.
 
         Raises:
-            SchemaError: A key isn't stored, doesn't fit, defines the episodes, or is a compact
-                observation. Nothing was changed.
+            SchemaError: A key isn't stored, doesn't fit, defines the episodes, or is text,
+                ragged, compressed or compact. Nothing was changed.
         """
         checks.one_of("boundary", boundary, BOUNDARIES)
         client = await self._replay("update")[0].ready()
@@ -395,9 +411,9 @@ async def checked_update(client: Client, index: Any, data: Any, mask: Any) -> Up
         client.check()
     if (layout := client.layout) is None:
         raise SchemaError("update() rewrites stored keys, and the buffer has never held a row.")
-    leaves = leaves_of(data)
+    leaves = leaves_of(data, expected_by(layout.spec, layout))
     checked = partial(arguments.row_update, layout, index, leaves, mask)
-    large = sum(leaf.numel() * leaf.element_size() for leaf in leaves.values()) > QUICK_BYTES
+    large = sum(leaf.nbytes for leaf in leaves.values()) > QUICK_BYTES
     return await read_in_thread(checked) if large else checked()
 
 

@@ -62,11 +62,12 @@ class Collator:
         gamma: float | None,
         future: Future | Hindsight | None,
         offsets: KeyOffsets,
+        jagged: bool,
     ) -> None:
         self.client, self._transform = buffer.client, buffer.transform
         spec, sampler = self.client.config.spec, self.client.sampler
         self.request = Request.of(
-            spec, keys, sequence_length, boundary, n_step, gamma, future, offsets
+            spec, keys, sequence_length, boundary, n_step, gamma, future, offsets, jagged
         )
         self.device = destination(spec, device)
         self.hindsight = future if isinstance(future, Hindsight) else None
@@ -128,6 +129,7 @@ class Collator:
             leaves[PRIORITY_WEIGHT] = weights.repeat(length).reshape(shape) if length else weights
         if not length:
             leaves[INDEX] = batch.ids
+        objects = {key: leaves.pop(key) for key in self.request.variable}
         if self.device is not HOST:
             leaves = self._on_gpu(leaves)
         fields = self.request.fields
@@ -136,6 +138,10 @@ class Collator:
                 leaves[key] = (
                     to_tensor(leaf, fields[key]) if key in fields else torch.from_numpy(leaf)
                 )
+        for key, values in objects.items():
+            from headrace.storage.tensordicts import from_objects  # See `import_tensordict`.
+
+            leaves |= from_objects(key, values, fields[key], self.device, self.request.jagged)
         # A request's keys differ from batch to batch only by the weights, which `get` lacks.
         form, last = (shape, len(leaves)), self._last
         if last is None or last[0] != form:

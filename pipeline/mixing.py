@@ -26,7 +26,7 @@ from headrace.storage.columns.cuda import read_in_thread
 from headrace.storage.errors import FinishedError, OptionError, SchemaError, key_name
 from headrace.storage.ring.priorities import masses_of
 from headrace.storage.sample.batch import Batch
-from headrace.storage.schema import INDEX, MASK, PRIORITY_WEIGHT, Array, Key
+from headrace.storage.schema import INDEX, LENGTH, MASK, PRIORITY_WEIGHT, Array, Key
 from headrace.storage.threads import QUICK_BYTES, together
 
 if TYPE_CHECKING:
@@ -342,12 +342,17 @@ def _check_keys(keys: list[Key], columns: Mapping[int, Mapping[Key, torch.Tensor
 
 
 def _concatenated(key: Key, columns: Mapping[int, Mapping[Key, torch.Tensor]]) -> torch.Tensor:
+    from headrace.storage.tensordicts import concatenate, is_jagged, padded_alike
+
     pieces = [column[key] for column in columns.values()]
-    forms = [(piece.dtype, piece.shape[1:]) for piece in pieces]
+    if all(LENGTH + key in column for column in columns.values()):
+        axis = next(iter(columns.values()))[LENGTH + key].ndim
+        pieces = padded_alike(pieces, axis)
+    forms = [(piece.dtype, piece.shape[1 + is_jagged(piece) :]) for piece in pieces]
     if forms.count(forms[0]) < len(forms):  # torch would promote types without a word.
         each = [f"{t} {list(s)} in source {n}" for n, (t, s) in zip(columns, forms, strict=True)]
         raise SchemaError(
             f"{key_name(key)} differs between the buffers of this mix: {', '.join(each)}. Store "
             "it alike, convert it in a buffer's transform, or leave it out with keys=."
         )
-    return torch.cat(pieces)
+    return concatenate(pieces)

@@ -200,6 +200,8 @@ def flatten(data: Any, prefix: Key = (), expected: Expected = _ANYTHING) -> dict
                 raise SchemaError(f"Keys must be strings, not {name!r}.")
         if isinstance(value, torch.Tensor) and not (expected.is_ragged and value.is_nested):
             leaves[key] = value
+        elif isinstance(value, NonTensorData) and 0 in value.batch_size:
+            leaves[key] = np.empty(tuple(value.batch_size), object)
         elif _is_branch(value):
             leaves.update(flatten(value, key, expected))
         else:

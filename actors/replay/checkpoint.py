@@ -104,7 +104,8 @@ async def save_buffer(client: Client, archive: ArchiveWriter) -> dict[str, Any]:
         pinned = [await pins.pin(shard) for shard in range(len(shards))]
         held = [serials for serials, _ in pinned]
         saved = await _counters(client, [status for _, status in pinned])
-        for chunks in snapshot.plan_rounds(layout, held):
+        largest = max(status.nbytes for _, status in pinned)
+        for chunks in snapshot.plan_rounds(layout, held, largest):
             for shard, rows in enumerate(chunks):
                 chunk = await pins.export(shard, rows)
                 if len(chunk.links) and isinstance(all_rows := held[shard], np.ndarray):

@@ -38,6 +38,7 @@ from headrace.storage.threads import (
     background,
     in_thread,
     may_block,
+    run_blocking,
     shielded,
     together,
     try_on_loop,
@@ -81,6 +82,8 @@ class Writer:
         if not connection.current:
             await connection.refresh(deadline)
         config = connection.config
+        if is_ragged := config.spec.ragged_in(connection.directory.schema or {}):
+            rows = await run_blocking(rows.with_ragged, is_ragged)
         options = rows, config.spec.alpha, config.store_keys, connection.directory.schema
         if len(rows) > _QUICK_ROWS:
             data = await in_thread(bookkeeping.prepare, *options, flags=flags, collected=collected)
@@ -213,8 +216,9 @@ class Writer:
         local = {shard: write for shard, write in writes.items() if shard in rings}
         remote = {shard: write for shard, write in writes.items() if shard not in rings}
         packed = await in_thread(self._packed, remote) if remote else {}
-        if packed and (deadline.timeout is not None or connection.config.spec.may_refuse):
-            asked = packed if connection.config.spec.may_refuse else {}
+        may_refuse = table is not None and table.layout.may_refuse
+        if packed and (deadline.timeout is not None or may_refuse):
+            asked = packed if may_refuse else {}
             checks = [
                 node.run(_check, {s: asked.get(s) for s in node.shards if s in packed})
                 for node in connection.nodes

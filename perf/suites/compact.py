@@ -1,4 +1,4 @@
-"""A million real Pong transitions with each frame stored once: their memory, and a batch's time."""
+"""A million real Pong transitions, compact and compressed: their memory, and a batch's time."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -53,25 +53,25 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
         return buffer
 
     @cache
-    def compact() -> tuple["hr.ReplayBuffer", int]:
+    def compact(compress: bool) -> tuple["hr.ReplayBuffer", int]:
         """The buffer, and the larger of what it says it reserved and what the kernel counts."""
-        machine.require_memory(capacity * FRAME_BYTES * 1.3)
+        machine.require_memory(capacity * (1000 if compress else FRAME_BYTES * 1.3))
         before = machine.resident_bytes("Pss_Shmem")
-        buffer = fill(held, capacity, compact=True, frame_stack=4)
+        buffer = fill(held, capacity, compact=True, frame_stack=4, compress=compress)
         counted = machine.resident_bytes("Pss_Shmem") - before
         return buffer, max(counted, wait(buffer.stats()).nbytes)
 
-    def memory(stack: ExitStack) -> Measure:
-        return lambda seconds: compact()[1]
+    def memory(stack: ExitStack, compress: bool = False) -> Measure:
+        return lambda seconds: compact(compress)[1]
 
-    def sample_compact(stack: ExitStack) -> Measure:
-        return per_await(partial(compact()[0].sample, BATCH))
+    def sample_compact(stack: ExitStack, compress: bool = False) -> Measure:
+        return per_await(partial(compact(compress)[0].sample, BATCH))
 
     def sample_plain(stack: ExitStack) -> Measure:
         # A plain million would take 56 GB. Fewer rows can only make this side faster.
         return per_await(partial(fill(stack, min(capacity, 20_000)).sample, BATCH))
 
-    row = partial(Row, mode="full", needs=partial(require, "ale_py", "cv2"))
+    row = partial(Row, mode="full", needs=partial(require, "ale_py", "cv2", "lz4"))
     yield row(
         "compact-memory",
         "Memory for 1,000,000 Pong transitions",
@@ -85,4 +85,18 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
         "Sample 32 Pong transitions, of 1,000,000 compact and of 20,000 plain",
         {"headrace-plain": sample_plain, "headrace": sample_compact},
         [Target("cost", "headrace-plain", 2)],
+    )
+    yield row(
+        "compress-memory",
+        "Memory for 1,000,000 Pong transitions with compress=True",
+        {"headrace": partial(memory, compress=True)},
+        [Target("value", must=0.6e9, goal=0.35e9)],
+        unit="bytes",
+        rounds=1,
+    )
+    yield row(
+        "compress-sample",
+        "Sample 32 Pong transitions, of 1,000,000 compressed and of 20,000 plain",
+        {"headrace-plain": sample_plain, "headrace": partial(sample_compact, compress=True)},
+        [Target("cost", "headrace-plain", 4, 2)],
     )

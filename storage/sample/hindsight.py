@@ -149,7 +149,7 @@ class _Goals(LaterRow):
         if REWARD not in stored:
             raise missing_key(REWARD, "Hindsight", stored)
         for field in (*achieved.values(), stored[REWARD]):
-            if field.dtype in CARRIERS:
+            if field.dtype in CARRIERS or field.variable:
                 raise SchemaError(f"Hindsight can't relabel goals or rewards of {field.dtype}.")
         for key, goal in zip(_DESIRED, desired, strict=True):
             if goal.keys() != achieved.keys() or not all(

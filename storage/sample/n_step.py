@@ -60,7 +60,7 @@ class NStep:
             raise missing_key(REWARD, "An n-step sample", stored)
         ahead = {key: field for key, field in wanted.items() if key[0] == "next"}
         for key in filter(_is_reward, ahead):
-            if ahead[key].dtype in CARRIERS or ahead[key].numpy.kind == "c":
+            if ahead[key].dtype in CARRIERS or ahead[key].numpy.kind in "cO":
                 raise SchemaError(f"An n-step sample can't sum {ahead[key].dtype} rewards.")
         # Beside rewards with no last axis, a column of discounts would broadcast to a matrix.
         shape = () if REWARD in stored and not stored[REWARD].shape else (1,)

@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from headrace.storage import checks
+from headrace.storage.columns.bytes import BytesGather
 from headrace.storage.columns.gather import Gather
 from headrace.storage.errors import OptionError, SchemaError, key_name
 from headrace.storage.ring.layout import Layout, Spec
@@ -19,6 +20,7 @@ from headrace.storage.sample.rings import Rings
 from headrace.storage.sample.windows import Window, window_of
 from headrace.storage.schema import (
     INDEX,
+    LENGTH,
     MASK,
     PRIORITY_WEIGHT,
     Array,
@@ -63,6 +65,8 @@ class Request:
         fields: The stored type of each key that an item has.
         item_bytes: The memory that one item takes.
         item_work: The same, with what is only read on the way.
+        variable: Those of them that are text or ragged.
+        jagged: Whether ragged keys are wanted as jagged tensors.
         plain: Whether an item is just the `keys` of its anchor.
     """
 
@@ -71,12 +75,15 @@ class Request:
         window: Window,
         keys: Sequence[Key] | None = None,
         lookaheads: Sequence[Lookahead] = (),
+        jagged: bool = False,
     ) -> None:
         self.window, self._wanted, self.lookaheads = window, keys, tuple(lookaheads)
         self.rows = window.length or 1
         self.fitted = self.plain = False
         self.keys: tuple[Key, ...] | None = None
         self.fields: Schema = {}
+        self.variable: list[Key] = []
+        self.jagged = jagged
         self.item_bytes = self.item_work = 0
         # For each name in `offsets`: its keys, and its steps as places among the window's.
         self._timed: dict[Key, tuple[tuple[Key, ...], Array]] = {}
@@ -93,6 +100,7 @@ class Request:
         gamma: float | None = None,
         future: Future | Hindsight | None = None,
         offsets: KeyOffsets = (),
+        jagged: bool = False,
     ) -> Self:
         """The request for these options of `sample`. Refuses those that make no sense."""
         window = window_of(spec, sequence_length, boundary)
@@ -115,13 +123,15 @@ class Request:
         if offsets:
             _check_offsets(spec, offsets, window, n_step)
             window = Offsets(offsets=offsets)
-        return cls(window, keys, lookaheads)
+        checks.instance("jagged", jagged, bool, "True or False")
+        return cls(window, keys, lookaheads, jagged)
 
     def fit(self, layout: Layout) -> None:
         """Work out what to gather. Refuses a request that the stored keys can't serve."""
         stored, window, added = layout.schema, self.window, self._added(layout.spec)
         if not layout.spec.queue:  # A queue notes where episodes begin, whatever it stores.
             window.check(stored)
+        added += [LENGTH + key for key, field in stored.items() if field.item]
         named = self._wanted and [
             key for key in self._wanted if key in stored or not any(under(key, a) for a in added)
         ]
@@ -146,13 +156,24 @@ class Request:
             key: replace(field, agents=False) if group_of(key) in uneven else field
             for key, field in (wanted | timed | derived).items()
         }
+        self._fit_variable()
         row_bytes = _ID_BYTES + sum(field.nbytes for field in self.fields.values())
         rows_ahead = sum(min(lookahead.rows, layout.rows) for lookahead in lookaheads)
         rows_ahead += window.span if isinstance(window, Offsets) else 0
         self.item_bytes = self.rows * row_bytes
         self.item_work = self.item_bytes + self.rows * rows_ahead * _ID_BYTES
-        self.plain = type(window) is Window and not lookaheads
+        self.plain = type(window) is Window and not (lookaheads or self.jagged)
         self.fitted = True  # Last, as other threads go by it.
+
+    def _fit_variable(self) -> None:
+        self.variable = [key for key, field in self.fields.items() if field.variable]
+        ragged = [field for field in self.fields.values() if field.item]
+        self.jagged &= bool(ragged)
+        if self.jagged and (self.window.length or any(field.shape for field in ragged)):
+            raise OptionError(
+                "jagged=True can't be used with a time axis, as a jagged tensor has only one axis "
+                "before its ragged one. Leave it out, and use ('length', *key)."
+            )
 
     def _fit_offsets(self, stored: Schema) -> Schema:
         """Work out which keys have offsets. Returns their fields, with the time axis."""
@@ -201,6 +222,8 @@ class Request:
     def _gather(
         self, rings: Rings, gather: Gather, ids: Array, seeds: random.Random, *, masked: bool
     ) -> dict[Key, Any]:
+        if self.jagged and isinstance(gather, BytesGather):
+            gather = gather.unpadded()
         leaves = gather(ids, self.keys)
         for lookahead in self.lookaheads:
             leaves |= lookahead.derive(rings, gather, ids, seeds.getrandbits(62))

@@ -161,7 +161,11 @@ def test_a_buffer_goes_on_after_all_those_refusals(results):
 
 def test_every_limit_is_tried_here():
     """No input is refused for WRITERS."""
-    assert {name[4:] for name in vars(checks) if name[:4] == "MAX_"} == {*CALLS, "WRITERS"}
+    assert {name[4:] for name in vars(checks) if name[:4] == "MAX_"} == {
+        *CALLS,
+        "WRITERS",
+        "VALUE_BYTES",
+    }
 
 
 @pytest.mark.parametrize("name", CALLS)

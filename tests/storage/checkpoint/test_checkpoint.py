@@ -255,7 +255,7 @@ DAMAGE = {
     "a row": (flip(700), "corrupt"),
     "the manifest": (flip(-40), "corrupt"),
     "the manifest's offset": (flip(-24), "corrupt"),
-    "newer": (lambda data: data[:8] + b"\x03" + data[9:], "version 3, newer"),
+    "newer": (lambda data: data[:8] + b"\x04" + data[9:], "version 4, newer"),
     "another file": (lambda data: b"PK\x03\x04" + data, "not a Headrace checkpoint"),
 }
 

@@ -129,6 +129,19 @@ async def test_windows_have_each_steps_values_and_empty_padding():
             await replay.sample(2, sequence_length=2, jagged=True)
 
 
+async def test_offsets_give_text_ragged_and_compressed_keys_their_steps():
+    steps = game(6, length=3).update({"text": list(map(text_of, range(6)))})
+    rows = dict(steps.items()) | {"tokens": list(map(tokens_of, range(6)))}
+    async with buffer(9, ragged=["tokens"], compress=True, frame_stack=4) as replay:
+        await replay.extend(rows)
+        offsets = {"text": [-1, 0], "tokens": [0, 1], "observation": [-1, 0]}
+        batch = await replay.get([2, 3], offsets=offsets)
+    assert batch.get("text").tolist() == [["", ""], ["pick up", "pick up"]]
+    assert batch["length", "tokens"].tolist() == [[1, 1], [9000, 40]]
+    assert torch.equal(batch["tokens"][1, 1, :40], tokens_of(4))
+    assert torch.equal(batch["observation"], steps["observation"][torch.tensor([[1, 2], [3, 3]])])
+
+
 async def test_text_that_consecutive_rows_repeat_is_stored_once():
     async with buffer(1000) as replay:
         for _ in range(100):
@@ -141,7 +154,8 @@ async def test_a_mix_joins_text_and_ragged_rows(jagged):
     async with buffer(9, ragged=["tokens"]) as short, buffer(9, ragged=["tokens"]) as long:
         await short.extend(rows_of(0, 3))
         await long.extend(rows_of(3, 5))
-        assert_right(await hr.mix({short: 1, long: 1}).sample(16, jagged=jagged))
+        for share in (1, 1e-6):  # With the second, one buffer gives no row.
+            assert_right(await hr.mix({short: 1, long: share}).sample(16, jagged=jagged))
 
 
 async def test_a_heap_that_cannot_grow_refuses_the_write_and_loses_no_row(monkeypatch):
@@ -155,21 +169,17 @@ async def test_a_heap_that_cannot_grow_refuses_the_write_and_loses_no_row(monkey
 
 
 async def test_a_reader_that_is_overtaken_gives_no_torn_bytes_to_the_codec(monkeypatch):
-    writes = iter(frames(4000, length=500).split(200))
     async with buffer(200, frame_stack=4, compress=True) as replay:
-        await replay.extend(next(writes))
-        table, copy = replay._link.table, heap._copy
-        ring, column = table.rings.by_shard[0], heap.BytesColumn.of(table.rings.by_shard[0])
+        await replay.extend(frames(20, length=20))
+        rings, copy = replay._link.table.rings, heap._copy
 
         def overtaken(*arguments):
-            ring.clear()
-            column.heap.segment.bytes[2 << 20 :][: 1 << 16] = 255
-            copied = copy(*arguments)
-            copied.owner[:] = 255
+            rings.by_shard[0].clear()
+            (copied := copy(*arguments)).owner[:] = 255
             return copied
 
         monkeypatch.setattr(heap, "_copy", overtaken)
-        assert not table.rings.gathers.to(None)(np.arange(9))["observation",].any()
+        assert not rings.gathers.to(None)(np.arange(9))["observation",].any()
 
 
 REFUSED = {
