@@ -387,7 +387,7 @@ class Router:
 
 def _true_rows(leaf: Leaf) -> Array:
     flags = leaf.flat()
-    return flags.reshape(len(flags), -1).any(1).nonzero()[0]
+    return np.flatnonzero(flags.reshape(len(flags), -1).any(1))
 
 
 def spread(count: int, loads: Sequence[int]) -> Array | None:

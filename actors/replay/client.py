@@ -351,13 +351,13 @@ class Client(BufferConnection):
                     end = int(np.searchsorted(usable.cumsum(), count)) + 1
                     epochs.give_back(unread[end:])
                     unread = unread[:end][usable[:end]]
-                found, unread = await self._read(request, unread, device, sampled=True)
-                epochs.give_back(unread)
+                found, absent = await self._read(request, unread, device, sampled=True)
+                if not (found or spare or await self._masses(request)):
+                    break  # No row anchors an item, so these keep their turn.
+                epochs.give_back(absent)
                 unread, spare, parts = NO_IDS, min(2 * spare + count, _MOST_SPARE), parts + found
                 if found:
                     count, fruitful = count - sum(map(len, found)), epochs.number
-                elif spare == count and not await self._masses(request):
-                    break
                 if count:
                     await asyncio.sleep(0)
             batch = None if count else await self._joined(request, parts)

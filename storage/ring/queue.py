@@ -248,7 +248,8 @@ class Queue(Extension):
 
     def held(self, serials: range | Array) -> Array:
         serials = as_array(serials)
-        return serials[self._states[serials % len(self._states)] >= _UNREAD]
+        unread: Array = serials[self._states[serials % len(self._states)] >= _UNREAD]
+        return unread
 
     def status(self, status: Status) -> Status:
         stale, dropped = self._words[kernels.STALE], self._words[kernels.DROPPED]

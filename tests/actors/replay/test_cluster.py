@@ -13,7 +13,15 @@ import torch
 import headrace as hr
 from headrace.actors.replay.remote import RemoteNode
 from headrace.storage.sample.future import LaterRow
-from tests.buffers import all_rows, assert_distributed, assert_same, numbered, rollout
+from tests.buffers import (
+    all_rows,
+    assert_distributed,
+    assert_same,
+    group,
+    groups_in,
+    numbered,
+    rollout,
+)
 from tests.envs import assert_consecutive, assert_transitions
 from tests.faults import (
     EPISODE,
@@ -366,3 +374,64 @@ async def test_weights_cross_nodes_both_ways(nodes, megabytes):
         assert await doubling == (1, 2)
         assert await buffer.pull_policy(module) == 2
     assert module.table[[0, 1, -1]].tolist() == [3, 0, 3]
+
+
+_GENERATOR = """
+    import sys, time
+    import headrace as hr
+    from tests.buffers import group
+
+    queue = hr.sync.connect("groups", sys.argv[1])
+    for name in (100, 101):  # One goes to each node.
+        queue.extend(group(name, 0, 2, version=2).set("text", ["a", "bc"]))
+    print(flush=True)
+    time.sleep(600)
+"""
+
+
+@pytest.mark.slow
+async def test_a_queue_across_nodes_keeps_episodes_whole_and_drops_a_killed_writers(nodes):
+    def written(name, first, end, done, version):
+        return group(name, first, end, done, version).set("text", ["x" * name] * (end - first))
+
+    form = {"sequence_length": 3, "boundary": "episode", "timeout": 60}
+    options = {"shards": 2, "sampler": hr.Fifo(), "max_staleness": 1, "name": "groups"}
+    async with hr.ReplayBuffer(64, **options) as queue:
+        assert queue._link.remote == [1]
+        for _ in range(3):
+            await queue.update_policy({"w": torch.zeros(1)})
+        with program(_GENERATOR, nodes.address) as generator:
+            await asyncio.to_thread(generator.stdout.readline)
+            await queue.stats()
+            for first, end in ((0, 2), (2, 3)):
+                for name in range(6):
+                    await queue.extend(written(name, first, end, end == 3, name // 2))
+            batch = await queue.sample(3, **form)
+            taken = groups_in(batch)
+            assert [len(texts[0]) for texts in batch["text"]] == [name for name, _ in taken]
+            assert ((stats := await queue.stats()).stale, stats.dropped) == (6, 0)
+            generator.kill()
+
+        async def dropped():
+            return (await queue.stats()).dropped == 4
+
+        await until(dropped)
+        await queue.finish()
+        with pytest.raises(hr.FinishedError):
+            await queue.extend(written(9, 0, 3, True, 2))
+        taken += [found async for batch in queue.batches(3, **form) for found in groups_in(batch)]
+    assert sorted(taken) == [(name, 3) for name in range(2, 6)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler", [hr.Prioritized(), hr.WithoutReplacement()], ids=repr)
+async def test_the_fresh_rows_of_all_nodes_are_drawn_evenly(nodes, sampler):
+    async with hr.ReplayBuffer(64, shards=2, sampler=sampler, max_staleness=0, seed=0) as buffer:
+        versions = torch.tensor([1, 0, 1, 0, 1, 1, 0, -1] * 4)
+        await buffer.extend(numbered(0, 32, policy_version=versions))
+        for _ in range(2):
+            await buffer.update_policy({"w": torch.zeros(1)})
+        drawn = torch.cat([(await buffer.sample(100))["n"] for _ in range(20)])
+        assert_distributed(drawn.tolist(), dict.fromkeys(versions.nonzero().ravel().tolist(), 1))
+        await buffer.update_policy({"w": torch.zeros(1)})
+        assert (await buffer.sample(100))["n"].unique().tolist() == [7, 15, 23, 31]

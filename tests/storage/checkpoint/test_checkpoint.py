@@ -98,10 +98,10 @@ async def test_rows_links_and_priorities_restore_into_any_storage_and_shards(
 async def test_a_smaller_buffer_gets_the_newest_rows_and_evicts_the_oldest(shards, path):
     await save_numbers(path, 0, 90, shards=3)
     async with buffer(60, shards=shards) as replay:
-        await replay.extend(numbered(0, 5))
+        await replay.extend(numbered(0, 10))
         with pytest.raises(hr.CapacityError, match=r"90 rows.*capacity=60.*evict=True"):
             await replay.restore(path)
-        assert await numbers_in(replay) == list(range(5))
+        assert await numbers_in(replay) == list(range(10))
         await replay.restore(path, evict=True)
         assert await numbers_in(replay) == list(range(30, 90))
         await replay.extend(numbered(90, 120))
@@ -194,7 +194,7 @@ async def test_saves_taken_together_while_the_ring_is_overwritten_are_whole(comp
 
     async def write(first=200):
         while not stop.is_set():
-            await replay.extend(rollout(2, first, first := first + 50, length=7))
+            await replay.extend(rollout(2, first, first := first + 50, length=7), same_envs=True)
 
     async def overwritten():
         return (await replay.stats()).inserted > 800
