@@ -90,11 +90,11 @@ def plain_loop(stack: ExitStack) -> Measure:
     return per_call(lambda: learner.update(*next(batches)))
 
 
-def _pipeline(learner: Learner, stack: ExitStack) -> "hr.Pipeline":
+def _pipeline(learner: Learner, stack: ExitStack, **options: bool) -> "hr.Pipeline":
     """Between its turns, the rate limit holds it still."""
     first = TASK.envs * ROLLOUT
     buffer = hr.ReplayBuffer(TASK.capacity, min_size=first, samples_per_insert=SAMPLES_PER_INSERT)
-    pipeline = start_pipeline(TASK, stack, buffer=buffer, policy=learner.policy)
+    pipeline = start_pipeline(TASK, stack, buffer=buffer, policy=learner.policy, **options)
     wait(pipeline.sample(1))
     return pipeline
 
@@ -115,10 +115,10 @@ def _steadily(measure: Measure, learner: Learner, pipeline: "hr.Pipeline") -> Me
     return steady
 
 
-def headrace(call: str, stack: ExitStack) -> Measure:
+def headrace(call: str, stack: ExitStack, **options: bool) -> Measure:
     """`call` is "batches", with its defaults, or "sample"."""
     learner = Learner()
-    pipeline = _pipeline(learner, stack)
+    pipeline = _pipeline(learner, stack, **options)
     draw: Callable[[], Awaitable[TensorDictBase]] = partial(pipeline.sample, BATCH)
     if call == "batches":
         batches = pipeline.batches(BATCH)

@@ -66,6 +66,7 @@ def test_the_smoke_run_writes_a_table_a_chart_and_pyperf_json(tmp_path):
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_stand_in_collectors_still_fit_the_real_supervision(tmp_path):
     run = smoke_run(tmp_path, "supervision")
     assert run.returncode == 0, run.stdout + run.stderr

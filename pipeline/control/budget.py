@@ -62,7 +62,8 @@ class Budget:
 
     @property
     def stored(self) -> int:
-        return self._forgotten + sum(grant.position for grant in self._grants)
+        """The steps that are stored. Any thread may ask."""
+        return self._forgotten + sum(grant.position for grant in self._grants.copy())
 
     def is_met(self, steps: int) -> bool:
         return self.total is not None and steps >= self.total

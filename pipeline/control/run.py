@@ -445,8 +445,8 @@ class Run(Service):
 
     async def save(self, path: str, extra: Packed) -> None:
         async with checkpoint.writing(path) as (archive, manifest):
-            stats = await self.stats()
             version, arrays = await in_thread(self.store.copy)
+            stats = await self.stats()
             if self.client:
                 manifest["buffer"] = await checkpoint.save_buffer(self.client, archive)
             requests = self._shared.attributes.items()

@@ -22,7 +22,7 @@ import psutil
 import torch
 
 import headrace as hr
-from tests.soak import learner, nodes, usage
+from tests.soak import groups, learner, nodes, usage
 from tests.soak.audit import Audit, QueueAudit
 from tests.soak.env import LEARNER_NAMES, PIDS, STAMPS, Signed
 from tests.soak.signals import STEP_TIMEOUT, Signals, Victim
@@ -30,13 +30,16 @@ from tests.soak.signals import STEP_TIMEOUT, Signals, Victim
 COLLECTORS, ENVS, LEARNERS = 4, 8, 2
 SCALES = (6, 2, 5, 3, COLLECTORS)
 KILLS_A_SCALE, KILLS_A_NODE = 5, 100
+GROUPS_SHARE = 0.1  # Of the kills, which the episode queues get on top.
 HANG = 120.0  # Seconds without progress that count as a hang.
 SETTLED = 500  # Kills. In a shorter run the heap is still coming to its size, so it may grow.
 AUDITS = {"replay": (Audit, 0.8), "queue": (QueueAudit, 0.2)}  # With their shares of the kills.
 
 # Learners are forked from a server that has done their imports, and has never connected to Ray.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["ray", "headrace.sync", "tests.soak.learner"])
+_processes.set_forkserver_preload(
+    ["ray", "headrace.sync", "tests.soak.learner", "tests.soak.groups"]
+)
 
 
 class Soak:
@@ -250,7 +253,9 @@ def main():
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--address", help="a cluster to join; only this node's actors are killed")
     parser.add_argument("--direct-sampling", action="store_true", help="as in hr.Ray")
-    parser.add_argument("--only", choices=[*AUDITS, "nodes"], help="give one part all the kills")
+    parser.add_argument(
+        "--only", choices=[*AUDITS, "groups", "nodes"], help="give one part all the kills"
+    )
     parser.add_argument("--seed", type=int, default=0, help="for the order of kills")
     parser.add_argument("--verbose", action="store_true", help="log each restart")
     parser.set_defaults(name=f"soak-{secrets.token_hex(4)}")
@@ -263,6 +268,10 @@ def main():
             kills = options.kills if options.only else round(share * options.kills)
             print(f"{name}: {kills} kills")
             asyncio.run(soak(options, kind, kills))
+    if options.only in (None, "groups"):
+        kills = options.kills if options.only else round(GROUPS_SHARE * options.kills)
+        print(f"groups: {kills} kills")
+        asyncio.run(groups.soak(options, kills))
     if options.only == "nodes" or not (options.only or options.address):
         losses = options.kills if options.only else -(-options.kills // KILLS_A_NODE)
         print(f"nodes: {losses} kills")
