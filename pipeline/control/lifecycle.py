@@ -160,7 +160,7 @@ def _close_all() -> None:
             service._begin_closing().exception()
 
 
-async def import_tensordict(runtime: Runtime) -> Future[object]:
+async def import_tensordict(runtime: Runtime) -> Future[Any]:
     """Begin importing tensordict. That takes seconds, in which Ray can start.
 
     Actors that share this process would import alongside it, so for them it comes first.

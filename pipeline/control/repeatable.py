@@ -148,18 +148,21 @@ class RoundBufferConsumer(RoundConsumer):
 
     async def _store(self, writer: int, receiver: Receiver) -> None:
         client, stored = self._client, False
-        before = client.inserted()
+        before = self._inserted()
         try:
             await self._shard_writers[writer].store(receiver.items[0])
             stored = True
         finally:
-            if stored or client.inserted() != before:  # A cancelled write may have run to its end.
+            if stored or self._inserted() != before:  # A cancelled write may have run to its end.
                 with self._lock:
                     self._lend(writer, receiver)
                     self._unstored.popleft()
                 self.give_back(reply=True)
                 # Samples that timed out, or were cancelled, have used up random numbers.
-                client.seeds.seed(f"{self._seed}/{client.inserted()}")
+                client.seeds.seed(f"{self._seed}/{self._inserted()}")
+
+    def _inserted(self) -> int:
+        return self._client.counts(self._client.statuses())["inserted"]
 
     async def close(self) -> None:
         self._client.refill = None
