@@ -1,6 +1,6 @@
 """Ape-X (Horgan et al., 2018) on Atari, with each frame stored once.
 
-    pip install 'headrace[atari]'
+    pip install '.[atari]'
     python examples/apex_atari.py --num-collectors 16 --device cuda
 
 Every env explores at a rate of its own, collectors give their rows a first priority, and one actor

@@ -47,12 +47,16 @@ def blocks_in(text):
     ]
 
 
-def programs_in(blocks):
+def programs_in(page):
+    return [code for language, code in BLOCK.findall(page.read_text()) if language == "python"]
+
+
+def _python_of(blocks):
     return "".join(code for language, code in blocks if language == "python")
 
 
 def as_param(name, blocks):
-    marks = [pytest.mark.cuda] if "cuda" in programs_in(blocks) else []
+    marks = [pytest.mark.cuda] if "cuda" in _python_of(blocks) else []
     return pytest.param(name, blocks, id=name, marks=marks)
 
 
@@ -61,7 +65,7 @@ def run_page(name, blocks, request):
     monkeypatch = request.getfixturevalue("monkeypatch")
     monkeypatch.chdir(request.getfixturevalue("tmp_path"))
     monkeypatch.setattr(sys, "path", list(sys.path))
-    if name == "README.md" or re.search(r"hr\.Ray\(|import ray|connect\(", programs_in(blocks)):
+    if name == "README.md" or re.search(r"hr\.Ray\(|import ray|connect\(", _python_of(blocks)):
         request.getfixturevalue("ray_runtime")
         services = _note_services(monkeypatch, None)
     else:

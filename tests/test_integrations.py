@@ -9,7 +9,7 @@ import sys
 import pytest
 from jupyter_client.manager import start_new_kernel
 
-from tests.test_docs import BLOCK, ROOT
+from tests.manual import BLOCK, ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 

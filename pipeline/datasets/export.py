@@ -82,9 +82,9 @@ def _exported(schema: Schema) -> list[Key]:
     for key in [*keys, *(("next", *key) for key in keys if under(key, OBSERVATION))]:
         if (field := schema.get(key)) is None:
             raise missing_key(key, "export()", schema)
-        if field.dtype in CARRIERS or field.numpy.kind == "c" or "/" in "".join(key):
+        if field.dtype in CARRIERS or field.numpy.kind not in "biuf" or "/" in "".join(key):
             raise SchemaError(
-                f"A Minari dataset can't hold {key_name(key)}, which is {field}: it takes numpy's "
+                f"export() can't write {key_name(key)}, which is {field}: it takes numpy's "
                 "real types, and names without '/'. Use save()."
             )
         if under(key, NEXT_OBSERVATION) and field != schema[key[1:]]:

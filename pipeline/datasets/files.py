@@ -70,7 +70,7 @@ def from_arrow(values: Any, name: str) -> Array:
     if values.null_count:
         raise DatasetError(f"{name!r} has missing values. Leave it out with keys=.")
     array: Array = values.to_numpy(zero_copy_only=False).reshape(shape)
-    return array.astype("T") if str(values.type).endswith("string") else array
+    return array.astype(str) if str(values.type).endswith("string") else array
 
 
 def npz_arrays(path: Path, stack: ExitStack) -> dict[str, SavedArray]:

@@ -150,7 +150,7 @@ class _LeRobotFiles:
             numbers = from_arrow(self._column(episode, "task_index"), "task_index").ravel().tolist()
             if unknown := set(numbers) - self._tasks.keys():
                 raise DatasetError(f"meta/tasks.parquet lacks task {min(unknown)}.")
-            return np.array([self._tasks[number] for number in numbers], "T")
+            return np.array([self._tasks[number] for number in numbers], str)
         column = self._column(episode, name)
         if self._info["features"][name]["dtype"] == "image":
             return Images(column.field("bytes").to_numpy(zero_copy_only=False))
@@ -192,6 +192,7 @@ class _VideoDecoder:
         self._tolerance = 0.5 / fps
         self._path: Path | None = None
         self._container: Any = None
+        self._time = -np.inf  # That of the latest frame.
 
     def close(self) -> None:
         if self._container is not None:

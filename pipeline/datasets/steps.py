@@ -6,7 +6,7 @@ contradicts itself or the caller, it is refused. Each array is read once, from f
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -83,18 +83,19 @@ class _ArrayReader:
     def of(cls, key: Key, dataset: Dataset, options: LoadOptions) -> "_ArrayReader":
         name = dataset.names[key]
         saved = dataset.arrays[name]
-        if not saved.shape or saved.dtype.name not in DTYPES or saved.dtype.kind == "c":
+        given = Field(saved.shape[1:], "text" if _is_text(saved.dtype) else saved.dtype.name)
+        if not saved.shape or given.dtype not in (*DTYPES, "text") or saved.dtype.kind == "c":
             held = "pickled objects" if saved.dtype.kind == "O" else saved.dtype
             raise DatasetError(
                 f"{name!r} holds {held} in the shape {list(saved.shape)}, but it must have real "
-                "numbers, a row for each step. Nothing is unpickled: save plain arrays, or leave "
-                f"it out with keys={{{name!r}: None}}."
+                "numbers or text, a row for each step. Nothing is unpickled: save plain arrays, "
+                f"or leave it out with keys={{{name!r}: None}}."
             )
-        given = Field(saved.shape[1:], saved.dtype.name)
         field = _as_collected(key, dataset.declared.get(name, given))
         if key not in EPISODE_KEYS:
             field = options.stored.get(key, field)
-        if field.dtype in CARRIERS or _squeezed(given.shape) != _squeezed(field.shape):
+        convertible = field.dtype not in CARRIERS and field.variable == given.variable
+        if not convertible or _squeezed(given.shape) != _squeezed(field.shape):
             raise DatasetError(
                 f"a row of {name!r} is {given}, but {key_name(key)} must be {field}, as a flag, "
                 "or in this buffer, or by the dataset's own metadata."
@@ -107,6 +108,9 @@ class _ArrayReader:
             raise DatasetError(
                 f"the rows of {prefix + self.name!r} differ in shape from the first."
             )
+        if self.field.variable:
+            texts = [text.decode() if isinstance(text, bytes) else str(text) for text in given.flat]
+            return np.array(texts, object).reshape(len(given), *self.field.shape)
         kind, wrong = self.field.numpy.kind, None
         if given.dtype != self.field.numpy:
             with np.errstate(all="ignore"):
@@ -126,6 +130,11 @@ class _ArrayReader:
                 f"needs {wanted}. {remedy}."
             )
         return array.reshape(len(array), *self.field.shape)
+
+
+def _is_text(dtype: np.dtype[np.generic]) -> bool:
+    hdf5: Mapping[str, object] = dtype.metadata or {}
+    return dtype.kind in "SU" or hdf5.get("vlen") in (str, bytes)
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -229,6 +238,8 @@ def unequal_rows(one: Array, other: Array) -> Array:
     """The numbers of the rows in which two arrays of one shape and type differ."""
     if not one.size:
         return np.empty(0, np.int64)
+    if one.dtype == object:
+        return np.flatnonzero((one != other).reshape(len(one), -1).any(1))
     # As the widest integers that fit a row: it is quicker, and NaN equals itself.
     word = f"u{math.gcd(one[0].nbytes, 8)}"
     one, other = (np.ascontiguousarray(a).reshape(len(a), -1).view(word) for a in (one, other))

@@ -9,7 +9,7 @@ import pytest
 
 from perf.isolation import isolated_ray
 from tests.cluster import free_port, ray_start
-from tests.test_docs import ROOT, programs_in
+from tests.manual import ROOT, programs_in
 
 pytestmark = [
     pytest.mark.slow,

@@ -93,7 +93,7 @@ FAULTS = {
     r"'terminals' has 0.5 in row 31.*0 or 1": spoiled("terminals", 31, 0.5),
     r"'timeouts' is bool \[2\]": changed(lambda a: np.stack([a, a], 1), "timeouts"),
     r"no 'actions'.*'rewards'.*keys=": without(CLEAN, "actions"),
-    r"'actions' holds \|S": changed(np.bytes_, "actions"),
+    r"a row of 'rewards' is text": changed(lambda a: a.astype("S"), "rewards"),
     r"'rewards' holds float64 in the shape \[\]": CLEAN | {"rewards": np.float64(1)},
     r"next observation is float32 \[1\]": changed(lambda a: a[:, :1], "next_observations"),
     r"max_episode_steps": without(CLEAN, "timeouts", "next_observations"),
@@ -298,6 +298,17 @@ async def test_values_that_are_not_finite_are_stored_when_allowed(tmp_path):
     assert rows["next", "reward"][3] == np.inf
     with pytest.raises(hr.DatasetError, match="float32 can hold"):
         await loaded(save_npz(tmp_path / "b", spoiled("rewards", 3, 1e300)), allow_nan=True)
+
+
+@pytest.mark.usefixtures("small_chunks")
+async def test_text_is_loaded_as_text(tmp_path):
+    said = np.array([f"tâche {int(episode)}" for episode in CLEAN["observations"][:, 0]])
+    for path in (
+        save_npz(tmp_path / "unicode", CLEAN | {"said": said}),
+        save_hdf5(tmp_path / "bytes", CLEAN | {"said": np.char.encode(said, "utf-8")}),
+        save_hdf5(tmp_path / "strings", CLEAN | {"said": said.astype(h5py.string_dtype())}),
+    ):
+        assert list((await loaded(path, keys={"said": "task"}))["task"]) == said.tolist()
 
 
 async def test_a_file_may_have_no_rewards(tmp_path):

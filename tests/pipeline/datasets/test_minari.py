@@ -103,12 +103,16 @@ async def test_a_dataset_loads_by_any_of_its_paths_and_in_any_chunks(tmp_path, m
         assert_same(await loaded(other), rows)
 
 
-async def test_infos_are_loaded_when_named(tmp_path):
+async def test_text_is_loaded_and_infos_are_when_named(tmp_path):
     space = spaces.Dict(count=COUNT, mission=spaces.Text(9))
     env = Shown(space, lambda seen: {"count": seen, "mission": "go"})
     path = record(env, tmp_path, record_infos=True)
-    keys = {"infos/time": ("next", "info", "time"), "observations/mission": None}
-    rows = await loaded(path, keys=keys)
+    rows = await loaded(path, keys={"infos/time": ("next", "info", "time")})
+    assert (
+        list(rows["observation", "mission"])
+        == list(rows["next", "observation", "mission"])
+        == ["go"] * 12
+    )
     assert torch.equal(rows["next", "info", "time"], rows["next", "observation", "count"][:, 2])
 
 

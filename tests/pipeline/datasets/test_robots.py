@@ -41,7 +41,7 @@ def assert_same_images(ours, theirs):
 async def test_lerobots_frames_become_rows(rows, theirs, monkeypatch):
     monkeypatch.setattr("headrace.datasets.steps._CHUNK_ROWS", rows)
     monkeypatch.setattr("headrace.datasets.load._KEPT_BYTES", 0)
-    ours = await loaded(LEROBOT, keys={"task": None, "timestamp": "time"})
+    ours = await loaded(LEROBOT, keys={"timestamp": "time"})
     assert_same_images(ours[TOP], theirs["observation.images.top"][:, -1])
     wrist = ours["observation", "images", "wrist"].movedim(-1, 1)
     assert np.array_equal(wrist, theirs["observation.images.wrist"])
@@ -53,10 +53,25 @@ async def test_lerobots_frames_become_rows(rows, theirs, monkeypatch):
     assert np.array_equal(ours["is_init"][:, 0], theirs["frame_index"] == 0)
     assert torch.equal(ours["next", "done"], ours["is_init"].roll(-1))
     assert ("next", "observation") not in ours
+    assert list(ours["task"]) == theirs["task"].tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"shards": 2, "compress": True}], ids=["plain", "packed"])
+async def test_offsets_give_the_batches_of_lerobots_delta_timestamps(options, theirs):
+    offsets = {TOP: [-1, 0], STATE: [-2, 0], "action": range(4)}
+    async with buffer(64, **options) as replay:
+        await replay.load(LEROBOT)
+        ours = await replay.get((await stored(replay))["index"], offsets=offsets)
+    assert_same_images(ours[TOP], theirs["observation.images.top"])
+    assert np.array_equal(ours[STATE], theirs["observation.state"])
+    assert np.array_equal(ours["action"], theirs["action"])
+    for key in (TOP, STATE, ("action",)):
+        assert np.array_equal(ours["is_pad", *key], theirs[".".join(key) + "_is_pad"])
+    assert list(ours["task"]) == theirs["task"].tolist()
 
 
 async def test_next_observations_come_from_the_following_frames_when_wanted():
-    options = {"keys": {"task": None, "observation.images": None}}
+    options = {"keys": {"observation.images": None}}
     with pytest.raises(hr.DatasetError, match=r"'next.done' shows.*max_episode_steps="):
         await loaded(LEROBOT, next_observations=True, **options)
     rows = await loaded(LEROBOT, next_observations=True, max_episode_steps=9, **options)
@@ -71,7 +86,7 @@ async def test_next_observations_come_from_the_following_frames_when_wanted():
 async def test_a_split_of_lerobots_episodes_loads_alone(copy, theirs):
     info = json.loads((copy / "meta/info.json").read_text())
     (copy / "meta/info.json").write_text(json.dumps(info | {"splits": {"test": "1:3"}}))
-    rows = await loaded(copy, split="test", keys={"task": None})
+    rows = await loaded(copy, split="test")
     assert_same_images(rows[TOP], theirs["observation.images.top"][7:20, -1])
     with pytest.raises(hr.DatasetError, match=r"no split 'train'.*'test'"):
         await loaded(copy, split="train")
@@ -114,17 +129,17 @@ HARM = {
 async def test_a_damaged_file_is_named_and_leaves_the_buffer_as_it_was(harm, copy):
     name, spoil, message = HARM[harm]
     async with buffer(100) as replay:
-        await replay.load(copy, keys={"task": None})
+        await replay.load(copy)
         before = await stored(replay)
         spoil(copy / name)
         with pytest.raises(hr.DatasetError, match=message):
-            await replay.load(copy, keys={"task": None})
+            await replay.load(copy)
         assert torch.equal((await stored(replay))["index"], before["index"])
 
 
 async def test_a_camera_that_is_left_out_needs_no_video(copy):
     shutil.rmtree(copy / "videos")
-    assert len(await loaded(copy, keys={"task": None, "observation.images.top": None})) == 22
+    assert len(await loaded(copy, keys={"observation.images.top": None})) == 22
 
 
 def save_robomimic(path, arrays, *absent):

@@ -143,6 +143,6 @@ async def test_a_buffers_checkpoint_and_format_1_can_be_read(path):
         await replay.save(path)
     found = hr.sync.read_checkpoint(path)
     assert (found.weights, found.extra, found.size, found.inserted) == ({}, {}, 8, 10)
-    released = await hr.read_checkpoint(HERE.parents[1] / "release/dqn-run/checkpoint")
+    released = await hr.read_checkpoint(HERE.parents[1] / "release/format-1/dqn/checkpoint")
     assert released.steps > 0
     assert {type(value) for value in released.extra.values()} == {torch.Tensor}

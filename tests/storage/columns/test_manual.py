@@ -6,7 +6,7 @@ import pytest
 
 import headrace as hr
 from tests.cards import cards as cards
-from tests.test_docs import ROOT, programs_in
+from tests.manual import ROOT, programs_in
 
 
 @pytest.mark.usefixtures("cards")
