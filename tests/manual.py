@@ -21,7 +21,11 @@ MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = sorted([*ROOT.glob("*.md"), *MANUAL, ROOT / "perf/README.md"])
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
 # `serve`, `status` and `scale` wait for a signal or a peer, so only their flags are read.
-MORE_FLAGS = {"run": ["--runtime=inline", "--total-steps=64", "--eval-episodes=1"], "eval": []}
+MORE_FLAGS = {
+    "export": [],
+    "run": ["--runtime=inline", "--total-steps=64", "--eval-episodes=1"],
+    "eval": [],
+}
 
 
 def name_of(page):

@@ -41,6 +41,7 @@ def build_buffer(options: RunOptions | ServeOptions, cwd: Path, **more: Any) -> 
         "directory": options.buffer_directory and cwd / expand(options.buffer_directory),
         "compact": options.compact,
         "frame_stack": options.frame_stack,
+        "compress": options.compress,
     }
     return hr.ReplayBuffer(options.capacity, **arguments | more)
 

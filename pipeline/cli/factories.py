@@ -107,7 +107,9 @@ class EnvFacts:
         """Atari's frames are stored once each, and compressed."""
         if not self.frames or given.options.get("compact") is False:
             return {}
-        return {"compact": True, "frame_stack": self.frames}
+        in_memory = given.options.get("buffer_device", "cpu") == "cpu"
+        compress = in_memory and not (given.old_format or "buffer_directory" in given.options)
+        return {"compact": True, "frame_stack": self.frames, "compress": compress}
 
 
 def describe(make_env: EnvFactory, seed: int) -> EnvFacts:

@@ -158,8 +158,9 @@ class PPO(hr.Learner):
         self._returns = torch.zeros(0)  # Each env's discounted return so far.
         self.to(device)
         self.optimizer = adam(self.parameters(), settings.learning_rate, settings, eps=1e-5)
-        # A compiled update can follow a rate that changes only if it is a tensor.
-        self.optimizer.param_groups[0]["lr"] = torch.tensor(settings.learning_rate, device=device)
+        if settings.compile_update != "none":  # It follows a changing rate only in a tensor.
+            rate = torch.tensor(settings.learning_rate, device=device)
+            self.optimizer.param_groups[0]["lr"] = rate
         self._step = compiled(self._update, settings, device)
 
     def get_extra_state(self) -> Tensor:
@@ -171,7 +172,8 @@ class PPO(hr.Learner):
     def learn(self, batch: TensorDict) -> Figures:
         settings = self.settings
         remaining = 1 - self.progress if settings.anneal else 1
-        self.optimizer.param_groups[0]["lr"].fill_(settings.learning_rate * remaining)
+        group, rate = self.optimizer.param_groups[0], settings.learning_rate * remaining
+        group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
         rows = self._with_advantages(batch)
         if settings.compile_update == "cudagraph" and len(rows) % settings.batch_size:
             raise hr.OptionError(f"For 'cudagraph', batch_size must divide {len(rows)} steps.")

@@ -257,7 +257,7 @@ def test_a_score_is_that_of_whole_episodes_unless_it_is_cut_on_purpose(headrace,
     [
         ("--env Hopper-v5", {"preset": "mujoco", "learning_rate": 3e-4, "capacity": 1_000_000}),
         ("--env Hopper-v5 --preset control", {"learning_rate": 1e-3, "capacity": 100_000}),
-        ("--env ALE/Pong-v5", {"preset": "atari", "hidden_size": 512, "frame_stack": 4}),
+        ("--env ALE/Pong-v5", {"preset": "atari", "hidden_size": 512, "compress": True}),
         ('--env ALE/Pong-v5 --env-kwargs {"obs_type":"ram"}', {"frame_stack": 1, "compact": False}),
         ("--env ALE/Pong-v5 --learner ppo --clip 0.3", {"clip": 0.3, "epochs": 4}),
         ("", {"preset": "control", "n_step": 1, "double": False, "dueling": False}),

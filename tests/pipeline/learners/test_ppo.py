@@ -143,6 +143,19 @@ def test_ppo_obeys_a_mask_and_stays_finite(space, mask, allowed):
     assert all(weight.isfinite().all() for weight in learner.parameters())
 
 
+@pytest.mark.slow
+def test_a_compiled_update_follows_the_falling_learning_rate():
+    learner = PPO(STATE, spaces.Discrete(2), PPOSettings(epochs=1, compile_update="torch"))
+    steps = rollout(torch.randn(1, 8, 2), torch.zeros(1, 8), torch.randn(1, 8))
+    changed = []
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        for learner.progress in (0.5, 1.0):
+            before = learner.critic[1][0].weight.clone()
+            learner.learn(steps)
+            changed.append(not torch.equal(before, learner.critic[1][0].weight))
+    assert changed == [True, False]
+
+
 def test_rewards_are_scaled_by_the_deviation_of_returns_that_span_rollouts():
     learner = PPO(STATE, spaces.Discrete(2), PPOSettings(gamma=0.5))
     steps = rollout(
