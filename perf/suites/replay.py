@@ -171,7 +171,7 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
         },
         [Target("cost", "headrace-fresh", 2, 1, subject="headrace-updated")],
     )
-    robot = cache(partial(_robot_rows, plan.size(20, 2) * data.EPISODE))
+    robot = cache(partial(_robot_rows, plan.size(20_000, 2_000)))
     yield Row(
         "replay-offsets",
         f"Sample {CHUNKS} rows, each with 2 camera frames and 16 actions",

@@ -258,7 +258,7 @@ async def _(scene, kind, variant):
 
 @case("update", hr.Mix)
 async def _(scene, kind, variant):
-    return hr.mix({await scene.locked(): 1}).update([0], {"action": torch.zeros(1).long()}, [0])
+    return hr.mix({await scene.locked(): 1}).update([0], {("next", "reward"): torch.ones(1, 1)}, [0])
 
 
 @case("update_priority", hr.Mix)
