@@ -176,6 +176,8 @@ class Collator:
 
     def _check_linked(self) -> None:
         if self.client.state.words[state.UNLINKED] > self.client.clears:
+            if layout := self.client.layout:
+                self.request.fit(layout)  # A key that is missing is the more basic fault.
             raise OptionError(
                 "n_step, future and offsets need to know which row follows which, but some were "
                 "written as [rows] with no ('collector', 'traj_ids'), so they are independent. To "

@@ -355,4 +355,5 @@ def _concatenated(key: Key, columns: Mapping[int, Mapping[Key, torch.Tensor]]) -
             f"{key_name(key)} differs between the buffers of this mix: {', '.join(each)}. Store "
             "it alike, convert it in a buffer's transform, or leave it out with keys=."
         )
-    return concatenate(pieces)
+    joined: torch.Tensor = concatenate(pieces)
+    return joined

@@ -47,16 +47,15 @@ def test_rlpd_learns_from_what_its_first_run_exported(run):
 def test_a_recurrent_learner_stores_the_states_that_it_computed(run, monkeypatch):
     update, changed = ReplayCalls.update, []
 
-    async def watched(self, index, data, *, boundary, mask):
-        before = await self.get(index[:1], sequence_length=16, boundary=boundary)
-        await update(
-            self, index[:1], {"state": data["state"][:1]}, boundary=boundary, mask=mask[:1]
-        )
-        after = await self.get(index[:1], sequence_length=16, boundary=boundary)
-        assert torch.equal(after["state"][mask[:1]], data["state"][:1][mask[:1]])
+    async def watched(self, index, data):
+        real = index[0][index[0] >= 0]
+        before = (await self.get(real))["state"]
+        await update(self, index[:1], {"state": data["state"][:1]})
+        after = (await self.get(real))["state"]
+        assert torch.equal(after, data["state"][0, : len(real)])
         if not changed:  # No weight has changed yet, so these are the collector's states.
-            assert torch.allclose(after["state"][mask[:1]], before["state"][mask[:1]], atol=1e-5)
-        changed.append(not torch.allclose(after["state"][mask[:1]], before["state"][mask[:1]]))
+            assert torch.allclose(after, before, atol=1e-5)
+        changed.append(not torch.allclose(after, before))
 
     monkeypatch.setattr(ReplayCalls, "update", watched)
     run("recurrent_dqn", "--refresh --total-steps 2048")

@@ -67,9 +67,9 @@ class NStep:
         added = {STEPS: Field(shape, "int64"), DISCOUNT: Field(shape, "float32")}
         groups = _groups(stored, wanted)
         for group in groups:
-            shape = stored[group.flags[0]].shape
-            added[group.name, *STEPS] = Field(shape, "int64")
-            added[group.name, *DISCOUNT] = Field(shape, "float32")
+            agents = stored[group.flags[0]].shape
+            added[group.name, *STEPS] = Field(agents, "int64")
+            added[group.name, *DISCOUNT] = Field(agents, "float32")
         by_agent = {key for group in groups for key in (group.reward, *group.lasts)}
         by_row = [key for key in ahead if key not in by_agent]
         return replace(

@@ -89,7 +89,7 @@ class Scene(contextlib.AsyncExitStack):
     async def locked(self):
         replay = await self.buffer(episodes(8, 2), sampler=hr.Prioritized())
         ring = replay._link.rings[0]
-        self.hold(lambda: ring.lock(wait=False), ring.unlock)
+        self.hold(ring.lock, ring.unlock)
         return replay
 
     def env(self):
@@ -258,7 +258,9 @@ async def _(scene, kind, variant):
 
 @case("update", hr.Mix)
 async def _(scene, kind, variant):
-    return hr.mix({await scene.locked(): 1}).update([0], {("next", "reward"): torch.ones(1, 1)}, [0])
+    return hr.mix({await scene.locked(): 1}).update(
+        [0], {("next", "reward"): torch.ones(1, 1)}, [0]
+    )
 
 
 @case("update_priority", hr.Mix)
