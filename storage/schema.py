@@ -79,6 +79,13 @@ class Field:
     def numpy(self) -> np.dtype[Any]:
         return np.dtype(object if self.variable else CARRIERS.get(self.dtype, self.dtype))
 
+    def zeros(self, shape: tuple[int, ...]) -> Array:
+        """An array with these leading axes, of zeros or of empty values."""
+        array = np.zeros(shape + self.shape, self.numpy)
+        if self.variable:
+            array.fill(self.item.zeros((0,)) if self.item else "")
+        return array
+
     @cached_property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.numpy.itemsize

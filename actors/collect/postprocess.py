@@ -14,11 +14,12 @@ from headrace.actors.collect.rollout import FLAGS, HIDDEN, TRACK, fill_time_majo
 from headrace.actors.envs.checks import Warnings
 from headrace.actors.transport.queue import Slot
 from headrace.storage import tensordicts
-from headrace.storage.errors import SchemaError
+from headrace.storage.errors import SchemaError, missing_key
 from headrace.storage.schema import (
     DONE,
     ENDS,
     IS_INIT,
+    LENGTH,
     POLICY_VERSION,
     TERMINATED,
     TERMINATES,
@@ -26,6 +27,7 @@ from headrace.storage.schema import (
     TRUNCATED,
     Array,
     Arrays,
+    Field,
     Key,
     Schema,
     schema_of,
@@ -55,7 +57,7 @@ def postprocess(
         block[_ROW] = numbers.copy()
     with torch.no_grad():
         data = tensordicts.from_arrays(block, schema_of(block) | visible, given)
-        arrays, fields, shape = _leaves(function(data))
+        arrays, fields, shape = _leaves(function(data), visible)
     fields.pop(_ROW, None)
     origins = arrays.pop(_ROW, None)
     if origins is None and buffered and _holds_given_arrays(arrays, block):
@@ -100,7 +102,7 @@ def _consecutive(origins: Array | None, length: int) -> bool:
     return bool((np.diff(origins) == 1).all() and (origins[:, 1:] % length).all())
 
 
-def _leaves(result: Any) -> tuple[Arrays, Schema, tuple[int, ...]]:
+def _leaves(result: Any, given: Schema) -> tuple[Arrays, Schema, tuple[int, ...]]:
     if len(shape := tuple(getattr(result, "batch_size", ()))) not in (1, 2):
         raise SchemaError(
             "postprocess must return a TensorDict of batch size [envs, time] or [rows], not "
@@ -109,7 +111,16 @@ def _leaves(result: Any) -> tuple[Arrays, Schema, tuple[int, ...]]:
     leaves = tensordicts.flatten(result)
     fields = {key: field_of(key, value, len(shape)) for key, value in leaves.items()}
     fields = with_agents(fields, tensordicts.groups_in(result))
-    return {key: to_array(value) for key, value in leaves.items()}, fields, shape
+    arrays = {key: to_array(value) for key, value in leaves.items()}
+    for key in [key for key in arrays if key in given and given[key].item]:
+        if (lengths := arrays.pop(LENGTH + key, None)) is None:
+            raise missing_key(LENGTH + key, "As that key is ragged, postprocess's result", arrays)
+        padded, item = arrays[key], fields.pop(key)
+        rows = (padded[at][: lengths[at]].copy() for at in np.ndindex(shape))
+        arrays[key] = np.fromiter(rows, object, lengths.size).reshape(shape)
+        fields[key] = Field((), "ragged", item=Field(item.shape[1:], item.dtype))
+        del fields[LENGTH + key]
+    return arrays, fields, shape
 
 
 def _are_transitions(arrays: Arrays) -> bool:

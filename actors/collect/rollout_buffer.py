@@ -81,8 +81,8 @@ class RolloutBuffer:
     def restarts(self, at: tuple[Array | int, Tracks]) -> Array:
         """For each of these rows, whether its track's next row begins an episode."""
         rows = self._envs.rows
-        ends: Array = (rows[TERMINATED][at] | rows[TRUNCATED][at])[..., 0]
-        return ends | self._envs.marks[at].astype(bool)
+        ends = (rows[TERMINATED][at] | rows[TRUNCATED][at])[..., 0]
+        return np.asarray(ends | self._envs.marks[at].astype(bool))
 
     def close(self, room: int | None, on_device: Set[Key] | None = None) -> dict[int, EpisodeNote]:
         """Complete the rows, and carry over all but `room` of them. Returns the notes on them.
@@ -200,7 +200,7 @@ class Backlog:
         size = max(stop, len(self.rows.get(FLAGS, ())))
         for key, field in schema.items():
             if len(old := self.rows.get(key, ())) < size:
-                self.rows[key] = np.zeros((size, tracks, *field.shape), field.numpy)
+                self.rows[key] = field.zeros((size, tracks))
                 if len(old):
                     self.rows[key][: len(old)] = old
         return {key: array[self.end : stop] for key, array in self.rows.items()}

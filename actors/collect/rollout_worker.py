@@ -106,7 +106,7 @@ class Lane:
     tracks: Tracks
     source: ActionSource | None = None
     inputs: Arrays = field(default_factory=dict)
-    copies: list[tuple[memoryview, int, int, memoryview]] = field(default_factory=list)
+    copies: list[tuple[Any, int, int, Any]] = field(default_factory=list)
     line: int = -1
     version: int | None = None
 
@@ -151,7 +151,7 @@ class RolloutWorker:
         self._all = np.arange(envs.tracks)
         self._add_inputs(first_env)
         self._carries = bool(self._carried) or IS_INIT in self._inputs
-        schema = schema_of(envs.inputs) | signature.inputs | envs.results
+        schema = schema_of(envs.inputs) | envs.observation.schema | signature.inputs | envs.results
         schema |= signature.outputs | envs.action.schema | DERIVED
         schema = with_agents(schema, envs.agents)
         self._buffer = RolloutBuffer(envs, schema | ({TRACK: _NUMBER} if envs.players else {}))
@@ -291,10 +291,9 @@ class RolloutWorker:
         lane.line, lane.version, lane.copies = envs.time.item(some.start), None, []
         lane.inputs = lane.inputs or {key: array[some] for key, array in self._inputs.items()}
         for key, array in lane.inputs.items():
-            column, size = envs.rows[key], array[0].nbytes
-            lane.copies.append(
-                (bytes_of(column), size * envs.tracks, size * some.start, bytes_of(array))
-            )
+            column, values = _flat(envs.rows[key]), _flat(array)
+            size = len(values) // len(array)
+            lane.copies.append((column, size * envs.tracks, size * some.start, values))
 
     def _steps(self, rows: int) -> Iterator[Callable[[], Awaitable[Any]]]:
         """The loop. It runs in the envs' scope, so it yields whatever has to be awaited."""
@@ -323,7 +322,7 @@ class RolloutWorker:
         tracks = self._envs.ready(lane.envs)
         if self._quotas is None or isinstance(tracks, slice):
             return tracks
-        return tracks[self._envs.time[tracks] + 1 < self._quotas[tracks]]
+        return np.asarray(tracks[self._envs.time[tracks] + 1 < self._quotas[tracks]])
 
     def _begin(self, lane: Lane) -> None:
         """Begin a row for each of the lane's tracks, and ask for actions, if all have room."""
@@ -407,6 +406,10 @@ class RolloutWorker:
         for _ in range(4):  # A call from outside takes a few turns of the loop.
             await asyncio.sleep(0)
         self._yield_at = perf_counter() + _YIELD_EVERY
+
+
+def _flat(array: Array) -> Any:
+    return array.reshape(-1) if array.dtype == object else bytes_of(array)
 
 
 def _truncate_lost_episodes(block: Arrays) -> None:

@@ -124,6 +124,7 @@ class Envs(ABC):
     def __init__(
         self, count: int, observation: Shape, action: Shape, settings: EnvSettings, players: int = 0
     ) -> None:
+        action.require_fixed("an action")
         self.count, self.players, self.tracks = count, players, count * max(players, 1)
         self.observation, self.action, self.settings = observation, action, settings
         self.inputs = observation.empty(self.tracks) | {IS_INIT: np.ones((self.tracks, 1), bool)}

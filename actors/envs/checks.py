@@ -95,10 +95,12 @@ def checked_flags(values: Any, count: int, key: Key) -> Array:
     return exact(values, shape, _BOOL, key, "The env").reshape(count).astype(bool)
 
 
-def check_finite(rows: Arrays, kept: Array, keys: Iterable[Key]) -> None:
+def check_finite(rows: Arrays, kept: Any, keys: Iterable[Key]) -> None:
     """Refuse NaN and infinite values under `keys`, in the rows that `kept` marks."""
     for key in keys:
         array = rows[key]
+        if array.dtype == object and len(values := array[kept]) and not isinstance(values[0], str):
+            check_finite({key: np.concatenate(list(values))}, ..., [key])
         if array.dtype.kind != "f":
             continue
         with np.errstate(over="ignore", invalid="ignore"):

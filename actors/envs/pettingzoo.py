@@ -53,6 +53,7 @@ class _AgentGroup:
             self.mask_shape = flat_mask(masks[0]).shape
         self.observation = Shape(seen, (name, "observation"), float64)
         self.action = Shape(chosen, (name, "action"), float64)
+        self.observation.require_fixed("what an agent of a parallel env observes")
 
     def input_space(self) -> spaces.Dict:
         count = len(self.agents)
@@ -305,8 +306,8 @@ class TurnBasedEnvs(Envs):
         self.rows[TERMINATED][at], self.rows[TRUNCATED][at] = flags
         self._note(track).info = numbers(info)
         if seen is None and flags[0]:  # Nothing is learned from what a terminated player sees.
-            for key in self.derived:
-                self.rows["next", *key][at] = 0
+            for key, field in self.observation.schema.items():
+                self.rows["next", *key][*at, ...] = field.zeros(())
         else:
             self.observation.put(self.rows, at, seen, ("next",))
 

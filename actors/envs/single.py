@@ -122,7 +122,7 @@ class SingleEnvs(Envs):
             self.observation.put(self.rows, (line, track), seen, ("next",))
             if info:
                 self._note(track).info = numbers(info)
-        return terminated or truncated
+        return bool(terminated or truncated)
 
     def _observe(self, track: int, seen: Any, info: Any) -> None:
         self.observation.put(self.inputs, track, seen)

@@ -1,6 +1,7 @@
 """Gymnasium spaces as flat fields, and values of them as rows of arrays.
 
 Every value that an env returns reaches an array through `exact`, which checks its shape and type.
+Text and sequences are held in arrays of objects.
 """
 
 from collections.abc import Callable, Mapping
@@ -42,20 +43,25 @@ class Shape:
         if isinstance(space, spaces.Dict | spaces.Tuple):
             for name, inner in _children(space):
                 self._add(inner, (*path, name), float64)
-        elif isinstance(space, _FIXED):
-            dtype = "int64" if isinstance(space, spaces.Discrete) else np.dtype(space.dtype).name
-            self.schema[key] = Field(space.shape or (), stored_type(dtype, float64))
-            self.unrounded[key] = Field(space.shape or (), dtype)
-            self.leaves[key], self._paths[key] = space, path
         else:
+            self.schema[key] = _field(key, space, float64)
+            self.unrounded[key] = _field(key, space, True)
+            self.leaves[key], self._paths[key] = space, path
+
+    @property
+    def variable(self) -> list[Key]:
+        """The keys of text and sequences."""
+        return [key for key, field in self.schema.items() if field.variable]
+
+    def require_fixed(self, what: str) -> None:
+        for key in self.variable:
             raise SchemaError(
-                f"{key_name(key)} is a {type(space).__name__} space, which has no fixed size. Wrap "
-                "the env to encode it as a Box, as with TransformObservation or TransformAction, "
-                "or drop it with FilterObservation."
+                f"{key_name(key)} is a {type(self.leaves[key]).__name__} space, but {what} must "
+                "have a fixed size. Wrap the env to encode it as a Box."
             )
 
     def empty(self, count: int) -> Arrays:
-        return {key: np.zeros((count, *f.shape), f.numpy) for key, f in self.schema.items()}
+        return {key: field.zeros((count,)) for key, field in self.schema.items()}
 
     def split(self, value: Any, who: str) -> dict[Key, Any]:
         """The leaves of a value of the space, or of a batch of them, from `who`."""
@@ -85,7 +91,22 @@ class Shape:
             put(arrays[prefix + self.root], place, value, self.root)
             return
         for key, leaf in self.split(value, "the env").items():
-            put(arrays[prefix + key], place, leaf, key)
+            array = arrays[prefix + key]
+            index = (*place, ...) if isinstance(place, tuple) else (place, ...)
+            array[index] = self.checked(key, leaf, array[index].shape)
+
+    def checked(self, key: Key, leaf: Any, shape: tuple[int, ...]) -> Array:
+        """What an env gave for this key, as an array of `shape`."""
+        field = self.schema[key]
+        if not field.variable:
+            return exact(leaf, shape, field.numpy, key, "The env")
+        values = list(leaf) if shape and isinstance(leaf, tuple | list | np.ndarray) else [leaf]
+        if shape and len(values) != shape[0]:
+            raise SchemaError(
+                f"The env gave {len(values)} values for {key_name(key)}, but has {shape[0]} envs."
+            )
+        objects = (_variable_value(value, field.item, key) for value in values)
+        return np.fromiter(objects, object, len(values)).reshape(shape)
 
     def for_env(self, arrays: Arrays, place: Any) -> Any:
         """A copy of the value at `place` in the space's own types, which an env may keep."""
@@ -131,6 +152,35 @@ class Interface:
             at = key.index("action") if "action" in key else len(key) - 1
             found[*key[:at], f"previous_{key[at]}", *key[at + 1 :]] = source, own
         return found
+
+
+def _field(key: Key, space: Any, float64: bool) -> Field:
+    if isinstance(space, _FIXED):
+        dtype = "int64" if isinstance(space, spaces.Discrete) else np.dtype(space.dtype).name
+        return Field(space.shape or (), stored_type(dtype, float64))
+    if (
+        getattr(getattr(space, "dtype", None), "kind", None) == "U"
+    ):  # As Text, or MiniGrid's mission.
+        return Field((), "text")
+    if isinstance(space, spaces.Sequence) and isinstance(space.feature_space, _FIXED):
+        return Field((), "ragged", item=_field(key, space.feature_space, float64))
+    raise SchemaError(
+        f"{key_name(key)} is the space {space!r:.80}, but a row holds only arrays, text, and "
+        "sequences of arrays. Wrap the env to encode it, as with TransformObservation or "
+        "TransformAction, or drop it with FilterObservation."
+    )
+
+
+def _variable_value(value: Any, item: Field | None, key: Key) -> Any:
+    """A `str`, or a copy of a sequence of `item`s as one array."""
+    if item is None and isinstance(value, str):
+        return str(value)
+    if item is None or not (isinstance(value, tuple | list) or np.ndim(value)):
+        wanted = "a str" if item is None else "a sequence"
+        raise SchemaError(f"The env gave {value!r:.80} for {key_name(key)}, which needs {wanted}.")
+    if not len(value):
+        return item.zeros((0,))
+    return exact(value, (len(value), *item.shape), item.numpy, key, "The env").astype(item.numpy)
 
 
 def _children(space: Any) -> Any:

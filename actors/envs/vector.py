@@ -27,7 +27,7 @@ from headrace.actors.envs.info import (
 )
 from headrace.actors.envs.layers import attribute, layers, own, statistics_wrapper
 from headrace.actors.envs.random_actions import MASK, RandomActions
-from headrace.actors.envs.spaces import Shape, exact, on_host
+from headrace.actors.envs.spaces import Shape, on_host
 from headrace.actors.options import autoreset_name
 from headrace.storage.errors import MissingKeyError, OptionError, SchemaError, missing_key
 from headrace.storage.schema import ACTION, OBSERVATION, TERMINATED, TRUNCATED, Array, Arrays
@@ -128,6 +128,8 @@ class VectorEnvs(Envs):
     @property
     def bridge(self) -> tensors.Bridge | None:
         """Set for an env of tensors that resets within a step, and whose infos can wait."""
+        if self.observation.variable:
+            return None
         deferrable = self._mode in (None, "same_step") and not self._statistics.present
         return self._env if deferrable and isinstance(self._env, tensors.Bridge) else None
 
@@ -195,10 +197,10 @@ class VectorEnvs(Envs):
     ) -> None:
         nesting = tuple if isinstance(self.observation.space, gym.spaces.Tuple) else Mapping
         is_array = isinstance(final, np.ndarray) and final.dtype != object
-        if is_array or (isinstance(final, nesting) and not self.observation.plain):
+        if is_array or (isinstance(final, nesting) and self.observation.root not in self.derived):
             fresh = self.observation.split(seen, "the env")
             for key, array in self._leaves(final, count).items():
-                if np.shares_memory(array, on_host(fresh[key])):
+                if array.dtype != object and np.shares_memory(array, on_host(fresh[key])):
                     raise SchemaError(
                         "The batched env's final_obs is the same array as its observation, so the "
                         "reset has overwritten it. Return a copy from before the reset."
@@ -242,10 +244,7 @@ class VectorEnvs(Envs):
         for key, array in self._leaves(seen, self.count).items():
             current = self.inputs[key]
             others = array[~ended].astype(current.dtype)
-            if not (
-                self.settings.recording.noisy_resets
-                or np.array_equal(others, current[~ended], equal_nan=True)
-            ):
+            if not (self.settings.recording.noisy_resets or _same(others, current[~ended])):
                 raise SchemaError(
                     "reset(options={'reset_mask': ...}) changed the observations of envs that had "
                     "not ended. With autoreset disabled, a batched env must reset only those in "
@@ -259,7 +258,7 @@ class VectorEnvs(Envs):
     def _leaves(self, batch: Any, count: int) -> Arrays:
         fields = self.observation.schema
         return {
-            key: exact(leaf, (count, *fields[key].shape), fields[key].numpy, key, "The env")
+            key: self.observation.checked(key, leaf, (count, *fields[key].shape))
             for key, leaf in self.observation.split(batch, "the env").items()
         }
 
@@ -269,11 +268,17 @@ class VectorEnvs(Envs):
         return super()._masks_in_infos(tracks) if masked else None
 
     def _infos(self, tracks: Array) -> list[tuple[InfoColumns, Any, Any]]:
-        fresh, was_reset = self._reset_info or (None, np.zeros(len(tracks), bool))
+        fresh, was_reset = self._reset_info or ({}, np.zeros(len(tracks), bool))
         return [
             (self._read_info, track, of_env(fresh if was_reset[n] else self._info, n, len(tracks)))
             for n, track in enumerate(tracks.tolist())
         ]
+
+
+def _same(one: Array, other: Array) -> bool:
+    if one.dtype == object:
+        return all(map(np.array_equal, one, other))
+    return np.array_equal(one, other, equal_nan=True)
 
 
 def _single_space(env: Any, name: str) -> Any:

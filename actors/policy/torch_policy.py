@@ -22,6 +22,7 @@ from headrace.storage.errors import MissingKeyError, OptionError, SchemaError, k
 from headrace.storage.schema import (
     ACTION,
     DONE,
+    LENGTH,
     OBSERVATION,
     POLICY_VERSION,
     TRAJ_IDS,
@@ -106,6 +107,13 @@ class TorchPolicy(ActionSource):
     def _probe(self, interface: Interface) -> None:
         """Call the policy on first observations, to learn what it reads and writes."""
         count = len(next(iter(interface.example.values())))
+        variable = self._variable = interface.observation.variable
+        self._lengths = [LENGTH + key for key in variable if interface.observation.schema[key].item]
+        if variable and self._acting.compile == "onnx":
+            raise OptionError(
+                f"compile='onnx' needs inputs of a fixed size, which {key_name(variable[0])} "
+                "doesn't have. Leave it out, or wrap the env to encode that key."
+            )
         inputs, state, previous = dict(interface.observation.schema), {}, {}
         if self.is_keyed:
             inputs = self._wanted(interface)
@@ -130,13 +138,16 @@ class TorchPolicy(ActionSource):
         TorchPolicy.act(self, example)
 
     def _wanted(self, interface: Interface) -> Schema:
-        offered = schema_of(interface.example) | {ENV_INDEX: Field((), "int64")}
+        offered = schema_of(interface.example) | interface.observation.schema
+        offered |= {ENV_INDEX: Field((), "int64")}
         offered |= {key: field for key, (_, field) in interface.previous().items()}
         reads = [as_key("in_keys", key) for key in self.module.in_keys]
         writes = [as_key("out_keys", key) for key in self.module.out_keys]
         self._carried = [key[1:] for key in writes if key[0] == "next" and len(key) > 1]
         for key in reads:
-            known = any(under(name, key) for name in offered) or key in self._carried
+            known = (
+                any(under(name, key) for name in (*offered, *self._lengths)) or key in self._carried
+            )
             if not known and key not in writes and key != ("_",):
                 raise _unknown_input(key, offered)
         read = {k: f for k, f in offered.items() if any(under(k, key) for key in reads)}
@@ -171,6 +182,8 @@ class TorchPolicy(ActionSource):
             ) from error
         for key, value in outputs.items():
             if key in signature.inputs | signature.outputs or under(key, ACTION) or key == ("_",):
+                continue
+            if key in self._lengths:
                 continue
             carried = key[0] == "next" and key[1:] in signature.state
             if not carried and any(under(key, k) for k in (*_DERIVED, *self.interface.recorded)):
@@ -311,10 +324,22 @@ class TorchPolicy(ActionSource):
         return outputs
 
     def tensors_of(self, inputs: Arrays) -> dict[Key, torch.Tensor]:
-        fields = self.signature.inputs
+        fields, others = self.signature.inputs, {}
+        if self._variable:
+            for key in self._variable:
+                others |= self._variable_input(key, inputs[key], fields[key])
+            fields = {key: field for key, field in fields.items() if not field.variable}
         if self._staging is None:
-            return {key: to_tensor(inputs[key], field) for key, field in fields.items()}
-        return self._staging.send({key: inputs[key] for key in fields}, fields)
+            return {key: to_tensor(inputs[key], field) for key, field in fields.items()} | others
+        return self._staging.send({key: inputs[key] for key in fields}, fields) | others
+
+    def _variable_input(self, key: Key, values: Array, field: Field) -> dict[Key, Any]:
+        """Text or sequences as a batch holds them, or for a plain policy as a list."""
+        if self.is_keyed:
+            from headrace.storage import tensordicts
+
+            return tensordicts.from_objects(key, values, field, self.device)
+        return {key: [torch.tensor(v, device=self.device) if field.item else v for v in values]}
 
     def _call_keyed(self, tensors: dict[Key, torch.Tensor]) -> dict[Key, Any]:
         from headrace.storage import tensordicts

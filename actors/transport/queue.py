@@ -31,7 +31,7 @@ from typing import Any
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.failure import ActorLostError
 from headrace.actors.runtime.runtime import Actor, repeatable
-from headrace.storage.schema import Arrays, Block, Schema
+from headrace.storage.schema import Arrays, Block, Key, Schema
 from headrace.storage.shm.memory import Segment
 
 _LARGEST_MESSAGE = 1 << 17
@@ -43,7 +43,10 @@ _REST = 0.001, 1.0  # The least and the most seconds without looking, after a lo
 
 @dataclass
 class Slot:
-    """Arrays that share leading axes, and what is said about them. `cache` is the consumer's."""
+    """Arrays that share leading axes, and what is said about them. `cache` is the consumer's.
+
+    Text and ragged arrays are each end's own, and travel pickled in `objects`.
+    """
 
     index: int = 0
     number: int = -1
@@ -52,6 +55,8 @@ class Slot:
     shape: tuple[int, ...] = ()
     arrays: Arrays = field(default_factory=dict)
     segment: Segment | None = None
+    objects: Segment | None = None
+    variable: list[Key] = field(default_factory=list)
     cache: Any = None
     reply: Any = None
     described: bool = False
@@ -59,12 +64,34 @@ class Slot:
     def fit(self, schema: Schema, shape: tuple[int, ...]) -> Arrays:
         """Make the slot hold `schema` with these leading axes. It keeps its memory if it can."""
         if shape != self.shape or (schema is not self.schema and schema != self.schema):
-            block = Block(schema, math.prod(shape))
+            block = _block(schema, shape)
             if self.segment is None or block.nbytes > len(self.segment.bytes):
                 self.segment = Segment.create(block.nbytes)
-            self.arrays = block.views(self.segment.bytes, shape)
+            views = block.views(self.segment.bytes, shape)
+            self.arrays = {k: f.zeros(shape) if f.variable else views[k] for k, f in schema.items()}
+            self.variable = [key for key in schema if key not in views]
             self.schema, self.shape, self.described = schema, shape, False
         return self.arrays
+
+    def pack(self) -> tuple[Any, int]:
+        """Pickle the arrays of objects. Returns the handle of their segment, and their size."""
+        data = pickle.dumps({key: self.arrays[key] for key in self.variable})
+        if self.objects is None or len(data) > len(self.objects.bytes):
+            self.objects = Segment.create(2 * len(data))
+        self.objects.bytes.data[: len(data)] = data
+        return self.objects.handle, len(data)
+
+    def unpack(self, handle: Any, size: int) -> None:
+        self.objects = _opened(handle, self.objects)
+        self.arrays, self.cache = self.arrays | pickle.loads(self.objects.bytes.data[:size]), None
+
+
+def _block(schema: Schema, shape: tuple[int, ...]) -> Block:
+    return Block({key: f for key, f in schema.items() if not f.variable}, math.prod(shape))
+
+
+def _opened(handle: Any, known: Segment | None) -> Segment:
+    return known if known and known.handle == handle else Segment.open(handle)
 
 
 class Polling:
@@ -247,7 +274,8 @@ class Sender:
     def _announce(self, slot: Slot) -> None:
         if self._wire and slot.segment:
             layout = None if slot.described else (slot.segment.handle, slot.schema, slot.shape)
-            self._wire.send((slot.index, slot.number, slot.note, layout))
+            packed = slot.pack() if slot.variable else None
+            self._wire.send((slot.index, slot.number, slot.note, layout, packed))
             slot.described = True
 
     def _receive(self, message: Any) -> None:
@@ -343,18 +371,20 @@ class LocalReceiver(Receiver):
         if message is None:
             self.close()
             return
-        index, number, note, layout = message
-        if layout is not None:
-            handle, schema, shape = layout
-            segment = self._slots[index].segment if index in self._slots else None
-            try:
-                segment = segment if segment and segment.handle == handle else Segment.open(handle)
-            except ConnectionError:
-                self.close()
-                return
-            arrays = Block(schema, math.prod(shape)).views(segment.bytes, shape)
-            self._slots[index] = Slot(index, number, note, schema, shape, arrays, segment)
-        slot = self._slots[index]
+        index, number, note, layout, packed = message
+        slot = self._slots.get(index) or Slot(index)
+        try:
+            if layout is not None:
+                handle, schema, shape = layout
+                segment = _opened(handle, slot.segment)
+                arrays = _block(schema, shape).views(segment.bytes, shape)
+                slot = Slot(index, number, note, schema, shape, arrays, segment, slot.objects)
+                self._slots[index] = slot
+            if packed is not None:
+                slot.unpack(*packed)
+        except ConnectionError:
+            self.close()
+            return
         slot.number, slot.note = number, note
         self.items.append(slot)
         self.arrived()

@@ -215,7 +215,7 @@ def _joinable(items: list[Slot]) -> tuple[Sequence[Arrays], Schema, tuple[int, .
 
 def copied(items: list[Slot], form: RolloutForm) -> Any:
     blocks, whole, shape = _joinable(items)
-    schema, leaves = narrow(whole, form.keys, "keys="), dict[Key, torch.Tensor]()
+    schema, leaves = narrow(whole, form.keys, "keys="), dict[Key, Any]()
     if form.device and len(shape) == 2 and all(shape):
         for key, field in schema.items():
             if field.nbytes >= _LARGE_ROW and whole.get(following := ("next", *key)) == field:
@@ -228,8 +228,11 @@ def copied(items: list[Slot], form: RolloutForm) -> Any:
         if key not in leaves:
             array = np.empty(shape + field.shape, field.numpy)
             np.concatenate([block[key] for block in blocks], out=array)
-            leaves[key] = to_tensor(array, field).to(form.device)
-    rollout = tensordicts.nest({key: leaves[key] for key in schema}, shape, form.device)
+            if field.variable:
+                leaves |= tensordicts.from_objects(key, array, field, form.device)
+            else:
+                leaves[key] = to_tensor(array, field).to(form.device)
+    rollout = tensordicts.nest(dict.fromkeys(schema) | leaves, shape, form.device)
     return tensordicts.set_agent_axes(rollout, agent_groups(schema))
 
 

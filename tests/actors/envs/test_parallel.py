@@ -146,6 +146,39 @@ async def test_agents_named_like_a_row_s_key_get_a_group_of_another_name():
     assert list(rollout["collector"].keys()) == ["traj_ids"]
 
 
+@pytest.mark.parametrize("seed", range(4))
+async def test_agents_that_come_and_go_have_the_n_step_rows_of_their_own_lives(seed):
+    """The model: each agent counts its steps, is paid that number, and leaves after its life."""
+    random = np.random.default_rng(seed)
+    lives = {f"agent_{n}": int(random.integers(1, 7)) for n in range(3)}
+    is_cut, n_step = dict(zip(lives, random.random(3) < 0.5, strict=True)), 2 + seed % 3
+
+    class Shifts(Joint):
+        def step(self, actions):
+            seen, rewards, over, _, info = super().step(actions)
+            cut = {agent: over[agent] and is_cut[agent] for agent in over}
+            return seen, rewards, {agent: over[agent] > cut[agent] for agent in over}, cut, info
+
+    options = {"buffer": hr.ReplayBuffer(999), "total_steps": 120, "rollout_length": 5}
+    async with small(lambda: Shifts(lives), seed=seed, **options) as pipe:
+        await pipe.join()
+        batch = await pipe.sample(200, n_step=n_step, gamma=0.5)
+        assert {e.episode_return async for e in pipe.episodes()} == {
+            sum(life * (life + 1) / 2 for life in lives.values())
+        }
+    for number, (agent, life) in enumerate(lives.items()):
+        rows = batch[batch["agent", "mask"][:, number]]
+        before, after = rows["agent"][:, number], rows["next", "agent"][:, number]
+        time = before["observation"][:, 2]
+        steps = torch.minimum(rows["steps_to_next_obs"].reshape(-1), life - time)
+        left = time + steps == life
+        assert torch.equal(after["observation"][:, 2], time + steps)
+        paid = sum(0.5**n * (time + n + 1) * (n < steps) for n in range(n_step))
+        assert torch.equal(after["reward"][:, 0], paid)
+        assert torch.equal(after["truncated"][:, 0], left & bool(is_cut[agent]))
+        assert torch.equal(before["discount"][:, 0], 0.5**steps * ~(left & (not is_cut[agent])))
+
+
 async def test_an_env_that_keeps_something_else_as_its_state_has_none():
     rollout = await collect(lambda: pettingzoo.make("parallel", "classic/rps-v2"))
     assert "state" not in rollout

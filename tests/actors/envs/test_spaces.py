@@ -95,12 +95,13 @@ async def test_float64_is_kept_when_asked():
     assert rollout["observation"][0, 1].item() == 1 + 1e-12
 
 
-@both_inferences
-@pytest.mark.parametrize("space", [spaces.Text(5), spaces.Sequence(spaces.Discrete(2))], ids=str)
-async def test_a_space_of_no_fixed_size_is_refused_at_start(space, inference):
+@pytest.mark.parametrize(
+    "space", [spaces.Graph(spaces.Discrete(2), None), spaces.Sequence(spaces.Text(2))], ids=str
+)
+async def test_a_space_that_no_row_can_hold_is_refused_at_start(space):
     env = Scripted(spaces.Dict(mission=space), lambda _: {"mission": "go"})
     with pytest.raises(hr.SchemaError, match=r"\('observation', 'mission'\).*FilterObservation"):
-        await small(env, policy=lambda seen: 0, inference=inference).start()
+        await small(env).start()
 
 
 async def test_an_observation_that_lacks_a_key_is_refused():
