@@ -107,7 +107,7 @@ class Row:
     needs: Callable[[], None] = lambda: None
 
 
-PEERS = ("torchrl", "cpprb", "flashbax", "ray-queue")
+PEERS = ("torchrl", "cpprb", "flashbax", "ray-queue", "lerobot", "transfer-queue")
 
 
 def role(contender: str) -> Literal["headrace", "peer", "limit"]:
