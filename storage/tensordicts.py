@@ -191,7 +191,7 @@ def groups_in(data: Any) -> list[str]:
 def flatten(data: Any, prefix: Key = (), expected: Expected = _ANYTHING) -> dict[Key, Any]:
     """The leaves of a TensorDict or a nested mapping, as `values.convert` gives them."""
     _check_depth(prefix)
-    leaves = {}
+    leaves: dict[Key, Any] = {}
     for name, value in _items(data, prefix, expected):
         key = prefix + (name if isinstance(name, tuple) else (name,))
         if type(name) is not str:

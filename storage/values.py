@@ -104,7 +104,7 @@ def _dense(key: Key, value: Any, stored: Field | None) -> torch.Tensor | Array:
                 in_place = type(value) is np.ndarray and value.flags.carray and value.dtype.isnative
                 allow_copy(0 if in_place else getattr(value, "nbytes", QUICK_COPY + 1))
             array = np.asarray(value)
-            return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CWE"))
+            return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "E"]))
     except SchemaError:
         raise
     except (TypeError, ValueError, RuntimeError):
@@ -124,9 +124,10 @@ def _stacked(value: Any) -> torch.Tensor:
     return torch.stack(pieces)
 
 
-def _numbers(key: Key, given: Array, stored: Field | None) -> Array:
+def _numbers(key: Key, numbers: Array, stored: Field | None) -> Array:
     """Python's numbers have no width, so they take the stored one. What won't fit stays wide."""
-    given = given.view(given.dtype.name)  # NumPy has two types of uint64, and PyTorch takes one.
+    # NumPy has two types of uint64, and PyTorch takes only the one that the name gives.
+    given: Array = numbers.view(numbers.dtype.name)
     if stored is None:
         dtype = {"f": "float32", "c": "complex64"}.get(given.dtype.kind, given.dtype.name)
     elif (
@@ -172,7 +173,7 @@ def _ragged(key: Key, value: Any, item: Field | None, depth: int) -> Array:
     if len(value) > QUICK_MEMBERS:
         may_block()
     if depth == 1 and all(type(row) is torch.Tensor for row in value):
-        return object_array(value)
+        return object_array(list(value))
     rows = [_ragged(key, row, item, depth - 1) for row in value]
     return np.stack(rows) if rows else object_array([])
 

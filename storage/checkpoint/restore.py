@@ -227,7 +227,7 @@ class Restoration:
                 _expand(values[source], rows, arrays, targets)
             starts = chains[some] < self._uncut  # A queue asks this only of an episode's first row.
             if IS_INIT in arrays:
-                starts = arrays[IS_INIT].reshape(len(some), -1).any(1)
+                starts = np.asarray(arrays[IS_INIT].reshape(len(some), -1).any(1))
             flags[starts] |= STARTS
             data = bookkeeping.Prepared(Rows.of(arrays, fields), flags, masses=masses)
             yield split(data, shards[some], chains[some], self._last)

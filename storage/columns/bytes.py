@@ -211,7 +211,7 @@ class BytesColumn(Column):
             )
 
 
-class RaggedValues(np.ndarray):  # type: ignore[type-arg]
+class RaggedValues(np.ndarray):
     """A gather's object array of views into one array, which spares the batch a second copy.
 
     An array that is made from it, as by indexing, has neither attribute.

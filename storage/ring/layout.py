@@ -271,7 +271,7 @@ def _check_ragged(spec: Spec, schema: Schema) -> None:
 
 def _codecs(spec: Spec, schema: Schema) -> dict[Key, str]:
     """The codec of each compressed key. The name that fits a key most closely decides."""
-    codecs = {}
+    codecs: dict[Key, str] = {}
     for prefix, codec in sorted(spec.compress, key=lambda pair: len(pair[0])):
         keys = [key for key, field in schema.items() if named(key, prefix) and not field.variable]
         if not prefix:

@@ -52,6 +52,20 @@ def test_a_killed_write_is_whole_or_absent_and_its_repeat_is_stored_once(killed,
     assert outcomes == {(0, 8), (3, 8), (3, 11)}
 
 
+@pytest.mark.slow
+def test_a_write_that_is_killed_in_the_heap_harms_no_held_or_later_value(killed):
+    compress = ((rings.SEEN, "lz4"), (rings.WIDE, "lz4"))
+    for line in itertools.count(1):
+        ring = new_ring(8, compress=compress)
+        ring.write(counting(0, 8, position=1))
+        if not killed(line, {"bytes.py", "pool.py"}, rings.write_on, *shared(ring)):
+            break
+        assert steps_in(ring) == list(range(ring.tail, ring.head)), line
+        ring.write(counting(8, 11, after=7, position=2))
+        assert steps_in(ring) == list(range(3, 11)), line
+    assert line > 50
+
+
 def test_no_row_links_to_the_place_of_a_killed_write(killed):
     for line in itertools.count(1):
         ring = new_ring(16)
