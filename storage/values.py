@@ -104,7 +104,9 @@ def _dense(key: Key, value: Any, stored: Field | None) -> torch.Tensor | Array:
                 in_place = type(value) is np.ndarray and value.flags.carray and value.dtype.isnative
                 allow_copy(0 if in_place else getattr(value, "nbytes", QUICK_COPY + 1))
             array = np.asarray(value)
-            return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "E"]))
+            return torch.from_numpy(
+                np.require(array, array.dtype.newbyteorder("="), ["C", "W", "E"])
+            )
     except SchemaError:
         raise
     except (TypeError, ValueError, RuntimeError):
@@ -187,7 +189,7 @@ def variable_leaf(key: Key, values: Array, batch_dims: int, stored: Field | None
         if not all(row is None or row.is_cpu for row in rows):
             may_block()
         empty = np.empty((0, *item.shape), item.numpy)
-        values = object_array([empty if r is None or not len(r) else to_array(r) for r in rows])
+        values = object_array([empty if r is None or not r.shape[0] else to_array(r) for r in rows])
         form = Field(shape, "ragged", item=item)
     with naming(key):
         return VariableLeaf(values.reshape(grid + shape), form)
@@ -200,7 +202,8 @@ def _item_of(key: Key, rows: list[Any], stored: Field | None) -> Field:
         raise SchemaError(
             f"{key_name(key)} must be text in every row, or always a tensor with a first axis."
         )
-    items = {field_of(key, row, 1) for row in tensors if len(row)}
+    kinds = {(row.shape[1:], row.dtype, row.layout): row for row in tensors if row.shape[0]}
+    items = {field_of(key, row, 1) for row in kinds.values()}
     items = items or ({stored} if stored else {field_of(key, row, 1) for row in tensors})
     if not items:
         raise SchemaError(

@@ -150,7 +150,9 @@ def _run_until(line, files, work):
 
 def _serve():
     """Fork a victim for each job. This process has one thread, which the tests' has not."""
-    allocation.prepare_kernels(Spec(1, alpha=1.0, compact=True, queue=True), "write", "read", "heap")
+    allocation.prepare_kernels(
+        Spec(1, alpha=1.0, compact=True, queue=True), "write", "read", "heap"
+    )
     while job := pickle.load(sys.stdin.buffer):
         line, files, name, arguments = job
         if not (pid := os.fork()):

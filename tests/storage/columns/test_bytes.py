@@ -1,6 +1,7 @@
 """Text, ragged and compressed keys, from `extend` to the batch and through checkpoints."""
 
 import itertools
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,12 @@ from tensordict import TensorDict, lazy_stack
 from tensordict.nn import TensorDictModule
 
 import headrace as hr
+from headrace.actors.runtime.deadline import Deadline
+from headrace.actors.transport.direct import pack, unpack
 from headrace.storage import checks
 from headrace.storage.columns import bytes as heap
+from headrace.storage.tensordicts import as_rows
+from headrace.storage.values import expected_by
 from tests.buffers import (
     all_rows,
     assert_same,
@@ -140,6 +145,19 @@ async def test_offsets_give_text_ragged_and_compressed_keys_their_steps():
     assert batch["length", "tokens"].tolist() == [[1, 1], [9000, 40]]
     assert torch.equal(batch["tokens"][1, 1, :40], tokens_of(4))
     assert torch.equal(batch["observation"], steps["observation"][torch.tensor([[1, 2], [3, 3]])])
+
+
+@pytest.mark.parametrize("jagged", [False, True])
+async def test_rows_and_batches_survive_the_packing_for_other_machines(jagged):
+    async with buffer(9, ragged=["tokens"]) as replay:
+        client = replay._link
+        rows = as_rows(rows_of(0, 12), expected=expected_by(client.config.spec, None))
+        sent = pickle.loads(pickle.dumps(rows.take(np.arange(3, 12))))
+        await client.write(sent, Deadline("A writer"), counted=True)
+        collator = replay._collator(replay._service, jagged=jagged)
+        batch = await client.get(collator.request, np.arange(9), None, Deadline("get()"))
+        body, large = pack(batch)
+        assert_right(collator.collate(unpack(body, map(bytes, large))))
 
 
 async def test_text_that_consecutive_rows_repeat_is_stored_once():
