@@ -207,7 +207,7 @@ async def test_one_value_for_each_sequence_goes_to_its_first_row():
         ({"action": torch.zeros(3, 2).long()}, {}, r"index is \[4, 2\]"),
         ({"is_init": torch.zeros(4, 2, 1).bool()}, {}, "defines the episodes"),
         ({"next": {"done": torch.zeros(4, 2, 1).bool()}}, {}, "defines the episodes"),
-        ({"observation": torch.zeros(4, 2, 4, 20, 20).byte()}, {}, "share its frames"),
+        ({"observation": torch.zeros(4, 2, 4, 20, 20).byte()}, {}, "rows share the bytes"),
         ({"priority": torch.zeros(4, 2)}, {}, "update_priority"),
         ({"action": torch.zeros(4, 2).long()}, {"mask": torch.ones(3)}, r"mask is \[3\]"),
         ({"next": {"reward": torch.zeros(4, 2)}}, {}, r"must be \[rows, 1\]"),
