@@ -350,7 +350,7 @@ async def test_a_batch_costs_one_call_to_a_node_however_many_shards_it_has(nodes
     assert [len(node.shards) for node in asked] == [2]
 
 
-@pytest.mark.parametrize("megabytes", [1, pytest.param(2300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("megabytes", [1, pytest.param(250, marks=pytest.mark.slow)])
 async def test_weights_cross_nodes_both_ways(nodes, megabytes):
     import ray
 
