@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from headrace.actors.policy.weights import ATTRIBUTES
 from headrace.actors.replay.checkpoint import read_weights
 from headrace.control.progress import Saved
 from headrace.storage import checks
@@ -57,7 +58,7 @@ def _read(path: str) -> Checkpoint:
         buffer = archive.manifest.get("buffer") or {"shards": [], "inserted": 0, "sampled": 0}
         size = sum(int(chunk["links"]["shape"][0]) for shard in buffer["shards"] for chunk in shard)
         return Checkpoint(
-            saved.weights,
+            {name: tensor for name, tensor in saved.weights.items() if name != ATTRIBUTES},
             saved.extra,
             saved.version,
             saved.steps,

@@ -30,8 +30,10 @@ def test_the_wheel_holds_every_module_and_nothing_else(tmp_path):
 
 def test_private_parts_of_libraries_are_touched_only_where_tests_watch_them():
     assert {str(path) for path in SOURCES if PRIVATE.search((ROOT / path).read_text())} == {
-        "actors/policy/onnx_export.py",
         "actors/policy/torch_policy.py",
         "actors/runtime/ray_private.py",
+        "pipeline/cli/trained.py",
+        "pipeline/learners/updates.py",
+        "storage/columns/gather.py",
         "storage/tensordicts.py",
     }

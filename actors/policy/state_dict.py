@@ -1,29 +1,26 @@
 """A user's module or state dict as the fields and arrays of a weight store, and back."""
 
-import argparse
-import enum
-import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, is_dataclass
-from types import SimpleNamespace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from headrace.actors.policy.weights import WeightFields
+from headrace.actors.policy import attributes
+from headrace.actors.policy.weights import (
+    ATTRIBUTES,
+    ATTRIBUTES_FIELD,
+    PlainAttributes,
+    WeightFields,
+)
 from headrace.storage.errors import MissingKeyError, OptionError, SchemaError, missing_key
 from headrace.storage.schema import Array, Field
 from headrace.storage.tensors import field_of, to_array, to_tensor
 
-# The levels that torch.compile, DataParallel, DDP, FSDP and activation checkpointing add to a name.
-_WRAPPERS = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 # A state dict's entries that are no tensors, and the counter of an AveragedModel.
-_NO_WEIGHTS = ("__batch_size", "__device", "_extra_state", "n_averaged")
-_MODULES_OWN = frozenset(vars(torch.nn.Module()))
-_LIBRARIES = ("torch.", "tensordict.", "torchrl.")  # Their private attributes are only caches.
-_LARGEST_ATTRIBUTE = 4096  # Numbers. Comparing a larger table at each update would cost too much.
+_NO_WEIGHTS = ("__batch_size", "__device", "_extra_state", "n_averaged", ATTRIBUTES)
 
 
 @dataclass(frozen=True)
@@ -34,17 +31,14 @@ class TiedWeight(Field):
 
 
 def weights_of(module: Any) -> WeightFields:
-    """The tensors of a module's state dict, and its other attributes."""
-    fields = fields_of(module.state_dict() if hasattr(module, "state_dict") else {})
-    fields.attributes = attributes_of(module)
-    return fields
+    return fields_of(module.state_dict() if hasattr(module, "state_dict") else {})
 
 
 def fields_of(state: Mapping[str, Any]) -> WeightFields:
     """The tensors of a state dict. Names of the same numbers, as of a shared layer, are tied."""
     fields, names = WeightFields(), defaultdict[object, list[str]](list)
     for name, value in state.items():
-        if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
+        if name != ATTRIBUTES and torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value):
             fields[name] = field = field_of((name,), value, 0)
             names[value.data_ptr() or name, field, value.stride()].append(name)
     for tied in names.values():
@@ -52,53 +46,6 @@ def fields_of(state: Mapping[str, Any]) -> WeightFields:
             first = fields[tied[0]]
             fields.update(dict.fromkeys(tied, TiedWeight(first.shape, first.dtype, tuple(tied))))
     return fields
-
-
-def attributes_of(module: Any) -> dict[str, str]:
-    """A text for each plain value of a module that its state dict lacks, such as an epsilon."""
-    texts = {}
-    for prefix, part in module.named_modules() if isinstance(module, torch.nn.Module) else ():
-        values = {name: value for name, value in vars(part).items() if name not in _MODULES_OWN}
-        values |= {name: part._buffers.get(name) for name in part._non_persistent_buffers_set}
-        if part._forward_pre_hooks:  # Pruning and weight_norm compute a weight before each call.
-            values = {name: value for name, value in values.items() if not torch.is_tensor(value)}
-        is_librarys = type(part).__module__.startswith(_LIBRARIES)
-        for name, value in values.items():
-            if not (is_librarys and name.startswith("_")) and (text := _text_of(value)):
-                texts[_unwrapped(f"{prefix}.{name}" if prefix else name)] = text
-    return texts
-
-
-def _text_of(value: Any) -> str | None:
-    """Equal for equal values. None for anything but numbers, text, and small groups of those."""
-    if isinstance(value, int | float | np.number | np.bool_):
-        return repr(float(value))
-    if value is None or isinstance(value, str | enum.Enum):
-        return repr(value)
-    if isinstance(value, argparse.Namespace | SimpleNamespace) or is_dataclass(value):
-        value = dict(getattr(value, "__dict__", {}))
-    if isinstance(value, list | tuple | dict) and len(value) <= _LARGEST_ATTRIBUTE:
-        items = value.items() if isinstance(value, dict) else value
-        texts = [_text_of(item) or "..." for item in items if not isinstance(item, list | dict)]
-        return f"[{', '.join(texts)}]"
-    if type(value) is torch.Tensor and value.grad_fn is None and not value.is_meta:
-        small = value.layout == torch.strided and value.numel() <= _LARGEST_ATTRIBUTE
-        value = value.detach().float().numpy(force=True) if small else None
-    if isinstance(value, np.ndarray) and value.size <= _LARGEST_ATTRIBUTE:
-        digest = hashlib.sha1(value.tobytes(), usedforsecurity=False).hexdigest()[:8]
-        return repr(value.item()) if value.size == 1 else f"an array with the hash {digest}"
-    return None
-
-
-def check_attributes(attributes: Mapping[str, str], fields: WeightFields) -> None:
-    """Only a state dict travels, so a change to anything else would be lost in silence."""
-    for name, now in attributes.items():
-        if (before := fields.attributes.get(name, now)) != now:
-            raise SchemaError(
-                f"The module's attribute {name!r} is {now:.80}, but the policy's is {before:.80}, "
-                "and only the state dict is published. Keep it in a persistent buffer. If acting "
-                "doesn't depend on it, pass module.state_dict(). Nothing was updated."
-            )
 
 
 def checked(weights: Any, fields: WeightFields, *, saved: bool = False) -> dict[str, Array]:
@@ -119,16 +66,23 @@ def checked(weights: Any, fields: WeightFields, *, saved: bool = False) -> dict[
                     f"the policy, named {getattr(field, 'names', name)}. Give one of them, or tie "
                     "them in the learner's module too. Nothing was updated."
                 )
-    if fields.attributes:
-        check_attributes(attributes_of(weights), fields)
-    return arrays
+    return arrays | changed_attributes(weights, fields)
+
+
+def changed_attributes(weights: Any, fields: WeightFields) -> dict[str, Array]:
+    """Those of a module, or of a state dict that Headrace has saved."""
+    if isinstance(weights, torch.nn.Module) and fields.attributes.texts:
+        return {ATTRIBUTES: attributes.changes(weights, fields.attributes)}
+    if type(weights) is dict and ATTRIBUTES in weights:
+        return {ATTRIBUTES: _array(ATTRIBUTES, weights[ATTRIBUTES], ATTRIBUTES_FIELD)}
+    return {}
 
 
 def snapshot(weights: Any) -> tuple[dict[str, torch.Tensor], WeightFields]:
     """A copy of a module's or a state dict's tensors on the host, and what they are."""
     given = {n: _tensor(n, value) for n, value in state_dict_of(weights, WeightFields()).items()}
     fields, copies = fields_of(given), dict[str, torch.Tensor]()
-    fields.attributes = attributes_of(weights)
+    fields.attributes = PlainAttributes(attributes.texts_of(weights))
     for name, tensor in given.items():
         first = getattr(fields[name], "names", [name])[0]
         copies[name] = copies[first] if first != name else tensor.detach().to("cpu", copy=True)
@@ -160,22 +114,18 @@ def _own_names(names: list[Any], fields: WeightFields) -> list[str]:
     inner = names
     while not fields.keys() >= set(inner):
         outermost = [str(name).partition(".") for name in inner]
-        if not all(level in _WRAPPERS for level, _, _ in outermost):
+        if not all(level in attributes.WRAPPERS for level, _, _ in outermost):
             break
         inner = [rest for _, _, rest in outermost]
     else:
         return inner
     matches = defaultdict[str, list[str]](list)
     for own in fields:
-        matches[_unwrapped(own)].append(own)
+        matches[attributes.unwrapped(own)].append(own)
     for name in names:
-        if name not in fields and len(matches[_unwrapped(name)]) != 1:
+        if name not in fields and len(matches[attributes.unwrapped(name)]) != 1:
             raise missing_key(name, "The update, to be loaded into the policy,", fields)
-    return [name if name in fields else matches[_unwrapped(name)][0] for name in names]
-
-
-def _unwrapped(name: object) -> str:
-    return ".".join(level for level in str(name).split(".") if level not in _WRAPPERS)
+    return [name if name in fields else matches[attributes.unwrapped(name)][0] for name in names]
 
 
 def _tensor(name: str, value: Any) -> torch.Tensor:
@@ -221,7 +171,10 @@ def _same(one: Array, other: Array) -> bool:
 
 def as_tensors(arrays: Mapping[str, Array], fields: WeightFields) -> dict[str, torch.Tensor]:
     """They share the arrays' memory, except where that is read-only, as through Ray."""
-    return {n: to_tensor(np.require(a, requirements="W"), fields[n]) for n, a in arrays.items()}
+    return {
+        n: to_tensor(np.require(a, requirements="W"), fields.get(n, ATTRIBUTES_FIELD))
+        for n, a in arrays.items()
+    }
 
 
 def loader(module: Any, fields: WeightFields) -> Callable[[Mapping[str, Array]], None]:
@@ -247,5 +200,7 @@ def loader(module: Any, fields: WeightFields) -> Callable[[Mapping[str, Array]],
             )
         for name, own_name in names.items():
             state[own_name].copy_(as_tensors({name: arrays[name]}, fields)[name])
+        if ATTRIBUTES in arrays:
+            attributes.apply(module, arrays[ATTRIBUTES])
 
     return load

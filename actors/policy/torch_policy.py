@@ -13,10 +13,11 @@ from gymnasium import spaces
 from headrace.actors import randomness
 from headrace.actors.envs.spaces import ENV_INDEX, Interface, exact
 from headrace.actors.options import Context, PolicyRecipe, call, wants_context
+from headrace.actors.policy import attributes
 from headrace.actors.policy.action_source import ActionSource
 from headrace.actors.policy.spec import Signature
-from headrace.actors.policy.state_dict import attributes_of, weights_of
-from headrace.actors.policy.weights import VERSION, WeightStore
+from headrace.actors.policy.state_dict import weights_of
+from headrace.actors.policy.weights import ATTRIBUTES, VERSION, PlainAttributes, WeightStore
 from headrace.storage.columns import cuda
 from headrace.storage.errors import MissingKeyError, OptionError, SchemaError, key_name, missing_key
 from headrace.storage.schema import (
@@ -90,15 +91,15 @@ class TorchPolicy(ActionSource):
         _explore(recipe.acting.exploration)
         self._staging = cuda.Staging(self.device) if self.device.type == "cuda" else None
         self._bare_action: Field | None = None
-        early = weights_of(self.module)
+        early, before = weights_of(self.module), attributes.texts_of(self.module)
         self._probe(interface)
         self.signature.weights = weights_of(self.module)  # Lazy modules have them only now.
         # What a call changes is the policy's own, and so is what may differ between actors.
         differs = recipe.is_factory and wants_context(recipe.copier())
-        kept = (
-            {} if differs else dict(early.attributes.items() & attributes_of(self.module).items())
-        )
-        self.signature.weights.attributes = kept
+        if not differs:
+            kept = dict(before.items() & attributes.texts_of(self.module).items())
+            frozen = recipe.acting.compile == "onnx"
+            self.signature.weights.attributes = PlainAttributes(kept, self._reads, not frozen)
         if not recipe.is_factory and (late := self.signature.weights.keys() - early.keys()):
             made = self.module.state_dict()
             self.signature.late_weights = {name: to_array(made[name]).copy() for name in late}
@@ -135,7 +136,12 @@ class TorchPolicy(ActionSource):
             types = self._bare_action.dtype, interface.action.unrounded[ACTION].dtype
             self._action_types = [getattr(torch, name) for name in types]
         self.example = {key: array.copy() for key, array in example.items()}
-        TorchPolicy.act(self, example)
+        forward, self._forward = self._forward, self.module  # A compiler would read them all.
+        with attributes.noting_reads(self.module) as self._reads:
+            TorchPolicy.act(self, example)
+        self._forward = forward
+        if forward is not self.module:
+            TorchPolicy.act(self, {key: array.copy() for key, array in self.example.items()})
 
     def _wanted(self, interface: Interface) -> Schema:
         offered = schema_of(interface.example) | interface.observation.schema
@@ -233,6 +239,9 @@ class TorchPolicy(ActionSource):
             self.version = store.load(self.version, self.load)
 
     def load(self, weights: dict[str, Any]) -> None:
+        if ATTRIBUTES in weights:
+            attributes.apply(self.module, weights[ATTRIBUTES])
+            weights = {name: array for name, array in weights.items() if name != ATTRIBUTES}
         if weights:
             loaded, fields = self.module.state_dict(), self.signature.weights
             loaded.update({name: to_tensor(array, fields[name]) for name, array in weights.items()})

@@ -10,9 +10,8 @@ it, so a partial update leaves alone what an actor has for the others.
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, replace
-from types import MappingProxyType
 
 import numpy as np
 
@@ -25,15 +24,31 @@ from headrace.storage.threads import in_thread, run_blocking
 
 VERSION, PAUSED, ROUNDS, ROUNDS_LIMIT, CLOSED, REPLACED, _BANK, _BEGUN = range(8)
 UNLIMITED = 1 << 62
+ATTRIBUTES, ATTRIBUTES_FIELD = ".attributes", Field((1 << 14,), "uint8")
 _MUTEX, _NOTIFIER, _BANKS = 64, 128, 192
 _STAMPS = ("", "stamps")
 _TORN = -2  # The stamp of a key that is being written.
 
 
-class WeightFields(dict[str, Field]):
-    """The tensors of a state dict. `attributes` describes what else the module had at first."""
+@dataclass(frozen=True)
+class PlainAttributes:
+    """What the first policy has outside its state dict, as `attributes.py` describes it.
 
-    attributes: Mapping[str, str] = MappingProxyType({})
+    Attributes:
+        texts: A text for each attribute's value.
+        read: Those that a call of the policy reads.
+        travel: Whether new numbers and text can take effect.
+    """
+
+    texts: Mapping[str, str]
+    read: Set[str] = frozenset()
+    travel: bool = True
+
+
+class WeightFields(dict[str, Field]):
+    """The tensors of a state dict. A version may also have the key `ATTRIBUTES`."""
+
+    attributes = PlainAttributes({})
 
 
 @dataclass(frozen=True)
@@ -59,7 +74,8 @@ class WeightStore:
     ) -> None:
         """Open the store at `handle`, or make one whose first version will follow `after`."""
         schema: Schema = {(name,): field for name, field in fields.items()}
-        block = Block({**schema, _STAMPS: Field((len(fields),), "int64")}, 1)
+        schema[ATTRIBUTES,], self._names = ATTRIBUTES_FIELD, [*fields, ATTRIBUTES]
+        block = Block({**schema, _STAMPS: Field((len(schema),), "int64")}, 1)
         nbytes = aligned(block.nbytes)
         segment = Segment.open(handle) if handle else Segment.create(_BANKS + 2 * nbytes)
         # Through this process's own descriptor, so that others can open it while it holds it.
@@ -90,7 +106,7 @@ class WeightStore:
             new_round = version is None
             version = (self.words[_BANK] >> 1) + 1 if version is None else version
             old, new = self._banks[bank], self._banks[1 - bank]
-            for place, name in enumerate(self.fields):
+            for place, name in enumerate(self._names):
                 stamp = version if name in weights else old[_STAMPS][place]
                 if name in weights or new[_STAMPS][place] != stamp:
                     new[_STAMPS][place] = _TORN
@@ -136,7 +152,7 @@ class WeightStore:
     def _newest(self, after: int) -> tuple[int, dict[str, Array]]:
         version, bank = self.words[_BANK] >> 1, self._banks[self.words[_BANK] & 1]
         self.words[VERSION] = version  # Its publisher may have died before saying so.
-        stamps = zip(self.fields, bank[_STAMPS].tolist(), strict=True)
+        stamps = zip(self._names, bank[_STAMPS].tolist(), strict=True)
         return version, {name: bank[name,] for name, stamp in stamps if stamp > after}
 
     @contextlib.contextmanager

@@ -14,7 +14,13 @@ import numpy as np
 import torch
 
 from headrace.actors.policy import state_dict
-from headrace.actors.policy.weights import REPLACED, WeightFields, WeightServer, WeightStore
+from headrace.actors.policy.weights import (
+    ATTRIBUTES,
+    REPLACED,
+    WeightFields,
+    WeightServer,
+    WeightStore,
+)
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.runtime import Actor
 from headrace.control.lifecycle import inherited
@@ -88,8 +94,9 @@ class WeightClient:
         snapshot, own = state_dict.snapshot(weights)
         fields = await self._fields(own)
         assert fields is not None
-        state_dict.check_attributes(own.attributes, fields)
-        return await shielded(self._publish(await in_thread(state_dict.checked, snapshot, fields)))
+        changed = state_dict.changed_attributes(weights, fields)
+        arrays = await in_thread(state_dict.checked, snapshot, fields)
+        return await shielded(self._publish(arrays | changed))
 
     async def _publish(self, arrays: dict[str, Array]) -> int:
         if self._store:
@@ -179,4 +186,6 @@ class WeightCalls(ABC):
 
     async def weights(self) -> dict[str, torch.Tensor]:
         """A copy of the newest weights. Of a factory's policy, only those ever published."""
-        return (await self._weights().copy())[1]
+        _, weights = await self._weights().copy()
+        weights.pop(ATTRIBUTES, None)
+        return weights

@@ -79,6 +79,7 @@ def pictures():
     return Scripted(space, observe, spaces.Discrete(3))
 
 
+@pytest.mark.slow
 async def test_every_weight_takes_effect_in_the_version_that_names_it(exports):
     def forward(self, seen):
         values = self.tied(self.head(self.body(seen))) * self.scale.exp() + self.shift.item()
@@ -125,6 +126,7 @@ async def test_a_version_names_whole_weights_while_updates_race_with_steps(infer
                 await pipe.update_policy(stamps((await pipe.stats()).policy_version + 1, size))
 
 
+@pytest.mark.slow
 async def test_a_recurrent_policy_is_exact_in_central_batches_of_any_size(exports):
     lstm = modules.LSTMModule(input_size=4, hidden_size=6, in_key="observation", out_key="features")
     head = TensorDictModule(lambda x: (x[:, 0] > x[:, 1]).float(), ["features"], ["action"])
@@ -155,6 +157,7 @@ DELICATE = {
 }
 
 
+@pytest.mark.slow
 async def test_values_that_the_first_observations_lack_give_what_they_do_in_pytorch():
     def env():
         space = gym.spaces.Box(-np.inf, np.inf, EXTREMES.shape)
@@ -188,6 +191,7 @@ def chancy():
     )
 
 
+@pytest.mark.slow
 async def test_draws_keep_their_distribution_follow_the_seed_and_never_repeat():
     options = {"policy": chancy(), "acting": ONNX, "rollout_length": 500, "rounds": 2}
     rollout = await collect(seed=1, **options)
@@ -296,7 +300,7 @@ async def test_an_operator_that_onnx_lacks_is_named():
         await small("Pendulum-v1", policy=lambda x: x[:, :1].digamma(), acting=ONNX).start()
 
 
-@both_inferences
+@pytest.mark.parametrize("inference", ["local", pytest.param("central", marks=pytest.mark.slow)])
 async def test_a_rollout_on_which_the_export_differs_is_never_stored(inference, monkeypatch):
     monkeypatch.setitem(onnx_export._REPLACEMENTS, torch.ops.aten.abs.default, torch.clone)
     policy = Net(lambda self, x: (x[:, :1] * 0 + self.shift).abs(), shift=torch.tensor(1.0))
@@ -309,6 +313,7 @@ async def test_a_rollout_on_which_the_export_differs_is_never_stored(inference, 
             await anext(stream)
 
 
+@pytest.mark.slow
 async def test_a_near_tie_that_falls_the_other_way_is_no_mismatch():
     def forward(self, seen):
         return torch.stack([self.layer(seen).sum(1), self.twin(seen).flip(1).sum(1)], 1).argmax(1)
@@ -322,7 +327,7 @@ async def test_a_near_tie_that_falls_the_other_way_is_no_mismatch():
 @pytest.mark.parametrize(
     ("env", "policy", "name"),
     [
-        (Counter, chancy(), "module.0.module.logits"),
+        pytest.param(Counter, chancy(), "module.0.module.logits", marks=pytest.mark.slow),
         pytest.param("Pendulum-v1", nn.Linear(3, 1), "bias", marks=pytest.mark.slow),
     ],
 )
@@ -332,6 +337,17 @@ async def test_weights_with_nan_fail_the_pipeline_with_no_restart(env, policy, n
         with pytest.raises(hr.WorkerError, match=r"NaN.*version 1|version 1 has NaN"):
             await pipe.join()
         assert (await pipe.stats()).restarts == 0
+
+
+@pytest.mark.slow
+async def test_a_changed_number_that_the_export_has_frozen_is_refused():
+    policy = Net(lambda self, seen: best(seen) * self.on, on=1, updates=0)
+    async with small(policy=policy, acting=ONNX, num_collectors=1) as pipe:
+        policy.updates = 1
+        await pipe.update_policy(policy)
+        policy.on = 0
+        with pytest.raises(hr.SchemaError, match="attribute 'on' is 0"):
+            await pipe.update_policy(policy)
 
 
 @pytest.mark.slow

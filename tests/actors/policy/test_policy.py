@@ -368,34 +368,51 @@ async def test_a_compiled_policy_follows_updates(inference):
     assert graphs
 
 
-class Tuned(torch.nn.Linear):
+class Tuned(torch.nn.Module):
     def __init__(self):
-        super().__init__(3, 1)
-        self.inner, self.calls = torch.nn.Module(), 0
-        self.epsilon, self.mode, self.bounds, self.scale = 1, "explore", (0, 1), torch.ones(2)
-        self.settings = SimpleNamespace(epsilon=1)
+        super().__init__()
+        self.calls, self.updates, self.losses = 0, 0, []
+        self.push, self.mode, self.bounds, self.scale = 1, "up", (-2, 2), torch.ones(1)
+        self.settings = SimpleNamespace(shift=0)
+        self.register_buffer("noise", torch.zeros(1), persistent=False)
         self.pruned = prune.identity(torch.nn.Linear(1, 1), "weight")
-        self.inner.register_buffer("noise", torch.zeros(1), persistent=False)
 
     def forward(self, seen):
         self.calls += 1
-        return super().forward(seen)
+        push = (
+            self.push * self.scale + self.noise + self.settings.shift + 0 * self.pruned(seen[:, :1])
+        )
+        return (push if self.mode == "up" else -push).clamp(*self.bounds)
 
 
 @pytest.mark.parametrize("given", ["policy", "policy_factory"])
-async def test_a_changed_value_that_no_state_dict_carries_is_refused_by_name(given):
-    changes = {"epsilon": 0.5, "mode": "greedy", "bounds": (0, 2), "scale": torch.zeros(2)}
-    changes["settings"] = SimpleNamespace(epsilon=0)
-    async with small("Pendulum-v1", **{given: Tuned() if given == "policy" else Tuned}) as pipe:
-        for name, value in (changes | {"inner.noise": torch.ones(1)}).items():
-            learner = Tuned()
-            *path, last = name.split(".")
-            setattr(learner.get_submodule("".join(path)), last, value)
+async def test_plain_numbers_and_text_travel_with_their_version(given, tmp_path):
+    options = {given: Tuned() if given == "policy" else Tuned, "max_policy_lag": 0}
+    learner, puller = Tuned(), Tuned()
+    async with small("Pendulum-v1", **options) as pipe:
+        stream = pipe.rollouts()
+        await anext(stream)
+        for learner.push, learner.mode, action in [(0.5, "down", -0.5), (1, "up", 1), (0, "up", 0)]:
+            learner.updates += 1
+            learner.losses.append(learner(torch.zeros(1, 3)))
+            await pipe.update_policy(torch.compile(learner, backend="eager"))
+            assert ((await anext(stream))["action"] == action).all()
+            await pipe.pull_policy(puller)
+            assert puller(torch.zeros(1, 3)) == action
+        still = await hr.evaluate("Pendulum-v1", learner, 1, seed=0, max_steps=5)
+        assert (await pipe.evaluate(1, seed=0, max_steps=5)).returns == still.returns
+        await pipe.save(tmp_path / "saved")
+        learner.load_state_dict(await pipe.weights())
+    learner.load_state_dict((await hr.read_checkpoint(tmp_path / "saved")).weights)
+    async with small("Pendulum-v1", restore_from=tmp_path / "saved", **options) as pipe:
+        assert not (await anext(pipe.rollouts()))["action"].any()
+
+
+async def test_any_other_change_that_acting_reads_is_refused_by_name():
+    changes = {"bounds": (0, 2), "scale": torch.zeros(1), "noise": torch.ones(1)}
+    async with small("Pendulum-v1", policy=Tuned()) as pipe:
+        for name, value in (changes | {"settings": SimpleNamespace(shift=1)}).items():
+            setattr(learner := Tuned(), name, value)
             with pytest.raises(hr.SchemaError, match=f"attribute '{name}'.*persistent buffer"):
-                await pipe.update_policy(torch.compile(learner, backend="eager"))
+                await pipe.update_policy(learner)
         assert await pipe.update_policy(learner.state_dict()) == 1
-        learner = Tuned().double()
-        learner(torch.zeros(1, 3).double())
-        with torch.no_grad():
-            learner.pruned(torch.zeros(1).double())
-        assert await pipe.update_policy(learner) == 2

@@ -56,7 +56,7 @@ async def test_whichever_way_a_call_fails_it_runs_once_unless_it_is_repeatable(c
     with losing("reply", tmp_path / "again"):
         assert await counter.call(Tally.add_again) == 18
 
-    with pytest.raises(hr.WorkerError, match=r"(?s)can't carry a call to relay 0.*lock") as raised:
+    with pytest.raises(hr.WorkerError, match=r"(?s)can't carry a call to agent 0.*lock") as raised:
         await counter.call(Tally.lock)
     assert not isinstance(raised.value, ActorLostError)
     counter.kill()
