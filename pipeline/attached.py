@@ -53,10 +53,8 @@ class _PipelineConnection(Service):
         await self.acquire(self.runtime)
         local = self._gateway.node == self.runtime.here()
         self._store = WeightStore.open(self.address) if local else None
-        shared = self.buffer if self._shares_weights else None
-        self.weights = WeightClient(
-            self._check, store=self._store, ask=self.ask, on_publish=shared and shared.note_version
-        )
+        note = self.buffer.note_version if self.buffer and self._shares_weights else None
+        self.weights = WeightClient(self._check, store=self._store, ask=self.ask, on_publish=note)
         self.weights.local = local
         if self.buffer:
             self.undo.push_async_callback(self.buffer.close)
@@ -105,7 +103,10 @@ class AttachedPipeline(
         connection = self._service
 
         async def evaluate(request: EvaluationRequest) -> Scored:
-            return await connection.ask(lambda at: at.call(Gateway.ask_driver, request), "evaluate")
+            scored: Scored = await connection.ask(
+                lambda at: at.call(Gateway.ask_driver, request), "evaluate"
+            )
+            return scored
 
         return connection.runtime, connection.address.fields, evaluate
 

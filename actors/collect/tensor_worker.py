@@ -64,6 +64,7 @@ class TensorWorker(RolloutWorker):
         self.device_name = cuda.name_of(device) if device.type == "cuda" else None
         self._current: Tensors = {}  # The next inputs, unless the host has them.
         self._rows: SlotTensors | None = None  # Set while a rollout is recorded on the device.
+        self._infos: list[dict[str, Any]] = []  # A copy of each step's.
         self._slots: dict[int, SlotTensors] = {}
         self._lossy: dict[tuple[str, Key], torch.Tensor] = {}  # Whether a cast changed a value.
 
@@ -123,7 +124,7 @@ class TensorWorker(RolloutWorker):
         for key, value in outputs.items():
             self._put(row[key], value, key, "The policy")
 
-        def for_env(key: Key, space: Any) -> torch.Tensor:
+        def for_env(key: Key, space: Any) -> Any:
             given = outputs[key] if torch.is_tensor(outputs[key]) else row[key]
             return given.to(self._device, getattr(torch, space.dtype.name), copy=True)
 

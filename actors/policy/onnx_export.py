@@ -146,6 +146,7 @@ def _capture(policy: TorchPolicy, inputs: dict[Key, Tensor]) -> tuple[Any, Any]:
 
     A strict export reads the policy's Python, so it fails where the graph would freeze a value.
     """
+    module: torch.nn.Module
     if policy.is_keyed:
         module, argument = _Keyed(policy), [inputs[key] for key in policy.signature.inputs]
     else:
@@ -185,7 +186,7 @@ class _Replay(torch.fx.Interpreter):
 
     def given(self, export: Export) -> dict[str, Tensor]:
         """The graph's own inputs, which are also noted in `export`."""
-        program, leaves, given = self._program, iter(self._leaves), {}
+        program, leaves, given = self._program, iter(self._leaves), dict[str, Tensor]()
         for spec in program.graph_signature.input_specs:
             name = f"input{len(given)}"
             if spec.kind == InputKind.USER_INPUT:
@@ -266,7 +267,7 @@ class _Replay(torch.fx.Interpreter):
         )
 
 
-def _divide(x: Tensor, y: Any, *, rounding_mode: str | None = "floor") -> Tensor:
+def _divide(x: Tensor, y: Any, *, rounding_mode: str | None) -> Any:
     """The exporter divides integers as float32, which is exact only up to 2**24."""
     if rounding_mode is None or torch.result_type(x, y).is_floating_point:
         return torch.div(x, y, rounding_mode=rounding_mode)

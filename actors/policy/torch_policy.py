@@ -270,8 +270,9 @@ class TorchPolicy(ActionSource):
             _set_grad_enabled(enabled)
 
     def _check_weights(self, what_happened: str) -> None:
-        named = self.module.named_parameters() if isinstance(self.module, torch.nn.Module) else ()
-        for name, weight in named:
+        if not isinstance(module := self.module, torch.nn.Module):
+            return
+        for name, weight in (*module.named_parameters(), *module.named_buffers()):
             if not torch.nn.parameter.is_lazy(weight) and weight.isnan().any():
                 raise SchemaError(
                     f"{what_happened}, as the weight {name!r} of version {max(self.version, 0)} "

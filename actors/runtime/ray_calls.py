@@ -110,7 +110,7 @@ async def deliver(send: Callable[[bool], Future[Any]], who: str) -> Any:
     raise ActorLostError("Ray has been shut down.")
 
 
-def _cause_of_death(error: Exception, said: str) -> str:
+def _cause_of_death(error: object, said: str) -> str:
     if isinstance(error, sys.modules["ray"].exceptions.OutOfMemoryError):
         return (
             "Ray's memory monitor killed it, as its node was low on memory. Lower the buffer's "

@@ -71,7 +71,7 @@ def print_deaths(enabled: bool) -> None:
 
 def was_connected() -> bool:
     """Whether this process has ever connected. gRPC's state outlasts a connection."""
-    ray = sys.modules.get("ray")
+    ray: Any = sys.modules.get("ray")
     if not hasattr(ray, "init") or not (ray := tested_ray()):  # Its import may be under way.
         return False
     return hasattr(ray._private.worker.global_worker, "listener_thread")

@@ -394,7 +394,7 @@ async def test_plain_numbers_and_text_travel_with_their_version(given, tmp_path)
         await anext(stream)
         for learner.push, learner.mode, action in [(0.5, "down", -0.5), (1, "up", 1), (0, "up", 0)]:
             learner.updates += 1
-            learner.losses.append(learner(torch.zeros(1, 3)))
+            learner.losses.append(learner(torch.zeros(1, 3)).item())
             await pipe.update_policy(torch.compile(learner, backend="eager"))
             assert ((await anext(stream))["action"] == action).all()
             await pipe.pull_policy(puller)
