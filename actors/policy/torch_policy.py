@@ -16,7 +16,7 @@ from headrace.actors.options import Context, PolicyRecipe, call, wants_context
 from headrace.actors.policy import attributes
 from headrace.actors.policy.action_source import ActionSource
 from headrace.actors.policy.spec import Signature
-from headrace.actors.policy.state_dict import weights_of
+from headrace.actors.policy.state_dict import as_tensors, weights_of
 from headrace.actors.policy.weights import ATTRIBUTES, VERSION, PlainAttributes, WeightStore
 from headrace.storage.columns import cuda
 from headrace.storage.errors import MissingKeyError, OptionError, SchemaError, key_name, missing_key
@@ -243,8 +243,8 @@ class TorchPolicy(ActionSource):
             attributes.apply(self.module, weights[ATTRIBUTES])
             weights = {name: array for name, array in weights.items() if name != ATTRIBUTES}
         if weights:
-            loaded, fields = self.module.state_dict(), self.signature.weights
-            loaded.update({name: to_tensor(array, fields[name]) for name, array in weights.items()})
+            loaded = self.module.state_dict()
+            loaded.update(as_tensors(weights, self.signature.weights))
             with torch.no_grad():
                 self.module.load_state_dict(loaded)
 
