@@ -48,6 +48,7 @@ Args = TypeVarTuple("Args")
 CLOSED = Failure(ClosedError, "The buffer is closed.")
 _CATCH_UP = 5.0  # Seconds that a call waits for earlier work that runs behind its caller.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25  # Seconds between tries, unless a notification comes.
+_QUEUE_PAUSE = 0.1  # A queue sees that a writer waits only for as long as it keeps trying.
 _COSTLY = 0.01  # Seconds that a try may take before a rest follows it.
 _OWNER = "the buffer's storage owner to answer."
 _GONE = Failure(ClosedError, "The buffer is gone: its program ended, or its storage owner died.")
@@ -318,7 +319,7 @@ class BufferConnection:
 
         The wait ends with the deadline, or when `check` raises: by default, if the buffer fails.
         """
-        pause = _FIRST_PAUSE
+        pause, queue = _FIRST_PAUSE, self.config.spec.queue
         while True:
             mark = self.notifier.mark()
             if not self.current:
@@ -329,8 +330,10 @@ class BufferConnection:
             except BusyError as busy:
                 reason = str(busy)
             (check or self.check)()
-            allowed, pause = min(pause, deadline.allow(reason)), min(2 * pause, _LONGEST_PAUSE)
-            if time.monotonic() - began > _COSTLY:  # Such as a scan, which no write should restart.
+            allowed = min(pause, deadline.allow(reason))
+            pause = min(2 * pause, _QUEUE_PAUSE if queue else _LONGEST_PAUSE)
+            # A long try, such as a scan for sequences, shouldn't be made again for each write.
+            if time.monotonic() - began > _COSTLY and not queue:
                 await asyncio.sleep(allowed)
             else:
                 await self.notifier.wait(mark, allowed)

@@ -117,7 +117,7 @@ class Consecutive(Window):
             f"boundary={boundary!r} needs; of the {size:,} rows, none that the sampler would draw "
             "starts so many. If episodes are shorter, lower sequence_length or pass "
             "boundary='pad' or 'cross'. Rows from extend() are consecutive only as [envs, time] "
-            "or with ('collector', 'traj_ids')."
+            "or with ('collector', 'traj_ids'), and cross between calls with same_envs=True."
         )
 
 

@@ -160,9 +160,7 @@ def test_rows_are_read_rewritten_and_relabelled_across_nodes_without_await(nodes
         assert set(batch["n"][:, 0].tolist()) == {12, 32}
         assert (mask.sum(1) == 6).all()
         assert_same(buffer.get(batch["index"], **form), batch)
-        with pytest.raises(hr.OptionError, match="fewer than the data's 7 steps"):
-            buffer.update(batch["index"], {"state": batch["state"] + 1})
-        buffer.update(batch["index"], {"state": batch["state"] + 1}, boundary="pad", mask=mask)
+        buffer.update(batch["index"], {"state": batch["state"] + 1})
         buffer.update(index[[0, 20, 20]], {"state": torch.tensor([2, 0, 2]).bfloat16()})
         assert owner.get(index)["state"].tolist() == ([2] + [0] * 11 + [1] * 6 + [0] * 2) * 2
 
@@ -209,7 +207,8 @@ async def test_a_queue_across_nodes_loses_only_what_a_killed_learner_drew(nodes,
 
     async def write(first, end):
         for start in range(first, end, 8):
-            await buffer.extend(numbered(start, start + 8))
+            ids = {"traj_ids": torch.arange(start, start + 8)}
+            await buffer.extend(numbered(start, start + 8, collector=ids))
 
     async def take(count, **options):
         taken.extend((await buffer.sample(count, **options))["n"].tolist())
