@@ -232,7 +232,8 @@ def copied(items: list[Slot], form: RolloutForm) -> Any:
                 leaves |= tensordicts.from_objects(key, array, field, form.device)
             else:
                 leaves[key] = to_tensor(array, field).to(form.device)
-    rollout = tensordicts.nest(dict.fromkeys(schema) | leaves, shape, form.device)
+    in_order = {key: leaves[key] for key in schema} | leaves
+    rollout = tensordicts.nest(in_order, shape, form.device)
     return tensordicts.set_agent_axes(rollout, agent_groups(schema))
 
 
