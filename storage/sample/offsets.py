@@ -76,10 +76,15 @@ class Offsets(Window):
         """Every offset that some key has, and 0, in rising order."""
         return np.array(sorted({0}.union(*(steps for _, steps in self.offsets))))
 
+    @cached_property
+    def _reach(self) -> tuple[int, int]:
+        """How many steps back, and how many ahead."""
+        return -int(self.steps[0]), int(self.steps[-1])
+
     @property
     def span(self) -> int:
         """The rows from the first step to the last."""
-        return int(self.steps[-1] - self.steps[0]) + 1
+        return sum(self._reach) + 1
 
     def rows(self, rings: Rings, anchors: Array) -> Array:
         return self.around(rings, anchors).ids
@@ -95,17 +100,21 @@ class Offsets(Window):
         return (slice(first, first + count) for first in range(0, len(anchors) or 1, count))
 
     def _around(self, rings: Rings, anchors: Array) -> StepsAround:
-        back, ahead, lines = -self.steps[0], self.steps[-1], np.arange(len(anchors))
+        back, ahead = self._reach
         before, stops = rings.follow_back(anchors, 1 + back)
-        after, _ = rings.follow(anchors, 1 + ahead)
-        first, last = 1 - (before >= 0).sum(1), (after >= 0).sum(1) - 1
-        inside = np.minimum(np.maximum(self.steps, first[:, None]), last[:, None])
-        in_order = np.concatenate([before[:, :0:-1], after], 1)
-        oldest = np.where(stops == kernels.EVICTED, -1, before[lines, -first])
-        return StepsAround(in_order[lines[:, None], inside + back], inside != self.steps, oldest)
+        line = np.concatenate([before[:, :0:-1], rings.follow(anchors, 1 + ahead)[0]], 1)
+        columns = self.steps + back
+        is_pad = line.take(columns, 1) < 0
+        # Ids rise with time. So going outward from the anchor, a running maximum repeats the last
+        # row over the -1s, and a running minimum repeats the first if they count as unsigned.
+        later, earlier = line[:, back:], line.view(np.uint64)[:, back::-1]
+        np.maximum.accumulate(later, 1, out=later)
+        np.minimum.accumulate(earlier, 1, out=earlier)
+        oldest = np.where(stops == kernels.EVICTED, -1, line[:, 0])
+        return StepsAround(line.take(columns, 1), is_pad, oldest)
 
     def can_start(self, rings: Rings, anchors: Array) -> Array:
-        back, ahead = -self.steps[0], self.steps[-1]
+        back, ahead = self._reach
         hops, _, flags = rings.reach(anchors, ahead)
         whole: Array = (hops == ahead) | (flags & ENDS != 0)
         for some in self._in_parts(anchors) if back else ():
