@@ -6,8 +6,8 @@
     generator -- "completions" --> scorer -- "scored" --> trainer
         ^------------------------ weights ------------------'
 
-The model learns to repeat a word when asked. A group of completions for one prompt is an episode,
-so it crosses each queue whole. The trainer gets no group that is over MAX_STALENESS versions old.
+The model learns to answer a question with a number. A group of completions for one prompt is an
+episode, so it crosses each queue whole. The trainer gets none over MAX_STALENESS versions old.
 """
 
 import argparse
@@ -22,8 +22,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import headrace as hr
 
-WORDS = ["apple", "river", "green", "house", "music", "horse", "window", "summer"]
-PROMPT = "Say {}. OK:"
+WORDS = ["apples", "rivers", "houses", "horses", "windows", "books", "cars", "players"]
+PROMPT = "Q: How many {}? A:"
 GROUP, GROUPS_A_STEP, NEW_TOKENS, MAX_STALENESS, CLIP = 8, 2, 4, 4, 0.2
 RAGGED = ["tokens", "log_prob"]
 WHOLE_GROUPS = {"sequence_length": GROUP, "boundary": "episode"}
@@ -73,17 +73,15 @@ def complete(model, tokenizer, word):
     log_probs = torch.stack(sampled.logits, 1).log_softmax(-1).gather(-1, new[..., None])[..., 0]
     lengths = (1 + (new != tokenizer.eos_token_id).cumprod(1).sum(1)).clamp(max=new.shape[1])
     return {
-        "word": [word] * GROUP,
         "completion": tokenizer.batch_decode(new, skip_special_tokens=True),
         "tokens": [row[: start + n] for row, n in zip(sampled.sequences, lengths, strict=True)],
         "log_prob": [row[:n] for row, n in zip(log_probs, lengths, strict=True)],
     }
 
 
-def reward_of(word, completion):
-    """Half for saying the word, and half for saying it first."""
-    said = re.findall(r"\w+", completion.lower())
-    return (word in said) / 2 + (said[:1] == [word]) / 2
+def reward_of(completion):
+    """Half for a number in digits, and half for beginning with it."""
+    return bool(re.search(r"\d", completion)) / 2 + bool(re.match(r"\s*\d", completion)) / 2
 
 
 def score(args):
@@ -94,7 +92,7 @@ def score(args):
         try:
             for (group,) in completions.batches(1, **WHOLE_GROUPS):
                 rows = group.select("policy_version", ("collector", "traj_ids"), "next").to_dict()
-                rows["reward"] = list(map(reward_of, group["word"], group["completion"]))
+                rows["reward"] = list(map(reward_of, group["completion"]))
                 for key in RAGGED:  # A batch is padded, so cut each row to its length again.
                     pairs = zip(group[key], group["length", key], strict=True)
                     rows[key] = [values[:length] for values, length in pairs]
@@ -138,7 +136,7 @@ def train(args, scored):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
-    parser.add_argument("--groups", type=int, default=120, help="how many to generate")
+    parser.add_argument("--groups", type=int, default=80, help="how many to generate")
     parser.add_argument("--learning-rate", type=float, default=2e-5)
     parser.add_argument("--name", default=f"grpo-{os.getpid()}", help="begins the queues' names")
     parser.add_argument("--seed", type=int, default=0)

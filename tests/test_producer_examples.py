@@ -40,7 +40,9 @@ def tiny_model(tmp_path):
 
     from examples.grpo import WORDS
 
-    vocabulary = {word: n for n, word in enumerate(["<end>", "Say", ".", "OK", ":", *WORDS])}
+    vocabulary = {
+        word: n for n, word in enumerate(["<end>", "Q", ":", "How", "many", "?", "A", "7", *WORDS])
+    }
     tokenizer = Tokenizer(models.WordLevel(vocabulary, "<end>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(tmp_path)
@@ -55,7 +57,7 @@ def tiny_model(tmp_path):
 @pytest.mark.slow
 @ON_BOTH_RUNTIMES
 def test_grpo_raises_the_reward_of_a_tiny_model(run, tiny_model, inline):
-    first, *_, last = run("grpo", f"--model {tiny_model} --groups 200 --learning-rate 1e-3", inline)
+    first, *_, last = run("grpo", f"--model {tiny_model} --groups 80 --learning-rate 1e-3", inline)
     assert last["reward"] > first["reward"] + 0.1
 
 
