@@ -151,7 +151,7 @@ class VectorEnvs(Envs):
             elif self.writes_final:
                 self._record_stand_in(tracks[places], info)
             last_info = self._last_info(info) if self._mode == "same_step" else info
-            if last_info or info:
+            if last_info or self._may_play_on({}):
                 self._note_ends(tracks[places], numbers_of_batch(last_info, places, len(tracks)))
         if self._stored_info.keys:
             at = np.broadcast_arrays(*self.at(tracks))

@@ -160,6 +160,7 @@ class Drawn(Counter):
         return super().reset()
 
 
+@pytest.mark.slow
 async def test_an_env_that_draws_from_global_generators_repeats_on_ray(ray_runtime):
     options = {"runtime": ray_runtime, "num_collectors": 1, "seed": 3}
     first, again = [(await collect(Drawn, **options))["observation"] for _ in range(2)]

@@ -117,6 +117,7 @@ async def test_a_rollout_may_hold_more_text_than_a_message():
     assert [len(text) for text in rollout[0]["next", "observation"]][:3] == [10**4, 10**5, 10**6]
 
 
+@pytest.mark.slow
 async def test_minigrid_s_mission_is_stored_on_ray(ray_runtime):
     options = {"runtime": ray_runtime, "num_collectors": 1, "total_steps": 64}
     async with small(
