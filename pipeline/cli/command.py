@@ -33,7 +33,7 @@ def runtime_of(options: RunOptions | ServeOptions) -> "hr.Inline | hr.Ray":
 def build_buffer(options: RunOptions | ServeOptions, cwd: Path, **more: Any) -> hr.ReplayBuffer:
     """`more` has the arguments that depend on the command, or on its learner."""
     prioritized = hr.Prioritized(alpha=options.alpha, beta=options.beta)
-    arguments = {
+    arguments: dict[str, Any] = {
         "shards": options.shards,
         "sampler": prioritized if options.prioritized else hr.Uniform(),
         "seed": options.seed,

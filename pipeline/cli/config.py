@@ -8,10 +8,12 @@ import dataclasses
 import difflib
 import functools
 import inspect
+import io
 import json
 import math
 import operator
 import os
+import re
 import tomllib
 import types
 import typing
@@ -23,6 +25,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import tomli_w
 import tyro
+import webencodings
 from tyro.constructors import PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 from headrace import OptionError
@@ -209,17 +212,23 @@ def _whole_numbers(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[int] | N
 def _read(kind: type[PipelineOptions], path: Path) -> Given:
     """Every error names the file."""
     try:
-        with expand(path).open(encoding="utf-8-sig") as file:
-            text = file.read(_LARGEST_CONFIG + 1)
-        if len(text) > _LARGEST_CONFIG:
+        with expand(path).open("rb") as file:
+            data = file.read(_LARGEST_CONFIG + 1)
+        if len(data) > _LARGEST_CONFIG:
             raise OptionError(f"{path}: a config may not be larger than 1 MB.")
+        text, _ = webencodings.decode(data, "utf-8", errors="strict")
+        text = io.StringIO(text, newline=None).read()
         table = tomllib.loads(text)
     except OSError as error:
         raise OptionError(f"Can't read the config {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise OptionError(f"{path}: this isn't UTF-8. Save the file as UTF-8.") from None
+    except UnicodeDecodeError as error:
+        number = error.object.count(b"\n", 0, error.start) + 1
+        raise OptionError(f"{path}: line {number} isn't UTF-8. Save the file as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise OptionError(f"{path}: this isn't valid TOML. {error}.") from None
+        place = re.search(r"at line (\d+)", str(error))
+        # As a repr, so that an invisible character shows.
+        line = ": " + repr(text.split("\n")[int(place[1]) - 1][:100]) if place else "."
+        raise OptionError(f"{path}: this isn't valid TOML. {error}{line}") from None
 
     version = table.pop(_FORMAT_KEY, None)
     if version not in (None, _FORMAT):

@@ -40,10 +40,8 @@ def serve(given: Given) -> int:
 def _buffer(options: ServeOptions, cwd: Path, **more: object) -> hr.ReplayBuffer:
     if options.queue:
         more["sampler"] = hr.Fifo()
-    if options.ragged:
-        more["ragged"] = [tuple(key.split("/")) for key in options.ragged]
-    if options.max_staleness is not None:
-        more["max_staleness"] = options.max_staleness
+    more["ragged"] = [tuple(key.split("/")) for key in options.ragged]
+    more["max_staleness"] = options.max_staleness
     rate = options.samples_per_insert
     return build_buffer(options, cwd, min_size=options.min_size, samples_per_insert=rate, **more)
 

@@ -41,7 +41,7 @@ def make(
     name = name.removeprefix("ale_py:")
     spec = gym.spec(name if re.search(r"-v\d+$", name) else f"{name}-v5")
     classic = spec.version != 5
-    options = {"noop_max": 30 if classic else 0, "use_fire_reset": classic}
+    options: dict[str, Any] = {"noop_max": 30 if classic else 0, "use_fire_reset": classic}
     options |= {**spec.kwargs, "frameskip": _FRAMES, **arguments}
     episodic_life = options.pop("episodic_life", classic)
     clip = options.pop("reward_clipping", True)

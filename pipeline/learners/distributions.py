@@ -86,7 +86,7 @@ def ignore_saved_bounds(module: nn.Module) -> None:
             elif hasattr(module, name):
                 state.setdefault(prefix + name, getattr(module, name))
 
-    module.register_load_state_dict_pre_hook(keep)  # type: ignore[no-untyped-call]
+    module.register_load_state_dict_pre_hook(keep)
 
 
 class Bounds(nn.Module):

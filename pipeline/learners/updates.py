@@ -67,7 +67,8 @@ def compiled(
         return torch.compile(update)
     if torch.device(device).type != "cuda":
         raise hr.OptionError("compile_update 'cudagraph' needs --device cuda. Use 'torch'.")
-    graphed: Callable[[TensorDictBase], Figures] = CudaGraphModule(torch.compile(update), warmup=5)
+    step: Any = torch.compile(update)
+    graphed: Callable[[TensorDictBase], Figures] = CudaGraphModule(step, warmup=5)
     return graphed
 
 

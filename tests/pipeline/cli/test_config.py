@@ -30,10 +30,14 @@ def config(tmp_path):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"], ids=repr)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_reads_the_same_however_it_was_saved(config, encoding, newline):
     path = config(CLEAN.replace("\n", newline).encode(encoding))
     assert options_in(path) == EXPECTED
+
+
+def test_big_endian_utf16_reads_the_same(config):
+    assert options_in(config(f"\ufeff{CLEAN}".encode("utf-16-be"))) == EXPECTED
 
 
 def test_only_a_files_line_endings_are_translated(config):
@@ -45,10 +49,10 @@ def test_only_a_files_line_endings_are_translated(config):
     [
         CLEAN.encode("utf-32"),
         "seed = 1".encode("utf-16-le"),
-        CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16")[:-1],
         'name = "Größe"'.encode("cp1252"),
     ],
-    ids=["utf-32", "utf-16 with no mark", "utf-16", "cp1252"],
+    ids=["utf-32", "utf-16 with no mark", "cut short", "cp1252"],
 )
 def test_a_config_in_another_encoding_is_refused_and_never_misread(config, content):
     with pytest.raises(hr.OptionError, match=r"run\.toml: .*isn't (UTF-8|valid TOML)"):
@@ -83,8 +87,8 @@ def test_saved_options_read_back(config):
         ("shards = 0", "shards can't be 0"),
         ('inference = "remote"', "inference can't be 'remote'"),
         ("seed = 1\nenv = CartPole", "line 2"),
-        ("seed =\xa01", "line 1, column 7"),
-        ("seed = 1\n# caf\xe9".encode("latin-1"), "isn't UTF-8"),
+        ("seed =\xa01", r"'seed =\xa01'"),
+        ("seed = 1\n# caf\xe9".encode("latin-1"), "line 2 isn't UTF-8"),
         pytest.param("#" * 1_000_001, "larger than 1 MB", id="huge"),
     ],
 )

@@ -122,8 +122,10 @@ def test_two_learners_and_status_attach_to_a_served_pipeline(tmp_path, headrace)
 @pytest.mark.slow
 def test_a_buffer_with_no_env_is_served_and_saved(tmp_path):
     name = uuid.uuid4().hex
-    write = f"import headrace as hr; hr.sync.connect({name!r}).extend({{'x': [1, 2, 3]}})"
-    with launched(f"serve --env none --name {name} --queue --run-dir {tmp_path} --json") as server:
+    rows = "{'x': [torch.ones(n) for n in (1, 2, 3)], 'policy_version': torch.zeros(3).long()}"
+    write = f"import torch, headrace as hr; hr.sync.connect({name!r}).extend({rows})"
+    flags = f"--name {name} --queue --ragged x --max-staleness 1 --run-dir {tmp_path} --json"
+    with launched(f"serve --env none {flags}") as server:
         assert f"Serving a buffer as {name}\n" in server.stderr
         subprocess.run([sys.executable, "-c", write], check=True)
         server.terminate()
