@@ -23,7 +23,7 @@ _MOST_CHOICES = 10_000
 _ILLEGAL = -1e30  # A logit whose probability is 0. With -inf, the entropy would be NaN.
 
 
-class Actor(nn.Module, ABC):
+class BuiltInPolicy(nn.Module, ABC):
     """What the collectors run. It explores, except in an evaluation."""
 
     @abstractmethod

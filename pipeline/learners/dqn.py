@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from headrace import OptionError
-from headrace.learners.distributions import MASK, Actor, check_mask, legal_flags
+from headrace.learners.distributions import MASK, BuiltInPolicy, check_mask, legal_flags
 from headrace.learners.networks import Observations, check_network, default_network
 from headrace.learners.updates import (
     Figures,
@@ -80,7 +80,7 @@ class Dueling(nn.Module):
         return outputs @ self.mixture
 
 
-class EpsilonGreedy(Actor):
+class EpsilonGreedy(BuiltInPolicy):
     """Epsilon is a buffer, so it is published with the weights."""
 
     epsilon: Tensor

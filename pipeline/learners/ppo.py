@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import headrace as hr
 from headrace.learners.distributions import (
     MASK,
-    Actor,
+    BuiltInPolicy,
     Categoricals,
     ClippedGaussian,
     check_mask,
@@ -76,7 +76,7 @@ class PPOSettings(UpdateSettings):
         checks.number("entropy_weight", self.entropy_weight)
 
 
-class StochasticActor(Actor):
+class StochasticActor(BuiltInPolicy):
     """The normaliser's statistics are published with the weights."""
 
     def __init__(

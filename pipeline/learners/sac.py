@@ -10,7 +10,12 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from headrace import OptionError
-from headrace.learners.distributions import Actor, Bounds, ignore_saved_bounds, is_bounded_box
+from headrace.learners.distributions import (
+    Bounds,
+    BuiltInPolicy,
+    ignore_saved_bounds,
+    is_bounded_box,
+)
 from headrace.learners.networks import Observations, check_network, default_network
 from headrace.learners.updates import (
     Critics,
@@ -53,7 +58,7 @@ class SACSettings(OffPolicySettings):
         checks.number("initial_alpha", self.initial_alpha, zero=False)
 
 
-class SquashedGaussian(Actor):
+class SquashedGaussian(BuiltInPolicy):
     """A Gaussian, squashed by tanh and stretched to the action space."""
 
     def __init__(self, network: nn.Module, space: spaces.Box) -> None:

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from headrace import OptionError
-from headrace.learners.distributions import Actor, Bounds, is_bounded_box
+from headrace.learners.distributions import Bounds, BuiltInPolicy, is_bounded_box
 from headrace.learners.networks import Observations, check_network, default_network
 from headrace.learners.updates import (
     Critics,
@@ -56,7 +56,7 @@ class TD3Settings(OffPolicySettings):
         checks.whole("policy_delay", self.policy_delay)
 
 
-class NoisyActor(Actor):
+class NoisyActor(BuiltInPolicy):
     """The network's action, squashed by tanh, with Gaussian noise."""
 
     def __init__(self, network: nn.Module, space: spaces.Box, noise: float) -> None:
