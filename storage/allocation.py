@@ -19,7 +19,7 @@ from headrace.storage.ring.pins import Pins
 from headrace.storage.ring.priorities import Priorities
 from headrace.storage.ring.queue import Queue
 from headrace.storage.ring.ring import Extension, Ring
-from headrace.storage.shm.memory import Handle, Segment, check_room
+from headrace.storage.shm.memory import Segment, SegmentHandle, check_room
 from headrace.storage.threads import start_thread
 
 
@@ -27,9 +27,9 @@ from headrace.storage.threads import start_thread
 class RingHandle:
     """`data` is a segment's handle, or an `cuda.IpcHandle`. A ring on a device has a part of it."""
 
-    meta: Handle
+    meta: SegmentHandle
     data: Any
-    heap: Handle | None
+    heap: SegmentHandle | None
     partition: tuple[int, int, int] | None = None
 
 
@@ -155,7 +155,9 @@ def share_ring(ring: Ring, for_pid: int) -> RingHandle:
 
 def open_ring(layout: Layout, shard: int, handle: RingHandle) -> Ring:
     meta = Segment.open(handle.meta)
-    data = Segment.open(handle.data) if isinstance(handle.data, Handle) else handle.data.open()
+    data = (
+        Segment.open(handle.data) if isinstance(handle.data, SegmentHandle) else handle.data.open()
+    )
     if handle.partition is None:
         for offset, nbytes in layout.reserved:
             start_thread(data.warm, offset, nbytes)

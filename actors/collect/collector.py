@@ -32,7 +32,7 @@ from headrace.actors.runtime.runtime import repeatable
 from headrace.actors.transport.queue import Producer, Sender, Signal, Slot
 from headrace.storage.errors import OptionError
 from headrace.storage.schema import Arrays, Schema
-from headrace.storage.shm.memory import Handle
+from headrace.storage.shm.memory import SegmentHandle
 from headrace.storage.threads import stop
 
 if TYPE_CHECKING:  # A collector with no policy of its own imports no PyTorch.
@@ -88,7 +88,7 @@ class CollectorInfo:
     interface: Interface
     signature: Signature | None
     addresses: dict[str, str]
-    journal: Handle
+    journal: SegmentHandle
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.actors.collect.rollout import Finished
-from headrace.storage.shm.memory import Handle, Segment
+from headrace.storage.shm.memory import Segment, SegmentHandle
 
 EPISODE = np.dtype([(name, "f8" if name == "returns" else "i8") for name in Finished._fields[:-1]])
 ACTIVITIES = ("envs", "inference", "shards", "learner", "paused")
@@ -109,7 +109,7 @@ def _as_bytes(chunk: Finished) -> bytes:
 class JournalReader:
     """Raises ConnectionError if the collector is gone before the journal is opened."""
 
-    def __init__(self, handle: Handle) -> None:
+    def __init__(self, handle: SegmentHandle) -> None:
         self._segment = Segment.open(handle)
         self.beats, self.status, self.times = _first_page(self._segment)
         self._read = self._freed = mmap.PAGESIZE

@@ -14,7 +14,7 @@ import numpy as np
 from headrace.actors.collect.journal import ACTIVITIES, EPISODE, JournalEntry, JournalReader
 from headrace.actors.policy.weights import PAUSED, ROUNDS, Address, WeightFields, WeightStore
 from headrace.storage.schema import Array
-from headrace.storage.shm.memory import Handle
+from headrace.storage.shm.memory import SegmentHandle
 from headrace.storage.threads import in_thread
 
 _LONGEST_GAP = 2.0  # Seconds between two reads. In a longer gap, the whole program stood still.
@@ -72,7 +72,7 @@ class NodeAgent:
         self._store.set(PAUSED, paused)
         self._store.set(ROUNDS, rounds)
 
-    async def watch(self, stream: int, journal: Handle) -> None:
+    async def watch(self, stream: int, journal: SegmentHandle) -> None:
         self._watched[stream] = _Watched(JournalReader(journal))
 
     async def read(self, ended: dict[int, int]) -> Digest:

@@ -17,7 +17,7 @@ import numpy as np
 
 from headrace.actors.runtime.runtime import repeatable
 from headrace.storage.schema import Array, Block, Field, Schema, aligned
-from headrace.storage.shm.memory import Handle, Segment
+from headrace.storage.shm.memory import Segment, SegmentHandle
 from headrace.storage.shm.mutex import Mutex
 from headrace.storage.shm.notifier import Notifier
 from headrace.storage.threads import in_thread, run_blocking
@@ -56,7 +56,7 @@ class Address:
     """What a process on the weight store's machine needs to open it."""
 
     fields: WeightFields
-    handle: Handle
+    handle: SegmentHandle
 
 
 class WeightStore:
@@ -70,7 +70,7 @@ class WeightStore:
     """
 
     def __init__(
-        self, fields: WeightFields, handle: Handle | None = None, *, after: int = -1
+        self, fields: WeightFields, handle: SegmentHandle | None = None, *, after: int = -1
     ) -> None:
         """Open the store at `handle`, or make one whose first version will follow `after`."""
         schema: Schema = {(name,): field for name, field in fields.items()}

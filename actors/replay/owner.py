@@ -11,7 +11,7 @@ from headrace.storage.allocation import RingHandle
 from headrace.storage.ring.layout import Layout
 from headrace.storage.ring.ring import Ring
 from headrace.storage.schema import Array, Schema
-from headrace.storage.shm.memory import Handle
+from headrace.storage.shm.memory import SegmentHandle
 from headrace.storage.threads import in_thread
 
 
@@ -25,7 +25,7 @@ class StorageOwner:
         self._rings: dict[int, Ring] = {}
         self._reserved: dict[int, Ring] = {}
 
-    async def shared_state(self) -> Handle:
+    async def shared_state(self) -> SegmentHandle:
         return self._state.segment.handle
 
     async def directory(

@@ -18,7 +18,7 @@ from headrace.actors.runtime.failure import ActorLostError, Failure
 from headrace.actors.runtime.runtime import Actor, Runtime
 from headrace.control.supervisor import race
 from headrace.storage.errors import HeadraceError
-from headrace.storage.shm.memory import Handle
+from headrace.storage.shm.memory import SegmentHandle
 from headrace.storage.threads import in_thread, stop
 
 T = TypeVar("T")
@@ -161,7 +161,7 @@ class AgentLink:
             await asyncio.sleep(min(nodes * HEARTBEAT, _SLOWEST_READING))
             await self._read({})
 
-    async def watch(self, stream: int, journal: Handle, listener: StatusListener) -> None:
+    async def watch(self, stream: int, journal: SegmentHandle, listener: StatusListener) -> None:
         self.listeners[stream] = listener
         await self._call(NodeAgent.watch, stream, journal)
 

@@ -40,7 +40,7 @@ _spare, _spared_for = _SPARE, ""
 
 
 @dataclass(frozen=True)
-class Handle:
+class SegmentHandle:
     """What a process on the same machine needs to open a segment."""
 
     pid: int
@@ -63,7 +63,7 @@ class Handle:
 class Segment:
     """A mapping of shared memory, as the byte array `bytes`."""
 
-    def __init__(self, descriptor: int, handle: Handle) -> None:
+    def __init__(self, descriptor: int, handle: SegmentHandle) -> None:
         self.descriptor = descriptor
         weakref.finalize(self, os.close, descriptor).atexit = False
         self.handle = handle
@@ -87,7 +87,9 @@ class Segment:
             os.ftruncate(descriptor, nbytes)
         else:
             descriptor, path = _ring_file(directory, nbytes)
-        segment = cls(descriptor, Handle(os.getpid(), descriptor, path.name, directory is not None))
+        segment = cls(
+            descriptor, SegmentHandle(os.getpid(), descriptor, path.name, directory is not None)
+        )
         if directory is not None:
             segment.remove_file = weakref.finalize(segment, path.unlink, missing_ok=True)
         if not sparse:
@@ -95,7 +97,7 @@ class Segment:
         return segment
 
     @classmethod
-    def open(cls, handle: Handle) -> "Segment":
+    def open(cls, handle: SegmentHandle) -> "Segment":
         """Map another process's segment.
 
         Raises:
