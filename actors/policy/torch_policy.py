@@ -334,7 +334,7 @@ class TorchPolicy(ActionSource):
         return outputs
 
     def tensors_of(self, inputs: Arrays) -> dict[Key, torch.Tensor]:
-        fields, others = self.signature.inputs, {}
+        fields, others = self.signature.inputs, dict[Key, Any]()
         if self._variable:
             for key in self._variable:
                 others |= self._variable_input(key, inputs[key], fields[key])
