@@ -117,12 +117,17 @@ async def test_its_draws_are_seeded_and_leave_the_caller_s_alone():
     [
         (lambda rollout: None, "must return a TensorDict.*NoneType"),
         (lambda rollout: rollout[0, 0], r"must return a TensorDict.*\[\]"),
-        (lambda rollout: rollout.set_non_tensor("note", "text"), "'note'"),
+        (lambda rollout: rollout.set_non_tensor("note", object()), "'note'"),
     ],
 )
 async def test_a_result_that_cannot_be_stored_is_explained(function, message):
     with pytest.raises(hr.SchemaError, match=message):
         await collect(postprocess=function)
+
+
+async def test_text_that_it_adds_is_carried():
+    rollout = await collect(postprocess=lambda rollout: rollout.set_non_tensor("note", "text"))
+    assert list(rollout.reshape(-1)["note"]) == ["text"] * 32
 
 
 async def test_the_bookkeeping_that_it_drops_from_transitions_is_put_back():
