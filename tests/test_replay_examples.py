@@ -65,3 +65,16 @@ def test_a_recurrent_learner_stores_the_states_that_it_computed(run, monkeypatch
 def test_impala_learns_from_every_step_once(run):
     *_, (_, steps, _, version) = run("impala", "--total-steps 2048")
     assert steps == 2048 == version * 8 * 32
+
+
+@pytest.mark.slow
+def test_action_chunks_are_learned_from_two_frames(capsys):
+    with torch.random.fork_rng():
+        importlib.import_module("examples.action_chunks").main(["--inline", "--updates=400"])
+    assert float(capsys.readouterr().out.split()[-1]) > 0.5  # A paddle that stays catches a sixth.
+
+
+def test_a_policy_reads_minigrids_mission(run):
+    *_, (label, steps, _, version) = run("minigrid_mission", "--total-steps 1536 --eval-episodes 1")
+    assert (label, steps) == ("greedy: ", 1536)
+    assert version >= 1
