@@ -174,8 +174,8 @@ async def test_steps_that_it_reorders_form_no_window(reorder, caplog):
     options = {"postprocess": reorder, "total_steps": 64, "num_collectors": 1}
     async with small(lambda: Counter(100), buffer=hr.ReplayBuffer(999), **options) as pipe:
         await pipe.join()
-        batch = await pipe.sample(200, n_step=3, gamma=1)
-    assert (batch["steps_to_next_obs"] == 1).all()
+        with pytest.raises(hr.OptionError, match="they are independent"):
+            await pipe.sample(200, n_step=3, gamma=1)
     assert caplog.text.count("stored as independent") == 1
 
 
