@@ -59,7 +59,9 @@ async def test_each_kind_of_env_tells_its_last_info(name):
     async with small(KINDS[name].make, buffer=hr.ReplayBuffer(99), total_steps=32) as pipe:
         infos = [episode.info async for episode in pipe.episodes()]
     last = {"agent_0": {"time": 3}} if name == "parallel" else {"time": 3}
-    assert infos == [last] * 8
+    assert infos == [last] * len(infos)
+    # Envs that don't wait for each other share a collector's 16 steps unevenly.
+    assert len(infos) in ((8, 9, 10) if name == "async" else (8,))
 
 
 @both_inferences

@@ -71,8 +71,8 @@ async def test_rows_that_postprocess_cuts_are_never_joined_across_players():
     options = {"postprocess": lambda rollout: rollout[:, :5], "total_steps": 64}
     async with small(Turns, buffer=hr.ReplayBuffer(999), **options) as pipe:
         await pipe.join()
-        batch = await pipe.sample(100, n_step=2, gamma=1)
-    assert torch.equal(batch["next", "observation"][:, 0], batch["observation"][:, 0])
+        with pytest.raises(hr.OptionError, match="they are independent"):
+            await pipe.sample(100, n_step=2, gamma=1)
 
 
 async def test_players_with_unequal_spaces_are_refused():
