@@ -20,7 +20,7 @@ from headrace.storage.schema import Array, Block, Field, Schema, aligned
 from headrace.storage.shm.memory import Segment, SegmentHandle
 from headrace.storage.shm.mutex import Mutex
 from headrace.storage.shm.notifier import Notifier
-from headrace.storage.threads import in_thread, run_blocking
+from headrace.storage.threads import QUICK_BYTES, in_thread, may_block, run_blocking
 
 VERSION, PAUSED, ROUNDS, ROUNDS_LIMIT, CLOSED, REPLACED, _BANK, _BEGUN = range(8)
 UNLIMITED = 1 << 62
@@ -101,6 +101,11 @@ class WeightStore:
     def publish(self, weights: Mapping[str, Array], version: int | None = None) -> int:
         """Make the next version, or the given one. It may block while it waits for the lock."""
         with self._locked():
+            if (
+                sum(f.nbytes for name, f in self.fields.items() if name not in weights)
+                > QUICK_BYTES
+            ):
+                may_block()  # The other weights may have to be carried over.
             self.words[_BEGUN] += 1
             bank = self.words[_BANK] & 1
             new_round = version is None

@@ -21,7 +21,7 @@ from tensordict import TensorDict, lazy_stack
 
 import headrace as hr
 from tests.buffers import buffer
-from tests.collecting import small
+from tests.collecting import small, stamping
 from tests.envs import Counter
 
 LARGE = 64 << 20  # Bytes of a slow call's input or result.
@@ -101,8 +101,15 @@ class Scene(contextlib.AsyncExitStack):
         return await self.enter_async_context(pipe)
 
     async def heavy(self, kind):
-        """A paused pipeline with large weights, or a connection to it."""
-        pipe = await self.pipeline(policy=Heavy(), name="ticking", max_policy_lag=0)
+        return await self.publishing(Heavy(), kind)
+
+    async def publishing(self, policy, kind):
+        """A buffer or a paused pipeline with those weights, or a connection to the pipeline."""
+        if kind is hr.ReplayBuffer:
+            replay = await self.buffer(capacity=8)
+            await replay.update_policy(policy)
+            return replay
+        pipe = await self.pipeline(policy=policy, name="ticking", max_policy_lag=0)
         return await self.connected(pipe, kind)
 
     async def connected(self, pipe, kind):
@@ -398,12 +405,25 @@ async def _(scene, kind, variant):
 
 # This and `save(extra=)` read what they are given in one turn, so that no other task's optimizer
 # step can tear it. A partial update still has to carry the other weights over.
-@case("update_policy", READERS[1:])
+@case("update_policy", READERS)
 async def _(scene, kind, variant):
     return (await scene.heavy(kind)).update_policy({})
 
 
-@case("weights", READERS[1:])
+# It also writes the module in one turn, so this case is its wait for a version.
+@case("pull_policy", READERS)
+async def _(scene, kind, variant):
+    module = stamping()
+    holder = await scene.publishing(module, kind)
+
+    async def publish_later():
+        await asyncio.sleep(0.1)
+        await holder.update_policy(module)
+
+    return asyncio.gather(holder.pull_policy(module, newer_than=0), publish_later())
+
+
+@case("weights", READERS)
 async def _(scene, kind, variant):
     return (await scene.heavy(kind)).weights()
 
