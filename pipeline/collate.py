@@ -179,8 +179,9 @@ class Collator:
             if layout := self.client.layout:
                 self.request.fit(layout)  # A key that is missing is the more basic fault.
             raise OptionError(
-                "n_step, future and offsets need to know which row follows which, but some were "
-                "written as [rows] with no ('collector', 'traj_ids'), so they are independent. To "
-                "link them, write them as [envs, time], as data.unsqueeze(0) does for one env, or "
-                "give them ids."
+                "n_step, future and offsets need to know which row follows which, but some rows "
+                "are independent: extend() got them as [rows] with no ('collector', 'traj_ids'), "
+                "or a postprocess flattened or reordered them. To link them, keep them as [envs, "
+                "time], as data.unsqueeze(0) does for one env, or give extend() ids. If no step "
+                "should follow them, write or return them as [rows, 1], with unsqueeze(1)."
             )

@@ -69,7 +69,8 @@ def postprocess(
         hidden[FLAGS] = _flags(hidden[FLAGS], arrays)
         fill_time_major(slot, arrays | hidden, fields | {key: schema[key] for key in hidden})
         return True
-    if buffered and len(shape) == 2 and (TRACK in hidden or not _consecutive(origins, given[1])):
+    has_neighbours = buffered and len(shape) == 2 and shape[1] > 1
+    if has_neighbours and (TRACK in hidden or not _consecutive(origins, given[1])):
         warnings.once(
             "postprocess order",
             "postprocess returned [envs, time] whose neighbours aren't known to be one env's or "

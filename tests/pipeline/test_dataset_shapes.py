@@ -83,8 +83,9 @@ async def test_looking_ahead_of_flat_rows_without_ids_is_refused_until_they_are_
         with pytest.raises(hr.OptionError, match=r"independent.*unsqueeze\(0\)"):
             await replay.sample(4, **options)
         await replay.clear()
-        await replay.extend(_timed(_episodes()))
-        await replay.sample(4, **options)
+        await replay.extend(_timed(_episodes()).view(-1, 1))
+        batch = await replay.sample(4, **options)
+        assert not (batch.get("steps_to_next_obs", 1) - 1 + batch.get(("future", "steps"), 0)).any()
         assert (await replay.stats()).sampled == 4
 
 

@@ -15,6 +15,7 @@ from tests.collecting import (
     stored,
 )
 from tests.envs import Counter, assert_consecutive, assert_transitions
+from tests.kinds import Turns
 
 
 async def test_it_gets_a_dense_rollout_and_may_change_it_in_place():
@@ -174,9 +175,21 @@ async def test_steps_that_it_reorders_form_no_window(reorder, caplog):
     options = {"postprocess": reorder, "total_steps": 64, "num_collectors": 1}
     async with small(lambda: Counter(100), buffer=hr.ReplayBuffer(999), **options) as pipe:
         await pipe.join()
-        with pytest.raises(hr.OptionError, match="they are independent"):
+        with pytest.raises(hr.OptionError, match=r"postprocess.*\[rows, 1\]"):
             await pipe.sample(200, n_step=3, gamma=1)
     assert caplog.text.count("stored as independent") == 1
+
+
+@pytest.mark.parametrize("env", [lambda: Counter(100), Turns], ids=["single", "turn-based"])
+async def test_rows_that_it_returns_as_a_column_are_windows_of_one_step(env):
+    def column(rollout):
+        return rollout.reshape(-1)[torch.randperm(rollout.numel())].unsqueeze(1)
+
+    options = {"postprocess": column, "total_steps": 64, "num_collectors": 1}
+    async with small(env, buffer=hr.ReplayBuffer(999), **options) as pipe:
+        await pipe.join()
+        batch = await pipe.sample(200, n_step=3, gamma=1)
+    assert (batch["steps_to_next_obs"] == 1).all()
 
 
 def rebuilt(rollout):

@@ -71,7 +71,7 @@ async def test_rows_that_postprocess_cuts_are_never_joined_across_players():
     options = {"postprocess": lambda rollout: rollout[:, :5], "total_steps": 64}
     async with small(Turns, buffer=hr.ReplayBuffer(999), **options) as pipe:
         await pipe.join()
-        with pytest.raises(hr.OptionError, match="they are independent"):
+        with pytest.raises(hr.OptionError, match="independent"):
             await pipe.sample(100, n_step=2, gamma=1)
 
 
