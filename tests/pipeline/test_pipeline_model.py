@@ -194,6 +194,18 @@ class Game:
     async def sample(self):
         form = self.form([None, "strict", "pad", "cross", "episode"])
         priority = self.random.choice([0.0, 0.001, 5.0])
+        try:
+            await self.sample_with(form, priority)
+        except hr.OptionError as error:
+            # Only an edit can make independent rows, and only a look past a row is refused then.
+            may_flatten = set(self.edits) - {"keep", "drop", "drop all steps"}
+            looks_ahead = form.get("n_step", 1) > 1 or form["future"]
+            if not (may_flatten and looks_ahead and "independent" in str(error)):
+                raise
+            one_step = {"n_step": 1} if "n_step" in form else {}
+            await self.sample_with(form | one_step | {"future": None}, priority)
+
+    async def sample_with(self, form, priority):
         with contextlib.suppress(hr.StallError):
             batch = await self.pipe.sample(64, timeout=0, **form)
             firsts = {item[0] for item in self.check(batch, form)}
