@@ -396,12 +396,11 @@ async def test_a_queue_across_nodes_keeps_episodes_whole_and_drops_a_killed_writ
     form = {"sequence_length": 3, "boundary": "episode", "timeout": 60}
     options = {"shards": 2, "sampler": hr.Fifo(), "max_staleness": 1, "name": "groups"}
     async with hr.ReplayBuffer(64, **options) as queue:
-        assert queue._link.remote == [1]
         for _ in range(3):
             await queue.update_policy({"w": torch.zeros(1)})
         with program(_GENERATOR, nodes.address) as generator:
             await asyncio.to_thread(generator.stdout.readline)
-            await queue.stats()
+            assert ((await queue.stats()).shard_sizes, queue._link.remote) == ((2, 2), [1])
             for first, end in ((0, 2), (2, 3)):
                 for name in range(6):
                     await queue.extend(written(name, first, end, end == 3, name // 2))
