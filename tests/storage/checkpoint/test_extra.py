@@ -56,7 +56,7 @@ def path(tmp_path):
 
 async def test_every_kind_of_value_comes_back_with_its_type(pipe, path):
     await pipe.save(path, extra=VALUES)
-    async with small(policy=stamping(), restore_from=path) as resumed:
+    async with small(policy=stamping(), buffer=hr.ReplayBuffer(100), restore_from=path) as resumed:
         assert_same(resumed.restored_extra, VALUES)
 
 
