@@ -71,8 +71,12 @@ def _check_unread(dataset: Dataset, options: LoadOptions) -> None:
         return saved.shape[1:] in ((), (1,))
 
     def could_mark_ends(saved: SavedArray) -> bool:
-        counts = saved.dtype.kind in "iu" and not dataset.saves_next  # As episode ids do.
-        return is_scalar(saved) and (counts or bool(np.isin(saved[:], (0, 1)).all()))
+        """As flags, or as episode ids. With next observations, ids would show nothing more."""
+        if not is_scalar(saved):
+            return False
+        values = saved[:]
+        allowed = np.isin(values, (0, 1)) if dataset.saves_next else values == np.floor(values)
+        return bool(allowed.all())
 
     if REWARD not in names:
         refuse(is_scalar, "it has no 'rewards'", f"{key_name(REWARD)}}}")

@@ -49,6 +49,7 @@ class LoadOptions:
     Attributes:
         keys: The key for an array or a group, by its name. None leaves it unread.
         stored: The buffer's schema, which is empty before its first write.
+        needs_next: The buffer is compact, or stores next observations.
     """
 
     keys: Mapping[str, Key | None]
@@ -57,6 +58,12 @@ class LoadOptions:
     allow_nan: bool = False
     split: str | None = None
     next_observations: bool | None = None
+    needs_next: bool = False
+
+    @property
+    def wants_next(self) -> bool:
+        """Whether the caller, or else the buffer, asks for next observations."""
+        return self.needs_next if self.next_observations is None else self.next_observations
 
 
 @dataclass(frozen=True)
@@ -130,8 +137,7 @@ class Dataset:
         observed = (name for key, name in self.names.items() if under(key, OBSERVATION))
         if self.saves_next or any(name in self.one_more for name in observed):
             return False
-        wanted = options.next_observations
-        return not self.for_imitation if wanted is None else wanted
+        return options.wants_next or (options.next_observations is None and not self.for_imitation)
 
     def unread(self) -> list[str]:
         return sorted(set(self.arrays) - set(self.names.values()))

@@ -40,7 +40,7 @@ def describe(root: Path, options: LoadOptions, stack: contextlib.ExitStack) -> D
     features = info["features"]
     available = [*features, "task"]
     names = choose_arrays(available, _usual_names(available), _spelled_out(options.keys, available))
-    if options.next_observations:
+    if options.wants_next:
         check_outcomes_are_known(names, options)
     reader = _LeRobotFiles(root, info, stack)
     episodes = reader.episodes()

@@ -86,9 +86,9 @@ async def load(
     stored = client.directory.schema or {}
     kept_keys = [*stored, *(client.config.store_keys or ())]
     needs_next = spec.compact or any(under(key, NEXT_OBSERVATION) for key in kept_keys)
-    if next_observations is None and needs_next:
-        next_observations = True
-    options = LoadOptions(renamed, max_episode_steps, stored, allow_nan, split, next_observations)
+    options = LoadOptions(
+        renamed, max_episode_steps, stored, allow_nan, split, next_observations, needs_next
+    )
     most_rows = max(1, spec.shard_capacity(0) // 16) if spec.queue else spec.capacity
     name = repr(Path(path).name)
     async with FileThread() as thread:

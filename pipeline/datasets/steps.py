@@ -56,7 +56,7 @@ def read_steps(dataset: Dataset, options: LoadOptions, most_rows: int) -> Iterat
     row_bytes = sum(column.field.nbytes for column in columns.values())
     row_bytes += sum(columns[key].field.nbytes for key in observed if not dataset.saves_next)
     chunks = _chunks(dataset, columns, min(most_rows, chunk_rows(row_bytes)))
-    episodes = _EpisodeMarker(dataset, options.max_episode_steps, observed)
+    episodes = _EpisodeMarker(dataset, options, observed)
     chunks = itertools.starmap(episodes.mark, _with_following(chunks))
     if dataset.derives_next(options):
         chunks = (_take_next(*pair, observed) for pair in _with_following(chunks))
@@ -67,7 +67,6 @@ def read_steps(dataset: Dataset, options: LoadOptions, most_rows: int) -> Iterat
             if options.next_observations is False:
                 chunk = {key: chunk[key] for key in chunk if not under(key, NEXT_OBSERVATION)}
             yield chunk
-    episodes.check_finals()
 
 
 @dataclass(frozen=True)
@@ -109,8 +108,7 @@ class _ArrayReader:
                 f"the rows of {prefix + self.name!r} differ in shape from the first."
             )
         if self.field.variable:
-            texts = [text.decode() if isinstance(text, bytes) else str(text) for text in given.flat]
-            return np.array(texts, object).reshape(len(given), *self.field.shape)
+            return self._text(given, prefix).reshape(len(given), *self.field.shape)
         kind, wrong = self.field.numpy.kind, None
         if given.dtype != self.field.numpy:
             with np.errstate(all="ignore"):
@@ -130,6 +128,17 @@ class _ArrayReader:
                 f"needs {wanted}. {remedy}."
             )
         return array.reshape(len(array), *self.field.shape)
+
+    def _text(self, given: Array, prefix: str) -> Array:
+        if given.dtype.kind == "U":
+            return given.astype(object)
+        try:
+            return np.strings.decode(given.astype(bytes), "utf-8").astype(object)
+        except UnicodeDecodeError:
+            raise DatasetError(
+                f"{prefix + self.name!r} holds bytes that aren't UTF-8. Save it as UTF-8, or leave "
+                f"it out with keys={{{self.name!r}: None}}."
+            ) from None
 
 
 def _is_text(dtype: np.dtype[np.generic]) -> bool:
@@ -251,13 +260,12 @@ def unequal_rows(one: Array, other: Array) -> Array:
 class _EpisodeMarker:
     """Turns whatever marks a dataset's episodes into the flags and ids of collected rows."""
 
-    def __init__(self, dataset: Dataset, limit: int | None, observed: list[Key]) -> None:
-        self._dataset, self._limit, self._observed = dataset, limit, observed
+    def __init__(self, dataset: Dataset, options: LoadOptions, observed: list[Key]) -> None:
+        self._dataset, self._limit, self._observed = dataset, options.max_episode_steps, observed
+        self._checks_finals = dataset.saves_next and options.next_observations is None
         self._row = 0  # The number of the next chunk's first row.
         self._episode = self._age = 0  # That row's episode, and its steps before that row.
         self._ended_ids: set[int] = set()
-        # Episodes whose final observation is a reset, and is not: truncated ones, then terminated.
-        self._finals = np.zeros(4, np.int64)
 
     def mark(self, chunk: Arrays, following: Arrays) -> Arrays:
         dataset, place = self._dataset, chunk.pop(_PLACE)
@@ -271,11 +279,13 @@ class _EpisodeMarker:
             done = done & last
         done = done | self._before_starts(chunk, following)
         ends = terminated | timed_out | done | last
-        if dataset.saves_next:
-            ends |= self._breaks(chunk, following, ends, last)
-        if self._limit:
-            at_limit = self._at_limit(ends, self._limit)
-            ends, done = ends | at_limit, done & ~at_limit
+        breaks = self._breaks(chunk, following, ends) if dataset.saves_next else unset
+        at_limit = self._at_limit(ends | breaks, self._limit) if self._limit else unset
+        if REWARD in chunk and not chunk.keys() & set(EPISODE_KEYS):
+            self._refuse_unknown_outcomes(breaks & ~at_limit & ~last)
+        ends, done = ends | breaks | at_limit, done & ~at_limit
+        if self._checks_finals:
+            self._refuse_resets(chunk, np.flatnonzero(ends & ~breaks & ~last))
         if TERMINATED not in chunk and (self._limit or TRUNCATED in chunk):
             terminated = done & ~timed_out
         truncated = (timed_out | ends & ~terminated) & (place & _UNFINISHED == 0)
@@ -306,17 +316,13 @@ class _EpisodeMarker:
             found[-1] = False
         return found
 
-    def _breaks(self, chunk: Arrays, following: Arrays, ends: Array, last: Array) -> Array:
+    def _breaks(self, chunk: Arrays, following: Arrays, ends: Array) -> Array:
         """The rows whose next observation isn't the following row's observation."""
-        breaks, moved = np.zeros(len(ends), bool), np.zeros(len(ends), bool)
-        finals = np.flatnonzero(ends & ~last)
+        breaks = np.zeros(len(ends), bool)
         for key in self._observed:
             before, after = chunk[key], chunk["next", *key]
             breaks[unequal_rows(after[:-1], before[1:])] = True
             breaks[-1] |= len(unequal_rows(after[-1:], following[key])) > 0
-            moved[finals[unequal_rows(after[finals], before[finals])]] = True
-        kinds = 2 * chunk.get(TERMINATED, ends[:, None])[moved, 0] + breaks[moved]
-        self._finals += np.bincount(kinds, minlength=4)
         if self._dataset.marks_all_ends and (unmarked := np.flatnonzero(breaks & ~ends)).size:
             remedy = (
                 f"To end an episode at each such row, pass keys={self._leaving_out(_END_MARKS)}."
@@ -356,15 +362,30 @@ class _EpisodeMarker:
         self._row += len(ends)
         return episodes
 
-    def check_finals(self) -> None:
-        """Refuse a log of a vector env that has each reset in place of the final observation."""
-        resets, true_finals = self._finals.reshape(2, 2).T
-        if (resets > true_finals).any():  # An env with few states may end in its first by chance.
+    def _refuse_unknown_outcomes(self, unexplained: Array) -> None:
+        """A learner needs to know whether to bootstrap, which a break alone doesn't show."""
+        if unexplained.any():
             raise DatasetError(
-                "episodes' last next observations are the following episodes' first, so it "
-                "holds resets in place of final observations. To do without them, pass "
-                f"keys={self._leaving_out([NEXT_OBSERVATION])}."
+                f"the observations break off after row {self._row + np.argmax(unexplained):,}, "
+                "but it has no 'terminals' to show whether that episode terminated. Give an array "
+                f"the key {key_name(TERMINATED)}, or if the env never terminates, pass its limit "
+                "as max_episode_steps=."
             )
+
+    def _refuse_resets(self, chunk: Arrays, joined: Array) -> None:
+        """`joined` are the last rows of episodes that lead to the following episode's first.
+
+        A vector env's log has its resets there, and an env with few states may get there by
+        chance. Only the caller knows which. A row that repeats its own observation leads nowhere.
+        """
+        for key in self._observed:
+            if len(moved := unequal_rows(chunk["next", *key][joined], chunk[key][joined])):
+                raise DatasetError(
+                    f"row {self._row + joined[moved[0]]:,} ends an episode with the following "
+                    "episode's first observation. If it holds resets in place of final "
+                    f"observations, pass keys={self._leaving_out([NEXT_OBSERVATION])} to do "
+                    "without them. If they are the true ones, pass next_observations=True."
+                )
 
     def _leaving_out(self, roots: list[Key]) -> dict[str, None]:
         """The `keys` that leave these keys' arrays unread."""

@@ -240,6 +240,8 @@ async def test_any_array_may_mark_the_ends_and_the_limit_tells_their_kind(key, t
 NO_NEXT = without(CLEAN, "next_observations")
 NEVER_SET = NO_NEXT | {"timeouts": np.zeros(33, bool)}
 RESETS = CLEAN | {"next_observations": np.roll(CLEAN["observations"], -1, 0)}
+ONE_RESET = CLEAN | {"next_observations": CLEAN["next_observations"].copy()}
+ONE_RESET["next_observations"][12] = CLEAN["observations"][13]
 IN_TURNS = np.argsort(CLEAN["observations"][:, 1], kind="stable")
 DOUBTS = {
     "next_obs": (NO_NEXT | {"s2": CLEAN["next_observations"]}, {}, "'s2' could be"),
@@ -259,6 +261,19 @@ DOUBTS = {
         },
         {},
         "resets in place of final",
+    ),
+    "one reset": (ONE_RESET, {}, "row 12 ends an episode with.*next_observations=True"),
+    "resets at the limit": (
+        without(ONE_RESET, "timeouts"),
+        {"max_episode_steps": LIMIT},
+        "row 12 ends an episode with",
+    ),
+    "no flags": (UNMARKED, {"max_episode_steps": LIMIT}, "after row 4, but it has no 'terminals'"),
+    "float ids": (NEVER_SET | {"ids": CLEAN["observations"][:, 0]}, {}, "'ids' could be"),
+    "latin-1": (
+        CLEAN | {"said": np.full(33, "é".encode("latin-1"))},
+        {"keys": {"said": "task"}},
+        "'said' holds bytes that aren't UTF-8",
     ),
     "reversed": (changed(lambda a: a[::-1]), {}, "row 1 ends no episode.*'timeouts': None"),
     "envs in turns": (changed(lambda a: a[IN_TURNS]), {}, "row 0 ends no episode"),
@@ -285,6 +300,19 @@ async def test_an_array_that_is_left_out_raises_no_doubt(tmp_path):
     assert_rows(await loaded(save_npz(path, RESETS), keys={"next_observations": None}), expected)
     save_npz(path, NEVER_SET)
     assert_rows(await loaded(path, keys={"timeouts": None}, max_episode_steps=LIMIT), expected)
+
+
+async def test_an_episode_may_end_where_the_next_begins_if_the_caller_says_so(tmp_path):
+    path = save_npz(tmp_path / "data", ONE_RESET)
+    assert_rows(await loaded(path, next_observations=True), ONE_RESET)
+    with pytest.raises(hr.DatasetError, match="resets in place"):  # A buffer's need says nothing.
+        await loaded(path, {"compact": True})
+
+
+async def test_episodes_that_all_reach_the_limit_need_no_flags(tmp_path):
+    arrays = episodes([LIMIT, LIMIT, 3], [False] * 3)
+    path = save_npz(tmp_path / "data", without(arrays, "terminals", "timeouts"))
+    assert_rows(await loaded(path, max_episode_steps=LIMIT), arrays)
 
 
 async def test_a_file_may_begin_in_mid_episode(tmp_path):
