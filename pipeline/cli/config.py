@@ -111,7 +111,14 @@ def gather(kind: type[PipelineOptions], words: Sequence[str]) -> Given:
         in_file = _read(kind, Path(options["config"]))
         given = dataclasses.replace(in_file | given, old_format=False)
     if resume := given.options.get("resume"):
-        given = saved_in(kind, resume, "resume") | Given({"run_dir": resume}) | given
+        saved = saved_in(kind, resume, "resume")
+        preset = saved.options.get("preset", "control")
+        if given.options.get("preset", preset) != preset:
+            raise OptionError(
+                f"{resume} goes on with its own settings, from the preset {preset}, so another "
+                "would change nothing. Leave --preset out, and pass the settings to change."
+            )
+        given = saved | Given({"run_dir": resume}) | given
     if kind is not RunOptions:
         given.settings({}, hints)
     return given

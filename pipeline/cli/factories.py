@@ -4,7 +4,6 @@ A factory holds only a name and a folder, and imports for itself, so it works in
 can see that folder or has the module installed.
 """
 
-import asyncio
 import contextlib
 import dataclasses
 import functools
@@ -32,6 +31,7 @@ from headrace.cli.config import Given
 from headrace.cli.options import PipelineOptions, env_arguments
 from headrace.learners import atari, migration, presets
 from headrace.storage.extras import missing_extra
+from headrace.storage.threads import background
 
 _EXTRAS = {"ale_py": "atari", "cv2": "atari", "mujoco": "mujoco"}  # By the module that is missing.
 _CUSTOMARY_TARGETS = {"Pendulum-v1": -200.0}  # Gymnasium gives it no threshold.
@@ -120,8 +120,7 @@ def describe(make_env: EnvFactory, seed: int) -> EnvFacts:
             facts = _facts_of(env)
     finally:
         with contextlib.suppress(Exception):  # The collectors report an env that fails to close.
-            if inspect.iscoroutine(closing := env.close()):
-                asyncio.run(closing)
+            _awaited(env.close())
     facts.family, shape = presets.family_of(env), facts.observation_space.shape or ()
     if atari.is_atari(make_env.name):
         facts.family, facts.frames = "atari", shape[0] if len(shape) > 2 else 0
@@ -133,12 +132,20 @@ def describe(make_env: EnvFactory, seed: int) -> EnvFacts:
     return facts
 
 
+def _awaited(result: Any) -> Any:
+    """The result of an env's method, which may be `async def`. All such calls share one loop."""
+    return background("env").submit(result).result() if inspect.iscoroutine(result) else result
+
+
 def _facts_of(env: Any) -> EnvFacts:
     if is_a(env, "torchrl.envs", "EnvBase"):
         return _facts_of_torchrl(env)
     if is_a(env, "pettingzoo", "AECEnv"):
         first = env.possible_agents[0]
-        return EnvFacts(env.observation_space(first), env.action_space(first), turn_based=True)
+        facts = EnvFacts(env.observation_space(first), env.action_space(first), turn_based=True)
+        env.reset()
+        facts.info_mask = (env.last()[-1] or {}).get("action_mask")
+        return facts
     if is_a(env, "pettingzoo", "ParallelEnv"):
         seen, chosen = (
             spaces.Dict({agent: space_of(agent) for agent in env.possible_agents})
@@ -152,8 +159,8 @@ def _facts_of(env: Any) -> EnvFacts:
     facts = EnvFacts(seen, chosen)
     if reward_shape(env) != (1,):
         facts.obstacle = "it gives a vector of rewards"
-    if not isinstance(chosen, spaces.Box) and not inspect.iscoroutinefunction(env.reset):
-        first = env.reset()
+    if not isinstance(chosen, spaces.Box):
+        first = _awaited(env.reset())
         info = first[-1] if isinstance(first, tuple) else None
         if isinstance(info, Mapping) and (mask := info.get("action_mask")) is not None:
             facts.info_mask = mask[0] if prefix else mask

@@ -199,11 +199,21 @@ class ServeOptions(BufferOptions, PipelineOptions):
 
 
 @dataclass(frozen=True)
-class EvalOptions:
-    """Score a run's best policy."""
-
+class _TrainedOptions:
     run_dir: Positional[Annotated[str, arg(metavar="RUN_DIR")]]
     """The folder of a `headrace run`."""
+    last: bool = False
+    """Take the last policy, not the best."""
+    json: bool = False
+    """Print one JSON object."""
+    verbose: bool = False
+    """Show tracebacks."""
+
+
+@dataclass(frozen=True)
+class EvalOptions(_TrainedOptions):
+    """Score a run's best policy."""
+
     episodes: Episodes = 20
     """Episodes to play."""
     seed: Whole | None = None
@@ -212,30 +222,16 @@ class EvalOptions:
     """Score only the first so many steps of each episode. By default the run's --eval-max-steps."""
     video: Text | None = None
     """Film the episodes to this .mp4 file."""
-    last: bool = False
-    """Score the last policy, not the best."""
-    json: bool = False
-    """Print one JSON object."""
-    verbose: bool = False
-    """Show tracebacks."""
 
 
-@dataclass(frozen=True)
-class ExportOptions:
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(_TrainedOptions):
     """Write a run's best policy as a program that runs without Headrace."""
 
-    run_dir: Positional[Annotated[str, arg(metavar="RUN_DIR")]]
-    """The folder of a `headrace run`."""
     file: Positional[Annotated[str, arg(metavar="FILE")]]
     """A .pt2 file for PyTorch, or an .onnx file."""
-    last: bool = False
-    """Export the last policy, not the best."""
     overwrite: bool = False
     """Replace the file if it exists."""
-    json: bool = False
-    """Print one JSON object."""
-    verbose: bool = False
-    """Show tracebacks."""
 
 
 @dataclass(frozen=True)

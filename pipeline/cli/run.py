@@ -15,7 +15,7 @@ from tensordict import TensorDict
 
 import headrace as hr
 from headrace.actors.runtime.failure import Failure
-from headrace.cli.command import Command, build_buffer
+from headrace.cli.command import PipelineCommand, build_buffer
 from headrace.cli.config import Given
 from headrace.cli.folder import (
     BestPolicy,
@@ -37,12 +37,13 @@ from headrace.learners.state import (
     state_of,
 )
 from headrace.storage.extras import require
+from headrace.storage.threads import stop
 
 _LEAST_PRIORITY = 1e-6
 _REPEATABLE_EVALUATIONS = 25  # In a repeatable run, unless --eval-interval says otherwise.
 
 
-class RunCommand(Command[RunOptions]):
+class RunCommand(PipelineCommand[RunOptions]):
     """Trains until the target, the budget or a signal. Keeps the best and the last policy."""
 
     name = "run"
@@ -67,6 +68,8 @@ class RunCommand(Command[RunOptions]):
         options, learner = built.options, built.learner
         self.options, self.record = options, built.record
         self._learner, self._env = learner, built.env
+        sampler = built.buffer_options.get("sampler")
+        self._prioritized = options.prioritized or isinstance(sampler, hr.Prioritized)
         check_savable(learner)
         self._interval = options.eval_interval
         if options.repeatable and self._interval is None:  # The clock must not decide.
@@ -75,9 +78,8 @@ class RunCommand(Command[RunOptions]):
 
         self._saved: Mapping[str, Any] = {}
         if checkpoint := checkpoint_to_resume(options, self.cwd):
-            self._saved = hr.sync.read_checkpoint(checkpoint).extra
-            if self._given.old_format:
-                self._saved = migration.upgraded(learner, self._saved)
+            # The checkpoint may be older than config.toml, which each launch writes anew.
+            self._saved = migration.upgraded(learner, hr.sync.read_checkpoint(checkpoint).extra)
             self._updates = load_state(learner, self._saved)
 
         more: dict[str, Any] = {"max_policy_lag": 0}
@@ -99,15 +101,17 @@ class RunCommand(Command[RunOptions]):
         self.folder = self.undo.enter_context(own_folder(options, self.cwd))
         note(f"Starting {options.env}. Files go to {self.folder.shown}")
 
-    def begin(self) -> None:
+    async def start(self) -> None:
+        await super().start()
         options = self.options
         resumed = RunFolder(options.resume, self.cwd) if options.resume else None
-        task = {"env": options.env, "env_kwargs": env_arguments(options.env_kwargs)}
+        task: dict[str, Any] = {"env": options.env, "env_kwargs": env_arguments(options.env_kwargs)}
+        if options.eval_max_steps:  # Scores of episodes that are cut elsewhere don't compare.
+            task["eval_max_steps"] = options.eval_max_steps
         self._best = BestPolicy(self.folder, task, resumed)
         target = self._env.target if options.target_return is None else options.target_return
         self.progress.target_return = target
-        self._steps = self.progress.stats.steps if resumed else 0
-        super().begin()
+        self._steps = self.earlier_steps
         restore_random_state(self._saved)
         self._saved = {}
 
@@ -122,8 +126,7 @@ class RunCommand(Command[RunOptions]):
             if self._interval and not reached:
                 reached = await self._evaluation
         finally:
-            self._evaluation.cancel()
-            await asyncio.gather(self._evaluation, return_exceptions=True)
+            await stop(self._evaluation)
         if not reached:
             self._steps = (await self.pipe.stats()).steps
             self._begin_evaluation()
@@ -174,7 +177,7 @@ class RunCommand(Command[RunOptions]):
         async with contextlib.aclosing(source):
             async for batch in source:
                 self._learn(batch)
-                if options.prioritized:
+                if self._prioritized:
                     await self._update_priority(batch)
                 if learner.on_policy or self._updates % learner.publish_interval == 0:
                     self._check_weights()

@@ -1,26 +1,20 @@
 """`headrace serve`: a pipeline, or a buffer alone, whose learners are other programs."""
 
-import asyncio
+import contextlib
 import dataclasses
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import headrace as hr
-from headrace.cli.command import Command, build_buffer, runtime_of
+from headrace.cli.command import Command, PipelineCommand, Refresh, build_buffer, runtime_of
 from headrace.cli.config import Given, hints_of
 from headrace.cli.factories import EnvFactory, PolicyFactory, describe
-from headrace.cli.folder import RunFolder, checkpoint_to_resume, own_folder
+from headrace.cli.folder import checkpoint_to_resume, own_folder
 from headrace.cli.options import BufferOptions, ServeOptions
-from headrace.cli.terminal import (
-    Interruption,
-    Result,
-    log_to_stderr,
-    note,
-    print_result,
-    stdout_to_stderr,
-)
+from headrace.cli.terminal import Result, note
+from headrace.cli.view import LINE_INTERVAL
 
-_LINE_INTERVAL = 5.0
 # The options that have a meaning with no env, beside the buffer's.
 _WITHOUT_ENV = {
     *("config", "env", "seed", "name", "address", "runtime", "json", "verbose"),
@@ -32,9 +26,8 @@ _WITHOUT_ENV = {
 def serve(given: Given) -> int:
     """Serve until a signal comes, and return the exit status."""
     options = ServeOptions(**given.options)
-    return (
-        BufferCommand(options).execute() if options.env == "none" else ServeCommand(given).execute()
-    )
+    command = BufferCommand(options) if options.env == "none" else ServeCommand(given)
+    return command.execute()
 
 
 def _buffer(options: ServeOptions, cwd: Path, **more: object) -> hr.ReplayBuffer:
@@ -46,7 +39,7 @@ def _buffer(options: ServeOptions, cwd: Path, **more: object) -> hr.ReplayBuffer
     return build_buffer(options, cwd, min_size=options.min_size, samples_per_insert=rate, **more)
 
 
-class ServeCommand(Command[ServeOptions]):
+class ServeCommand(PipelineCommand[ServeOptions]):
     """Collects into a buffer, and saves if there is a run folder."""
 
     name = "serve"
@@ -80,7 +73,7 @@ class ServeCommand(Command[ServeOptions]):
 
     async def work(self) -> None:
         await self.pipe.join()
-        await asyncio.Event().wait()  # The budget is collected, and learners go on sampling it.
+        await super().work()  # The budget is collected, and learners go on sampling it.
 
     async def save(self) -> None:
         if self.folder:
@@ -90,63 +83,46 @@ class ServeCommand(Command[ServeOptions]):
         return {"name": self.options.name, "sampled": stats.buffer and stats.buffer.sampled}
 
 
-class BufferCommand:
-    """`--env none`: holds a buffer that other programs write to, and saves it as `serve` does."""
+class BufferCommand(Command[ServeOptions]):
+    """`--env none`: holds a buffer that other programs write to."""
 
-    def __init__(self, options: ServeOptions) -> None:
-        used = _WITHOUT_ENV | hints_of(BufferOptions).keys()
+    name = "serve"
+
+    def prepare(self) -> None:
+        options, used = self.options, _WITHOUT_ENV | hints_of(BufferOptions).keys()
         for name, value in vars(options).items():
             if name not in used and value != getattr(ServeOptions, name):
                 raise hr.OptionError(f"With --env none nothing is collected, so leave out {name}.")
-        self._options, self._cwd = options, Path.cwd()
-        self._record = {name: value for name, value in vars(options).items() if name in used}
-        self._buffer = _buffer(options, self._cwd, name=options.name, runtime=runtime_of(options))
+        self.record = {name: value for name, value in vars(options).items() if name in used}
+        self._buffer = _buffer(options, self.cwd, name=options.name, runtime=runtime_of(options))
+        if options.run_dir:
+            self.folder = self.undo.enter_context(own_folder(options, self.cwd))
 
-    def execute(self) -> int:
-        options, interruption = self._options, Interruption()
-        with log_to_stderr(options.verbose), stdout_to_stderr(options.json):
-            if options.run_dir:
-                with own_folder(options, self._cwd) as folder:
-                    stats = asyncio.run(self._serve(folder, interruption))
-            else:
-                stats = asyncio.run(self._serve(None, interruption))
-        if stats is not None:
-            print_result({"name": options.name, **dataclasses.asdict(stats)}, as_json=options.json)
-        return interruption.status
-
-    async def _serve(
-        self, folder: RunFolder | None, interruption: Interruption
-    ) -> hr.BufferStats | None:
-        """Returns None if a signal cut the start or the last save short."""
-        try:
-            await interruption.guard(self._start(folder))
-            if interruption.signal:
-                return None
-            await interruption.guard(self._watch(folder))
-            return await interruption.guard(self._finish(folder), patient=True)
-        finally:
-            await self._buffer.close()
-
-    async def _start(self, folder: RunFolder | None) -> None:
-        checkpoint = checkpoint_to_resume(self._options, self._cwd)
+    async def start(self) -> None:
+        self.undo.push_async_callback(self._buffer.close)
         await self._buffer.start()
-        if checkpoint:
+        if checkpoint := checkpoint_to_resume(self.options, self.cwd):
             await self._buffer.restore(checkpoint)
-        if folder:
-            folder.record_launch(self._record)
-        note(f"Serving a buffer as {self._options.name}")
+        if self.folder:
+            self.folder.record_launch(self.record)
 
-    async def _watch(self, folder: RunFolder | None) -> None:
-        interval, saved = self._options.checkpoint_interval, time.monotonic()
-        while True:
-            await asyncio.sleep(min(_LINE_INTERVAL, interval))
-            stats = await self._buffer.stats()
-            note(f"rows {stats.size:,}  inserted {stats.inserted:,}  sampled {stats.sampled:,}")
-            if folder and time.monotonic() - saved >= interval:
-                await self._buffer.save(folder.checkpoint)
-                saved = time.monotonic()
+    @contextlib.contextmanager
+    def view(self) -> Iterator[Refresh]:
+        shown = time.monotonic()
 
-    async def _finish(self, folder: RunFolder | None) -> hr.BufferStats:
-        if folder:
-            await self._buffer.save(folder.checkpoint)
-        return await self._buffer.stats()
+        async def print_when_due() -> None:
+            nonlocal shown
+            if time.monotonic() - shown >= LINE_INTERVAL:
+                shown, stats = time.monotonic(), await self._buffer.stats()
+                note(f"rows {stats.size:,}  inserted {stats.inserted:,}  sampled {stats.sampled:,}")
+
+        note(f"Serving a buffer as {self.options.name}")
+        yield print_when_due
+
+    async def save(self) -> None:
+        if self.folder:
+            await self._buffer.save(self.folder.checkpoint)
+
+    async def finish(self) -> Result:
+        await self.save()
+        return {"name": self.options.name, **dataclasses.asdict(await self._buffer.stats())}

@@ -160,7 +160,7 @@ def export(options: ExportOptions) -> None:
         try:
             data = _exported(policy, _example(built, policy), file.suffix)
         except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+            cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
             raise hr.HeadraceError(
                 f"PyTorch can't export this policy. {cause}\n--verbose shows where. "
                 "hr.load_policy gives the policy as it is."

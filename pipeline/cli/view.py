@@ -23,10 +23,10 @@ from headrace.cli.terminal import note, rounded
 from headrace.stats import PipelineStats
 
 REFRESH_INTERVAL = 0.5
+LINE_INTERVAL = 5.0
 
 _WINDOW = 5.0  # Seconds that rates and shares are measured over.
 _MOST_POINTS = 1_000
-_LINE_INTERVAL = 5.0
 _WIDEST = 100
 _CURVE_HEIGHT = 6
 _MOST_SHARD_BARS = 4
@@ -134,7 +134,7 @@ def display(title: str, progress: History) -> Iterator[Callable[[], None]]:
 
     def print_when_due() -> None:
         nonlocal last
-        if progress.stats.elapsed - last.elapsed >= _LINE_INTERVAL:
+        if progress.stats.elapsed - last.elapsed >= LINE_INTERVAL:
             last = progress.stats
             note(line(progress))
 

@@ -54,6 +54,31 @@ class Masked(Echo):
         assert action != 2
         return *super().step(action)[:4], {"action_mask": np.int8([1, 1, 0])}
 
+class AsyncMasked(Masked):
+    async def reset(self, **options):
+        return super().reset(**options)
+
+    async def step(self, action):
+        return super().step(action)
+
+def masked_in_turns():
+    from pettingzoo.utils import BaseWrapper
+
+    class MaskInInfo(BaseWrapper):
+        def observation_space(self, agent):
+            return self.env.observation_space(agent)["observation"]
+
+        def last(self):
+            seen, *outcome, _ = self.env.last()
+            self.legal = seen["action_mask"]
+            return seen["observation"], *outcome, {"action_mask": self.legal}
+
+        def step(self, action):
+            assert action is None or self.legal[action]
+            super().step(action)
+
+    return MaskInInfo(tictactoe())
+
 class Long(Echo):
     def step(self, action):
         return super().step(action)[0], 1.0, False, self.time == 10_050, {}

@@ -150,6 +150,12 @@ class Sequences(Bandit):
     def learn(self, batch):
         batch["td_error"] = torch.tensor([0.0, -3.0, 1.0, 0.0]).expand(batch.shape)
 
+class Ranked(hr.Prioritized):
+    pass
+
+class OwnPriorities(Sequences):
+    buffer_options = {"sampler": Ranked()}
+
 class Touchy(Guess):
     def forward(self, observation):
         if not self.noise:
@@ -323,7 +329,8 @@ def test_figures_may_be_rare_or_arrays_and_text_gets_one_warning(headrace):
     assert {each.value for each in events.Scalars("learner/many")} == {1}
 
 
-def test_a_sequences_priority_is_its_largest_error(headrace, monkeypatch):
+@pytest.mark.parametrize("learner", ["Sequences --prioritized", "OwnPriorities"])
+def test_a_sequences_priority_is_its_largest_error(headrace, monkeypatch, learner):
     given, update = [], hr.Pipeline.update_priority
 
     async def spy(pipe, index, priority):
@@ -331,7 +338,7 @@ def test_a_sequences_priority_is_its_largest_error(headrace, monkeypatch):
         await update(pipe, index, priority)
 
     monkeypatch.setattr(hr.Pipeline, "update_priority", spy)
-    result_of(headrace(f"{BRIEF} --learner mine:Sequences --prioritized --total-steps 256"))
+    result_of(headrace(f"{BRIEF} --learner mine:{learner} --total-steps 256"))
     assert given
     assert given == pytest.approx([3] * len(given))
 

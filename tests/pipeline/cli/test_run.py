@@ -4,10 +4,12 @@ import asyncio
 import json
 import math
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -56,6 +58,8 @@ def test_a_users_env_and_network_train_to_the_target(headrace, project):
         ("--env Blackjack-v1 --inference central", "DQN"),
         ("--env Pendulum-v1 --learner td3 --hidden-size 8", "TD3"),
         ("--env lab:Masked", "DQN"),
+        ("--env lab:AsyncMasked --max-restarts 0", "DQN"),
+        ("--env lab:masked_in_turns --max-restarts 0", "DQN"),
         ("--env lab:pool", "DQN"),
         ("--env lab:torchrl_env", "DQN"),
         ("--env lab:tictactoe", "DQN"),
@@ -114,6 +118,23 @@ def test_a_run_goes_on_only_when_asked_to(headrace):
     second = result_of(headrace("run --resume a --total-steps 320 --json"))
     assert (second["env"], second["steps"], second["run_dir"]) == ("lab:Echo", 320, "a")
     assert second["updates"] > first["updates"]
+
+    refused = headrace("run --resume a --preset mujoco")
+    assert (refused.status, "Leave --preset out" in refused.err) == (2, True)
+
+
+def test_an_old_run_whose_resume_was_killed_before_its_first_save_still_resumes(headrace, project):
+    released = Path(__file__).parents[2] / "release/format-1/dqn"
+    shutil.copytree(released, project / "a")
+    first = result_of(headrace("run --resume a --total-steps 48 --json"))
+    shutil.copy(released / "checkpoint", project / "a")
+    assert result_of(headrace("run --resume a --json"))["updates"] == first["updates"]
+
+
+def test_a_best_score_of_episodes_that_were_cut_elsewhere_is_measured_again(headrace):
+    flags = "--env lab:Long --total-steps 1 --hidden-size 1 --run-dir a --eval-max-steps 9"
+    assert result_of(headrace(f"{BRIEF} {flags}"))["best_return"] == 9
+    assert result_of(headrace("run --resume a --eval-max-steps 4 --json"))["best_return"] == 4
 
 
 def test_a_tilde_is_the_home_folder(headrace, project, monkeypatch):
