@@ -79,7 +79,7 @@ class Hindsight:
             raise OptionError(
                 "Some of these episodes terminate, and with another goal they may do so elsewhere. "
                 "Pass hr.Hindsight(compute_reward, compute_terminated=), which gets the same "
-                "arguments, with Dict goals as nested dicts, and gives a bool for each row."
+                "arguments and gives a bool for each row."
             )
         count = int(self.share * len(batch) + random.random())  # Rounded so as to be fair.
         chosen = random.permutation(len(batch))[:count]
