@@ -36,6 +36,7 @@ from headrace.storage.schema import (
 _FLAG, _ID = Field((1,), "bool"), Field((), "int64")
 _FLAGS = (DONE, TERMINATED, TRUNCATED)
 _ORIGINS = (POLICY_VERSION, IS_INIT, TRAJ_IDS)
+FILLED = {*_FLAGS, *_ORIGINS}  # The keys that transitions get if they lack them.
 _NO_POLICY = Leaf.dense(np.broadcast_to(np.int64(-1), (2, 2)))  # Every row lies at one address.
 
 
@@ -63,6 +64,7 @@ class Prepared:
         is_init: That key as the caller gave it, whether or not it is stored.
         same_envs: The caller says that the rows go on from the envs of its last write.
         blanks: Added keys whose values depend on how the rows chain up.
+        stored: Whether the write has been carried out.
     """
 
     rows: Rows
@@ -73,6 +75,7 @@ class Prepared:
     same_envs: bool = False
     blanks: Collection[Key] = ()
     continuity: Continuity | None = None
+    stored: bool = False
 
 
 def episode_flags(rows: Rows) -> Array:
@@ -86,6 +89,10 @@ def episode_flags(rows: Rows) -> Array:
     if any(leaves) and len(flags):
         kernels.read_flags(np.array(plan), rows.grid[1], flags)
     return flags
+
+
+def episode_ids(rows: Rows) -> Array | None:
+    return _numbers(rows, TRAJ_IDS, "iu").astype(np.int64) if TRAJ_IDS in rows.leaves else None
 
 
 def prepare(
@@ -107,8 +114,8 @@ def prepare(
     rows = Rows(dict(given.leaves), given.grid, given.timed)
     data = Prepared(rows, episode_flags(rows) if flags is None else flags)
     data.is_init = rows.leaves.get(IS_INIT)
-    if TRAJ_IDS in rows.leaves and not collected:  # `postprocess` may have dropped steps.
-        data.episode_ids = _numbers(rows, TRAJ_IDS, "iu").astype(np.int64)
+    if not collected:  # `postprocess` may have dropped steps.
+        data.episode_ids = episode_ids(rows)
     if alpha is not None and PRIORITY in rows.leaves:
         data.masses = masses_in(rows, alpha)
         del rows.leaves[PRIORITY]

@@ -4,6 +4,7 @@ Invariant: a row is linked to an earlier one only on its producer's word. A coll
 env's steps, and only consecutive numbers are linked, so a rollout that was dropped or refused
 leaves a gap. A caller of `extend` gives episode ids, or a time axis. Across its calls, an episode
 leads to the same env's next only if it says `same_envs`, or the ids show that they are the same.
+No link spans the rows of a call that raised, unless they are sent again: see `refused.py`.
 
 A *chain* is a run of rows that will be linked: part of an episode, and the same env's next episodes
 while they stay with one shard. Whole episodes go to the emptiest shard. An episode changes shard
@@ -12,20 +13,21 @@ cut.
 """
 
 import secrets
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from headrace.storage.bookkeeping import Continuity, Prepared
 from headrace.storage.ids import NO_IDS
+from headrace.storage.refused import RefusedWrites
 from headrace.storage.ring import kernels
 from headrace.storage.ring.column import Write
 from headrace.storage.ring.layout import Spec
 from headrace.storage.ring.ring import Status
 from headrace.storage.ring.rows import Leaf
-from headrace.storage.schema import ENDS, GAP, IS_INIT, SKIP, STARTS, TRAJ_IDS, Array
+from headrace.storage.schema import ENDS, GAP, IS_INIT, SKIP, STARTS, TRAJ_IDS, Array, Schema
 
 _ENDED_KEPT = 4096  # Finished episodes that are remembered, in case their name comes again.
 
@@ -187,15 +189,20 @@ class EpisodePlacer:
             loads[ahead] -= len(moved)
         return Chains(labels, shards, last, begun)
 
-    def record(self, episodes: Episodes, chains: Chains) -> None:
-        """Remember where the episodes of a write that is now stored end."""
+    def record(self, episodes: Episodes, chains: Chains, gaps: Collection[int] = ()) -> list[_End]:
+        """Remember where the episodes of a write that is now stored end.
+
+        Returns the ends of the unfinished episodes that its rows `gaps` have cut off for good.
+        """
+        cut_off = []
         steps, final_chains = episodes.steps, chains.labels[episodes.finals]
         ends = map(_End, chains.shards[final_chains].tolist(), chains.last[final_chains].tolist())
         self._envs = [0] * (len(episodes.labels) // steps if steps else 0)
-        for name, final, over, end in zip(
-            episodes.names, episodes.finals, episodes.ended, ends, strict=True
+        for name, first, final, over, end in zip(
+            episodes.names, episodes.firsts, episodes.finals, episodes.ended, ends, strict=True
         ):
-            self._open.pop(name, None)
+            if (before := self._open.pop(name, None)) and first in gaps and before != end:
+                cut_off.append(before)
             self._ended.pop(name, None)
             if not over:
                 self._open[name] = end
@@ -203,6 +210,15 @@ class EpisodePlacer:
                 self._ended[name] = end
             if steps and final % steps == steps - 1:
                 self._envs[final // steps] = end if over else name
+        return cut_off
+
+    def goes_on(self, name: int) -> bool:
+        """Whether a later row of this name could be linked to a stored one."""
+        return name in self._open or name in self._ended
+
+    def forget_envs(self) -> None:
+        """Have no env's next episode go on from the last write."""
+        self._envs = []
 
     def unfinished(self) -> list[_End]:
         return list(self._open.values())
@@ -257,16 +273,20 @@ class QueuePlacer(EpisodePlacer):
 class Route(NamedTuple):
     """A write for each shard, in their order, and what to call once all are stored.
 
-    With `unknown_starts`, nothing says whether the write's first steps begin their episodes.
+    Attributes:
+        record: Returns the ends of the episodes that can now never finish.
+        unlinked: Nothing says which of the rows follows which.
+        unknown_starts: Nothing says whether the write's first steps begin their episodes.
     """
 
     writes: dict[int, Write]
-    record: Callable[[], object] = lambda: None
+    record: Callable[[], list[_End]] = list
+    unlinked: bool = False
     unknown_starts: bool = False
 
 
 class Router:
-    """One writer's router. Routing changes nothing that it remembers; `Route.record` does.
+    """One writer's router. It remembers a write only once `Route.record` or `refuse` is called.
 
     Args:
         placer: What gives episodes their shards.
@@ -280,6 +300,7 @@ class Router:
         self._expected = self._last = NO_IDS  # By track: its next step, and its latest serial.
         self._left_unfinished = False  # Whether a write with no ids has ended within an episode.
         self._track_shards = NO_IDS  # By track, in a queue.
+        self._refused = RefusedWrites()
         # Ids that are filled in are negative, so that they meet no collector's and no dataset's.
         self._next_id = -(secrets.randbits(62) + 1)
 
@@ -290,36 +311,57 @@ class Router:
         if data.episode_ids is None and not data.rows.timed:
             count = len(data.rows)
             self._fill_ids(data, np.arange(count), count)
-            return Route(split(data, spread(count, self._placer.loads(statuses)), NO_IDS, NO_IDS))
+            shards = spread(count, self._placer.loads(statuses))
+            return Route(split(data, shards, NO_IDS, NO_IDS), unlinked=True)
+        if not self._refused:
+            return self._episodes(data, statuses, {})
+        if ended := self._refused.skipped(data):
+            self._placer.forget_envs()
+            self._left_unfinished |= data.episode_ids is None and not all(ended)
+        return self._episodes(data, statuses, self._refused.gaps(data))
+
+    def refuse(self, data: Prepared, schema: Schema) -> None:
+        """Note that a caller's rows were not stored."""
+        self._refused.note(data, schema, self._placer.goes_on)
+
+    def _episodes(self, data: Prepared, statuses: Sequence[Status], gaps: dict[int, bool]) -> Route:
+        """`gaps` has the rows that no earlier row leads to, and whether each begins an episode."""
+        if gaps:  # On a copy, as the write may be routed again.
+            data = replace(data, flags=data.flags.copy())
+            data.flags[list(gaps)] |= GAP
         steps = data.rows.grid[1] if data.rows.timed else 0
         episodes = Episodes.of(data.episode_ids, data.flags, steps, data.same_envs)
         chains = self._placer.place(episodes, statuses)
         starts = [episodes.firsts[episode] for episode in chains.begun]
+        if gaps:
+            starts = [row for row in {*starts, *gaps} if gaps.get(row, True)]
         unknown = self._left_unfinished and not episodes.named and data.is_init is None
         if unknown:
             starts = [first for first in starts if first % steps]
         if data.is_init is not None:
             given = _true_rows(data.is_init).tolist()
             # An episode that begins with no `done` before it doesn't follow from the row before.
-            if resets := [row for row in set(given) - set(starts) if not data.flags[row] & GAP]:
-                data.flags[resets] |= GAP
-                return self.route(data, statuses)
+            if resets := set(given).difference(starts, gaps):
+                return self._episodes(data, statuses, gaps | dict.fromkeys(resets, True))
             starts = given
         elif starts and IS_INIT in data.blanks:
             data.rows.leaves[IS_INIT].flat()[starts] = True
         self._fill_ids(data, episodes.labels, len(episodes.names))
         shards = chains.shards[chains.labels] if len(statuses) > 1 else None
 
-        def record() -> None:
+        def record() -> list[_End]:
+            if self._refused:
+                self._refused.forget(data)
             if episodes.named:
-                self._placer.record(episodes, chains)
-            else:
-                self._left_unfinished |= not (data.flags[steps - 1 :: steps] & ENDS).all()
+                return self._placer.record(episodes, chains, gaps)
+            self._left_unfinished |= not (data.flags[steps - 1 :: steps] & ENDS).all()
+            return []
 
-        if isinstance(self._placer, QueuePlacer):  # On a copy, as the write may be routed again.
-            data = Prepared(data.rows, data.flags.copy(), masses=data.masses)
-            data.flags[starts] |= STARTS
-        return Route(split(data, shards, chains.labels, chains.last), record, unknown)
+        marked = data
+        if isinstance(self._placer, QueuePlacer):
+            marked = Prepared(data.rows, data.flags.copy(), masses=data.masses)
+            marked.flags[starts] |= STARTS
+        return Route(split(marked, shards, chains.labels, chains.last), record, False, unknown)
 
     def _rollout(self, given: Prepared, stated: Continuity, statuses: Sequence[Status]) -> Route:
         data = Prepared(given.rows, given.flags.copy(), masses=given.masses)
@@ -337,13 +379,13 @@ class Router:
             for write in route.writes.values():
                 write.flags = write.flags | starts[write.select]
 
-        def record() -> None:
+        def record() -> list[_End]:
             self._expected, self._last = expected, last
             if self._env_shards and isinstance(self._placer, QueuePlacer):
                 shards = np.append(self._track_shards, unseen)
                 shards[stated.tracks] = np.resize(self._env_shards, len(stated.tracks))
                 self._track_shards = shards
-            route.record()
+            return route.record()
 
         return Route(route.writes, record)
 
@@ -371,18 +413,19 @@ class Router:
 
     def unfinished(self) -> dict[int, Array]:
         """For each shard, the serials of the rows that a later write may go on from."""
-        shards = self._track_shards
-        ends = [
-            *self._placer.unfinished(),
-            *zip(shards.tolist(), self._last.tolist(), strict=False),
-        ]
-        table = np.array([end for end in ends if min(end) >= 0], np.int64).reshape(-1, 2)
-        return {shard: table[table[:, 0] == shard, 1] for shard in np.unique(table[:, 0]).tolist()}
+        tracks = zip(self._track_shards.tolist(), self._last.tolist(), strict=False)
+        return by_shard([*self._placer.unfinished(), *tracks])
 
     def _fill_ids(self, data: Prepared, labels: Array, count: int) -> None:
         if TRAJ_IDS in data.blanks:
             data.rows.leaves[TRAJ_IDS].flat()[:] = self._next_id - labels
             self._next_id -= count
+
+
+def by_shard(ends: Sequence[tuple[int, int]]) -> dict[int, Array]:
+    """Each shard's serials among these pairs of a shard and a serial. A -1 stands for no row."""
+    table = np.array([end for end in ends if min(end) >= 0], np.int64).reshape(-1, 2)
+    return {shard: table[table[:, 0] == shard, 1] for shard in np.unique(table[:, 0]).tolist()}
 
 
 def _true_rows(leaf: Leaf) -> Array:

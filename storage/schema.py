@@ -39,6 +39,7 @@ ENDS, TERMINATES = 1, 2
 GAP = 4  # Steps are missing before this one, so no earlier row leads to it.
 SKIP = 8  # No transition happened, as where a vector env only reset, so the row isn't stored.
 STARTS = 16  # The row is known to be the first of its episode. Only a queue is told.
+INDEPENDENT = 32  # It was written as part of no episode. Only a restore tells a queue this way.
 
 # PyTorch types that numpy lacks travel as unsigned integers of the same width.
 CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}

@@ -43,6 +43,7 @@ from headrace.storage.threads import (
 T = TypeVar("T")
 
 _GRACE = 5.0  # Seconds that a save waits for other machines to release. Their pins lapse anyway.
+_ROW_FLAGS = {"unlinked": state.UNLINKED, "unknown_starts": state.UNKNOWN_STARTS}
 
 
 @contextlib.asynccontextmanager
@@ -114,6 +115,7 @@ async def save_buffer(client: Client, archive: ArchiveWriter) -> dict[str, Any]:
                 shards[shard].append(entry)
     finally:
         await pins.release()
+    saved |= {name: client.state.has_flag(flag) for name, flag in _ROW_FLAGS.items()}
     return saved | {"schema": snapshot.describe(layout.schema), "shards": shards}
 
 
@@ -171,6 +173,9 @@ async def restore(client: Client, plan: Restoration) -> None:
             Ring.clear, client.config.spec.ids.serial_from(int(saved["next_key"]))
         )
         await client.add(state.CLEARS, 1)
+        for name, flag in _ROW_FLAGS.items():
+            if saved.get(name):
+                client.state.set_flag(flag)
         writes = plan.writes()
         try:
             while (some := await in_thread(next, writes, None)) is not None:
@@ -178,6 +183,7 @@ async def restore(client: Client, plan: Restoration) -> None:
                 await client.retry(store, deadline, client.check_open)
         except (CapacityError, DiskError):
             await client.on_every_ring(Ring.clear, 0)
+            await client.add(state.CLEARS, 1)
             raise
         await client.on_every_ring(_raise_largest, plan.largest_mass)
     await client.sync()
@@ -187,9 +193,9 @@ async def restore(client: Client, plan: Restoration) -> None:
         word: words[word] + int(saved.get(name, 0)) - counts[name]
         for name, word in state.ELSEWHERE.items()
     }
-    values[state.UNKNOWN_STARTS] = 0
-    values[state.TAKES_EPISODES] = words[state.TAKES_EPISODES] or bool(saved.get("episodes"))
     values[state.HAD_PRIORITIES] = saved["alpha"] is not None and client.config.spec.alpha is None
+    if saved.get("episodes"):
+        words[state.TAKES_EPISODES] = 1
     await client.assign(values)
     if saved.get("finished") and not client.fed:
         await client.seal(True)

@@ -26,7 +26,6 @@ from headrace.storage.errors import (
     FinishedError,
     OptionError,
     SchemaError,
-    missing_key,
 )
 from headrace.storage.ids import NO_IDS
 from headrace.storage.ring.priorities import masses_of
@@ -37,7 +36,7 @@ from headrace.storage.sample.epochs import Epochs
 from headrace.storage.sample.request import Request
 from headrace.storage.sample.samplers import WithoutReplacement
 from headrace.storage.sample.windows import WholeEpisode
-from headrace.storage.schema import POLICY_VERSION, TRAJ_IDS, Array
+from headrace.storage.schema import POLICY_VERSION, Array
 from headrace.storage.shm.machine import free_memory
 from headrace.storage.shm.memory import size
 from headrace.storage.shm.mutex import BusyError
@@ -174,7 +173,7 @@ class Client(BufferConnection):
                 self.limiter.end_waiver()
 
     def _check_starts_known(self, request: Request) -> None:
-        if self.state.words[state.UNKNOWN_STARTS] and isinstance(request.window, WholeEpisode):
+        if self.state.has_flag(state.UNKNOWN_STARTS) and isinstance(request.window, WholeEpisode):
             raise OptionError(
                 "boundary='episode' needs to know where episodes begin. A write of [envs, time] "
                 "ended within an episode, and nothing says whether the next one goes on with it. "
@@ -463,11 +462,7 @@ class Client(BufferConnection):
     ) -> None:
         """Store rows, once the rate limit allows, if they are `counted`."""
         self._edits += 1
-        prepared = await self._writer.prepare(rows, deadline)
-        if same_envs and prepared.episode_ids is None:
-            raise missing_key(TRAJ_IDS, "same_envs=True, to tell the episodes apart,", rows.leaves)
-        prepared.same_envs = same_envs
-        await self._writer.write(prepared, deadline, counted=counted)
+        await self._writer.extend(rows, deadline, counted=counted, same_envs=same_envs)
 
     async def update(self, update: Update) -> None:
         """Rewrite those of the rows that the buffer still holds."""
@@ -550,7 +545,6 @@ class Client(BufferConnection):
         if self.table:
             await self.on_every_ring(Ring.clear, 0)
         self.limiter.restart(0)
-        await self.assign({state.UNKNOWN_STARTS: 0})
         await self.add(state.CLEARS, 1)
 
 

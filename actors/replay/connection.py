@@ -275,12 +275,6 @@ class BufferConnection:
         """Set some of the shared state's counters, on every machine."""
         await self.ask(self.coordinator.call(Coordinator.assign, values))
 
-    def set_flag(self, counter: int) -> None:
-        """Set a counter to 1: here at once, and on other machines soon."""
-        if not self.state.words[counter]:
-            self.state.words[counter] = 1
-            self.behind(self.assign({counter: 1}))
-
     async def note_version(self, version: int) -> None:
         """Tell every machine that this version of the buffer's weights has been published."""
         if self.remote or self._owner is not self.coordinator:

@@ -199,13 +199,15 @@ class Coordinator(StorageOwner, Named, WeightServer):
     async def _exchange(self, owner: Actor[StorageOwner]) -> None:
         shared, limiter = self._state, self._state.limiter
         totals = [limiter.own, *(t for other, t in self._totals.items() if other is not owner)]
-        self._totals[owner], statuses = await owner.call(
+        flags, self._totals[owner], statuses = await owner.call(
             StorageOwner.exchange,
             {word: shared.words[word] for word in state.COUNTERS},
+            shared.flags,
             shared.ending,
             rate_limiter.combined(totals),
             self._statuses(),
         )
+        shared.merge_flags(flags)
         limiter.others[:] = rate_limiter.combined(list(self._totals.values()))
         for shard, stamped in statuses.items():
             shared.mirror(shard, *stamped)

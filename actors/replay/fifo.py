@@ -44,7 +44,7 @@ class QueueReader:
         """Refuse a batch that a queue can't give, and let writers know what is taken."""
         window = request.window
         if isinstance(window, WholeEpisode):
-            self._connection.set_flag(state.TAKES_EPISODES)
+            self._connection.state.words[state.TAKES_EPISODES] = 1
             self._connection.check_room(batch=count)
         elif window.length and window.selective and not window.cross:
             raise OptionError(

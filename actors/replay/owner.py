@@ -55,9 +55,15 @@ class StorageOwner:
         self._state.notifier.notify()
 
     async def exchange(
-        self, counters: dict[int, int], ending: Failure | None, totals: Array, statuses: Stamped
-    ) -> tuple[Array, Stamped]:
+        self,
+        counters: dict[int, int],
+        flags: list[int],
+        ending: Failure | None,
+        totals: Array,
+        statuses: Stamped,
+    ) -> tuple[list[int], Array, Stamped]:
         """Take the other machines' news, and answer with this one's."""
+        self._state.merge_flags(flags)
         for shard, stamped in statuses.items():
             self._state.mirror(shard, *stamped)
         self._state.limiter.others[:] = totals
@@ -66,7 +72,7 @@ class StorageOwner:
         if ending:
             self._state.end(ending)
         self._state.notifier.notify()
-        return self._state.limiter.own.copy(), stamped_statuses(self._rings)
+        return self._state.flags, self._state.limiter.own.copy(), stamped_statuses(self._rings)
 
     async def close(self, ending: Failure) -> None:
         self._state.end(ending)

@@ -23,11 +23,12 @@ from headrace.storage.shm.memory import Segment
 from headrace.storage.shm.notifier import Notifier
 
 GENERATION_BITS = 40  # A ring that replaces a lost one starts this far past all other serials.
-ENDED, EPOCH, UNLINKED = range(3)
-COUNTERS = range(3, 17)  # The words that the coordinator keeps for all machines.
+ENDED, EPOCH = range(2)
+FLAGS = range(2, 5)  # Words that only grow. Any machine raises them, and the others follow.
+UNLINKED, UNKNOWN_STARTS, TAKES_EPISODES = FLAGS
+COUNTERS = range(5, 17)  # The words that the coordinator keeps for all machines.
 FEEDERS, FINISHED, SEALING, SEALED, WRITERS, CLEARS, NEWEST_VERSION, MAX_STALENESS = COUNTERS[:8]
-INSERTED_ELSEWHERE, STALE_ELSEWHERE, DROPPED_ELSEWHERE = COUNTERS[8:11]
-UNKNOWN_STARTS, TAKES_EPISODES, HAD_PRIORITIES = COUNTERS[11:]
+INSERTED_ELSEWHERE, STALE_ELSEWHERE, DROPPED_ELSEWHERE, HAD_PRIORITIES = COUNTERS[8:]
 ELSEWHERE = {"inserted": INSERTED_ELSEWHERE, "stale": STALE_ELSEWHERE, "dropped": DROPPED_ELSEWHERE}
 _NOTIFIER, _LIMITER, _ENDING = 192, 256, 256 + rate_limiter.NBYTES
 _STATUSES = _ENDING + (1 << 17)
@@ -116,7 +117,9 @@ class SharedState:
 
     ENDED: The length of the Failure that says why the buffer ended, or 0.
     EPOCH: The number of the storage owner's directory.
-    UNLINKED: Above CLEARS if this machine has since written steps with nothing to link them by.
+    UNLINKED: Above CLEARS if steps were since written with nothing to link them by.
+    UNKNOWN_STARTS: The same for a write that may or may not have begun its episodes.
+    TAKES_EPISODES: Whether a learner has asked the queue for whole episodes.
     FEEDERS: Pipelines that are still collecting into the buffer.
     FINISHED: Whether the pipeline that owns the buffer has finished.
     SEALING, SEALED: Whether `finish` has been called, and whether the last write has landed.
@@ -126,8 +129,6 @@ class SharedState:
     MAX_STALENESS: How many versions a sampled row may be behind that, or -1 for any number.
     INSERTED_ELSEWHERE, STALE_ELSEWHERE, DROPPED_ELSEWHERE: What those counts had from rings that
         are lost, or from a checkpoint.
-    UNKNOWN_STARTS: Whether some write may or may not have begun with its episodes' first steps.
-    TAKES_EPISODES: Whether a learner has asked the queue for whole episodes.
     HAD_PRIORITIES: Whether the rows came from a checkpoint with priorities that are unused here.
     """
 
@@ -148,6 +149,23 @@ class SharedState:
         """The oldest `policy_version` that isn't stale."""
         limit = self.words[MAX_STALENESS]
         return 0 if limit < 0 else max(0, self.words[NEWEST_VERSION] - limit)
+
+    def set_flag(self, flag: int) -> None:
+        """Say that some of the rows are UNLINKED or have UNKNOWN_STARTS, until all are dropped."""
+        self.words[flag] = self.words[CLEARS] + 1
+
+    def has_flag(self, flag: int) -> bool:
+        return self.words[flag] > self.words[CLEARS]
+
+    @property
+    def flags(self) -> list[int]:
+        return [self.words[flag] for flag in FLAGS]
+
+    def merge_flags(self, others: list[int]) -> None:
+        """Take another machine's `flags` where they are higher."""
+        for flag, value in zip(FLAGS, others, strict=True):
+            if value > self.words[flag]:
+                self.words[flag] = value
 
     def end(self, failure: Failure) -> None:
         """Make every call raise this, unless the buffer has ended already."""

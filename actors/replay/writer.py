@@ -23,13 +23,13 @@ from headrace.actors.replay.remote import to_answer
 from headrace.actors.runtime.deadline import Deadline
 from headrace.storage import bookkeeping
 from headrace.storage.bookkeeping import Prepared
-from headrace.storage.errors import FinishedError, HeadraceError
+from headrace.storage.errors import FinishedError, HeadraceError, SchemaError, missing_key
 from headrace.storage.ring.column import Write, WriteId
 from headrace.storage.ring.queue import LEASED, NOBODY, Queue
 from headrace.storage.ring.ring import SEALED, Ring
 from headrace.storage.ring.rows import Rows
-from headrace.storage.router import EpisodePlacer, QueuePlacer, Route, Router
-from headrace.storage.schema import PRIORITY, Array, Schema
+from headrace.storage.router import EpisodePlacer, QueuePlacer, Route, Router, by_shard
+from headrace.storage.schema import PRIORITY, TRAJ_IDS, Array, Schema
 from headrace.storage.shm.mutex import BusyError
 from headrace.storage.table import Table
 from headrace.storage.threads import (
@@ -45,6 +45,7 @@ from headrace.storage.threads import (
 )
 
 _QUICK_ROWS = 1 << 17
+_QUICK_REFUSAL = 1 << 10  # Rows of a refused write that are looked at on a loop.
 _GRACE = 5.0  # Seconds that a cancelled caller waits for the write to stop reading its data.
 _RENEW_EVERY = 3.0  # Seconds between renewals of the lease on unfinished episodes.
 _EARLIER_WRITE = "an earlier write of this program to end."
@@ -68,6 +69,34 @@ class Writer:
         self._fitting: Schema | None = None
         self._collector = collector
         self._renewing: Future[None] | None = None
+
+    async def extend(
+        self, rows: Rows, deadline: Deadline, *, counted: bool, same_envs: bool
+    ) -> None:
+        """Prepare and write a caller's rows. If that fails, no later row is linked across them."""
+        data = None
+        try:
+            data = await self.prepare(rows, deadline)
+            if same_envs and data.episode_ids is None:
+                needed_by = "same_envs=True, to tell the episodes apart,"
+                raise missing_key(TRAJ_IDS, needed_by, rows.leaves)
+            data.same_envs = same_envs
+            await self.write(data, deadline, counted=counted)
+        except (Exception, asyncio.CancelledError):
+            if (rows.timed or TRAJ_IDS in rows.leaves) and not (data and data.stored):
+                await run_blocking(self._refuse, rows, data)
+            raise
+
+    def _refuse(self, rows: Rows, data: Prepared | None) -> None:
+        connection = self._connection
+        nbytes = len(rows) * sum(field.nbytes for field in rows.schema.values())
+        if len(rows) > _QUICK_REFUSAL or nbytes > QUICK_BYTES or connection.config.spec.devices:
+            may_block()
+        with contextlib.suppress(SchemaError):  # Its ids or its flags can't be read.
+            flags, ids = bookkeeping.episode_flags(rows), bookkeeping.episode_ids(rows)
+            self._router.refuse(
+                data or Prepared(rows, flags, ids), connection.directory.schema or {}
+            )
 
     async def prepare(
         self,
@@ -194,17 +223,17 @@ class Writer:
                 await asyncio.wait_for(self._connection.on_rings(_expect, work), _RENEW_EVERY)
 
     def _stored(self, data: Prepared, route: Route, counted: bool) -> None:
-        route.record()
-        writes = route.writes.values()
-        if not any(len(write.chains) for write in writes):
-            words = self._connection.state.words
-            words[state.UNLINKED] = words[state.CLEARS] + 1
+        connection, writes, data.stored = self._connection, route.writes.values(), True
+        if (cut_off := route.record()) and connection.config.spec.queue:
+            connection.behind(self._expect(by_shard(cut_off), NOBODY))
+        if route.unlinked:
+            connection.state.set_flag(state.UNLINKED)
         if route.unknown_starts:
-            self._connection.set_flag(state.UNKNOWN_STARTS)
+            connection.state.set_flag(state.UNKNOWN_STARTS)
         if self._renewing is None and any(write.writer == LEASED for write in writes):
             self._renewing = background().submit(_keep_renewing(weakref.ref(self)))
         rows = sum([len(write.select) for write in writes])
-        self._connection.limiter.inserted(rows, counted=counted)
+        connection.limiter.inserted(rows, counted=counted)
 
     async def store(self, writes: dict[int, Write], deadline: Deadline) -> None:
         """Carry out routed writes on all machines. If it raises BusyError, it has changed nothing.
@@ -237,15 +266,13 @@ class Writer:
         for shard, write in writes.items():
             used, chains = np.unique(write.chains, return_inverse=True)
             rows, select = write.rows.take(write.select), np.arange(len(write.select))
-            packed[shard] = Write(
-                rows,
-                select,
-                write.flags,
-                chains,
-                write.last[used],
-                write.masses,
-                write.id or id,
-                write.writer,
+            packed[shard] = replace(
+                write,
+                rows=rows,
+                select=select,
+                chains=chains,
+                last=write.last[used],
+                id=write.id or id,
             )
         return packed
 

@@ -25,7 +25,17 @@ from headrace.storage.ring.layout import Layout, Spec
 from headrace.storage.ring.ring import Ring
 from headrace.storage.ring.rows import Rows
 from headrace.storage.router import split, spread
-from headrace.storage.schema import IS_INIT, PRIORITY, STARTS, Array, Arrays, Field, Key, Schema
+from headrace.storage.schema import (
+    INDEPENDENT,
+    IS_INIT,
+    PRIORITY,
+    STARTS,
+    Array,
+    Arrays,
+    Field,
+    Key,
+    Schema,
+)
 from headrace.storage.shm.memory import size as spell_size
 
 _WRITE_BYTES = 8 << 20
@@ -80,6 +90,9 @@ class Restoration:
                 raise ValueError(f"{name} is out of range")
         if not all(0 <= self.saved.get(name, 0) < 2**62 for name in ("stale", "dropped")):
             raise ValueError("a count of dropped rows is out of range")
+        for name in ("finished", "episodes", "unlinked", "unknown_starts"):
+            if not isinstance(self.saved.get(name, False), bool):
+                raise ValueError(f"{name} is neither true nor false")
         next_id, shards = int(self.saved["next_key"]), len(self.saved["shards"])
         if self._spec.ids.serial_from(next_id) >= _SERIALS:
             if RowIds(max(shards, 1)).serial_from(next_id) >= _SERIALS:
@@ -223,12 +236,15 @@ class Restoration:
                 chunk, targets = chunks[source], np.flatnonzero(sources[some] == source)
                 rows = places[some[targets]]
                 flags[targets] = chunk.links[rows] & 3
+                if chunk.marks is not None:
+                    flags[targets] |= chunk.marks[rows] & (STARTS | INDEPENDENT)
                 masses[targets] = 1.0 if chunk.masses is None else chunk.masses[rows]
                 _expand(values[source], rows, arrays, targets)
-            starts = chains[some] < self._uncut  # A queue asks this only of an episode's first row.
-            if IS_INIT in arrays:
-                starts = np.asarray(arrays[IS_INIT].reshape(len(some), -1).any(1))
-            flags[starts] |= STARTS
+            if chunks[0].marks is None:  # A queue asks this only of an episode's first row.
+                starts = chains[some] < self._uncut
+                if IS_INIT in arrays:
+                    starts = np.asarray(arrays[IS_INIT].reshape(len(some), -1).any(1))
+                flags[starts] |= STARTS
             data = bookkeeping.Prepared(Rows.of(arrays, fields), flags, masses=masses)
             yield split(data, shards[some], chains[some], self._last)
 

@@ -20,6 +20,7 @@ from headrace.storage.ring.column import Chunk, PackedValues
 from headrace.storage.ring.layout import Layout
 from headrace.storage.ring.pins import Pins
 from headrace.storage.ring.priorities import Priorities
+from headrace.storage.ring.queue import Queue
 from headrace.storage.ring.ring import Ring
 from headrace.storage.sample.batch import on_host
 from headrace.storage.schema import DTYPES, Array, Arrays, Field, Schema, check_keys, with_agents
@@ -51,6 +52,8 @@ def export(ring: Ring, rows: range | Array) -> Chunk:
     chunk.columns = _fixed_keys(ring, ring.ids(serials))
     if ring.layout.spec.alpha is not None:
         chunk.masses = Priorities.of(ring).masses(slots)
+    if ring.layout.spec.queue:
+        chunk.marks = Queue.of(ring).saved_marks(slots)
     for column in ring.columns:
         column.save(slots, chunk)
     if ring.tail > rows[0]:
@@ -85,6 +88,7 @@ def add_chunk(archive: ArchiveWriter, schema: Schema, chunk: Chunk) -> Entry:
     return {
         "links": archive.add(chunk.links),
         "masses": None if chunk.masses is None else archive.add(chunk.masses),
+        "marks": None if chunk.marks is None else archive.add(chunk.marks),
         "columns": {places[k]: archive.add(v, schema[k].dtype) for k, v in chunk.columns.items()},
         "frames": {places[k]: list(map(archive.add, pair)) for k, pair in chunk.frames.items()},
         "packed": {
@@ -105,6 +109,7 @@ def read_chunk(archive: Archive, schema: Schema, entry: Entry) -> Chunk:
             keys[int(place)]: PackedValues(read(data), read(lengths), read(refs), stack, codec)
             for place, (data, lengths, refs, stack, codec) in entry.get("packed", {}).items()
         },
+        read(entry["marks"]) if entry.get("marks") else None,
     )
 
 
@@ -125,6 +130,8 @@ def check_chunk(archive: Archive, schema: Schema, entry: Entry) -> None:
         masses = archive.array(entry["masses"])
         if not ((masses >= kernels.TINY) & (masses <= kernels.HEAVIEST)).all():
             raise ValueError("a priority is out of range")
+    if entry.get("marks"):
+        expect(entry["marks"], (rows,), "uint8", "marks")
     found = []
     for place, column in entry["columns"].items():
         found.append(key := keys[int(place)])

@@ -25,7 +25,7 @@ class Write:
 
     Attributes:
         select: Which of `rows`, in order.
-        flags: Each selected row's ENDS, TERMINATES, GAP and STARTS bits.
+        flags: Each selected row's ENDS, TERMINATES, GAP, STARTS and INDEPENDENT bits.
         chains: Each selected row's chain, as an index into `last`. Empty for independent rows.
         last: The serial of each chain's latest stored row, or -1. The write updates it.
         masses: The selected rows' masses, or one for all. None is the largest so far.
@@ -72,6 +72,7 @@ class Chunk:
         columns: The keys that are stored whole.
         frames: For each compact observation, its distinct frames and each row's references.
         packed: The text, ragged and compressed keys.
+        marks: For a queue, each row's STARTS and INDEPENDENT bits.
     """
 
     links: Array = field(default_factory=NO_IDS.copy)
@@ -79,6 +80,7 @@ class Chunk:
     columns: Arrays = field(default_factory=dict)
     frames: dict[Key, tuple[Array, Array]] = field(default_factory=dict)
     packed: dict[Key, PackedValues] = field(default_factory=dict)
+    marks: Array | None = None
 
 
 class Column(ABC):

@@ -241,7 +241,11 @@ class Queue(Extension):
         if versions and versions.field.numpy.kind in "iu" and versions.field.shape in ((), (1,)):
             self._versions[slots] = versions.flat().reshape(-1)[write.select]
         mark = _mark_of(write.writer) | (0 if len(write.chains) else kernels.NO_EPISODES)
-        self._marks[slots] = mark | (write.flags >= STARTS)
+        self._marks[slots] = np.int64(mark) | write.flags // STARTS  # The two bits are alike.
+
+    def saved_marks(self, slots: Array) -> Array:
+        """These rows' STARTS and INDEPENDENT bits, for a checkpoint."""
+        return (self._marks[slots] % (1 << kernels.MARK_BITS) * STARTS).astype(np.uint8)
 
     def repair(self) -> None:
         self._evict_read()

@@ -71,7 +71,7 @@ async def test_a_write_that_a_compact_buffer_has_no_room_for_is_not_half_written
     episodes = torch.stack([frames(1000, length=1000, env=env) for env in range(shards)])
     unshared = episodes[:, 10:].clone()
     for key in ("observation", ("next", "observation")):  # Only the last shard's share refuses.
-        unshared[key][-1].random_()
+        unshared[key][-1, 1:].random_()
     async with buffer(1000 * shards, shards=shards, frame_stack=4) as replay:
         await replay.extend(episodes[:, :10])
         fill_memory(monkeypatch)

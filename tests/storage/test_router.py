@@ -2,6 +2,7 @@
 
 import itertools
 
+import gymnasium as gym
 import pytest
 import torch
 
@@ -126,3 +127,14 @@ async def test_a_priority_that_the_buffer_has_no_use_for_is_refused_and_not_drop
         await replay.extend({"x": torch.ones(2)})
         with pytest.raises(hr.SchemaError, match="'priority' is not in the buffer's schema"):
             await replay.extend({"x": torch.ones(2), "priority": torch.ones(2)})
+
+
+async def test_a_rollout_of_nothing_but_resets_leaves_the_rows_linked():
+    def make():
+        return gym.vector.SyncVectorEnv([lambda: Counter(3)])  # It resets in a step of its own.
+
+    options = {"num_collectors": 1, "envs_per_collector": 1, "rollout_length": 1}
+    async with small(make, buffer=buffer(100), total_steps=12, **options) as pipe:
+        await pipe.join()
+        batch = await pipe.sample(200, n_step=3, gamma=1.0)
+    assert batch["steps_to_next_obs"].unique().tolist() == [1, 2, 3]

@@ -178,6 +178,27 @@ def test_rows_are_read_rewritten_and_relabelled_across_nodes_without_await(nodes
         assert len(buffer.get(index, missing="skip")) == 36
 
 
+async def test_rows_that_another_node_wrote_as_independent_rule_out_n_steps_here(nodes):
+    import ray
+
+    @ray.remote(num_cpus=0, **THERE)
+    def write(buffer, rows):
+        async def extend():
+            await buffer.extend(rows)
+
+        asyncio.run(extend())
+
+    rows = rollout(1, 0, 8).exclude("collector")
+    async with hr.ReplayBuffer(64, shards=2) as buffer:
+        await write.remote(buffer, rows[0])
+        assert (await buffer.stats()).size == 8
+        with pytest.raises(hr.OptionError, match="independent"):
+            await buffer.sample(1, n_step=2, gamma=1.0)
+        await buffer.clear()
+        await write.remote(buffer, rows)
+        assert len(await buffer.sample(1, n_step=2, gamma=1.0)) == 1
+
+
 _DYING_LEARNER = """
     import os, signal, sys
     import headrace as hr
