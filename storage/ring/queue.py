@@ -245,7 +245,7 @@ class Queue(Extension):
 
     def saved_marks(self, slots: Array) -> Array:
         """These rows' STARTS and INDEPENDENT bits, for a checkpoint."""
-        return (self._marks[slots] % (1 << kernels.MARK_BITS) * STARTS).astype(np.uint8)
+        return np.asarray(self._marks[slots] % (1 << kernels.MARK_BITS) * STARTS, np.uint8)
 
     def repair(self) -> None:
         self._evict_read()

@@ -184,7 +184,8 @@ class _UniformOverFresh(Sampler):
         places = random.integers(total, size=count)
         in_first = places < len(first)
         drawn = np.concatenate([first[places[in_first]], second[places[~in_first] - len(first)]])
-        return np.maximum(drawn, shard.rows.start)  # That thread may have moved evicted ones up.
+        held: Array = np.maximum(drawn, shard.rows.start)  # That thread may move evicted ones up.
+        return held
 
     def masses(self, shard: ShardView, rows: Array) -> Array:
         return self._recent.masses(shard, rows) if self._recent else np.ones(len(rows))
