@@ -27,8 +27,12 @@ class _Moments(torch.nn.Module):
     var: torch.Tensor
     count: torch.Tensor
 
-    def __init__(self, shape: int | Sequence[int], epsilon: float, clip: float | None) -> None:
+    def __init__(
+        self, shape: int | Sequence[int], epsilon: float, clip: float | None, allow_nan: bool
+    ) -> None:
         super().__init__()
+        checks.instance("allow_nan", allow_nan, bool, "True or False")
+        self.allow_nan = allow_nan
         sizes = shape if isinstance(shape, Sequence) else [shape]
         self.shape = tuple(checks.whole("shape", size) for size in sizes)
         self.epsilon = checks.number("epsilon", epsilon, zero=False)
@@ -74,6 +78,14 @@ class _Moments(torch.nn.Module):
                 f"[..., {', '.join(map(str, self.shape))}], not {list(values.shape)}."
             )
 
+    def _check_finite(self, values: torch.Tensor) -> None:
+        if not self.allow_nan and len(odd := values[~values.square().isfinite()]):
+            raise SchemaError(
+                f"{type(self).__name__}.update got {odd[0].item()}, which has no finite square. To "
+                "leave such values out of the statistics, make it with allow_nan=True. Nothing "
+                "was updated."
+            )
+
     def _add(self, rows: torch.Tensor, counted: torch.Tensor | None = None) -> None:
         """Count the values, or those that are `counted`, by Chan's merge of two sets' moments."""
         finite = rows.square().isfinite()
@@ -100,20 +112,28 @@ class RunningNorm(_Moments):
     Args:
         shape: Of one observation. Each element has statistics of its own.
         clip: Keep the result within plus and minus this.
+        allow_nan: Leave NaN and infinite values out of an update, rather than refuse them. An
+            update then never waits for a GPU.
     """
 
     def __init__(
-        self, shape: int | Sequence[int], *, epsilon: float = 1e-8, clip: float | None = None
+        self,
+        shape: int | Sequence[int],
+        *,
+        epsilon: float = 1e-8,
+        clip: float | None = None,
+        allow_nan: bool = False,
     ) -> None:
-        super().__init__(shape, epsilon, clip)
+        super().__init__(shape, epsilon, clip, allow_nan)
 
     def forward(self, values: Any) -> torch.Tensor:
         self._check_shape(values := _tensor(values))
         return self._scaled(values, self.mean)
 
     def update(self, values: Any) -> None:
-        """Count `[..., *shape]` values. Those that aren't finite are left out."""
-        self._add(self._rows(values))
+        """Count `[..., *shape]` values."""
+        self._check_finite(rows := self._rows(values))
+        self._add(rows)
 
 
 class ReturnScale(_Moments):
@@ -123,6 +143,7 @@ class ReturnScale(_Moments):
         gamma: The discount.
         shape: That of one row's reward, if it is a vector. Each element gets its own scale.
         clip: Keep the result within plus and minus this.
+        allow_nan: Leave NaN and infinite rewards out of an update, rather than refuse them.
     """
 
     def __init__(
@@ -132,8 +153,9 @@ class ReturnScale(_Moments):
         shape: int | Sequence[int] = (),
         epsilon: float = 1e-8,
         clip: float | None = None,
+        allow_nan: bool = False,
     ) -> None:
-        super().__init__(shape, epsilon, clip)
+        super().__init__(shape, epsilon, clip, allow_nan)
         self.gamma = checks.number("gamma", gamma, maximum=1)
         self._carried: dict[tuple[Key, int], Array] = {}  # The returns of unfinished episodes.
 
@@ -164,7 +186,7 @@ class ReturnScale(_Moments):
             steps = _rollout_steps(rollout, key)
         else:
             raise OptionError("ReturnScale.update takes a rollout, or rewards and `terminated`.")
-        self._check_shape(torch.from_numpy(steps.rewards))
+        self._check_finite(self._rows(np.where(steps.real, steps.rewards, 0)))
         episodes, places = np.unique(steps.episodes, return_inverse=True)
         carried = np.zeros((len(episodes), *steps.rewards.shape[2:]))
         for place, episode in enumerate(episodes.tolist()):

@@ -135,7 +135,9 @@ class PPO(hr.Learner):
         floats = isinstance(self.space, spaces.Box) and self.space.dtype.kind == "f"
         if floats and settings.normalize_observations:
             shape = self.space.shape or ()
-            norm, self.space = hr.RunningNorm(shape, clip=_CLIP), spaces.Box(-np.inf, np.inf, shape)
+            # Collectors have checked the values, and a second check would wait for the device.
+            norm = hr.RunningNorm(shape, clip=_CLIP, allow_nan=True)
+            self.space = spaces.Box(-np.inf, np.inf, shape)
         distribution = distribution_for(
             action_space, settings.initial_std, settings.tail_probability
         )
@@ -154,7 +156,7 @@ class PPO(hr.Learner):
             self.critic = _orthogonal(nn.Linear(settings.hidden_size, 1), gain=1.0)
         else:
             self.critic = _network(self.space, settings, 1, gain=1.0)
-        self.return_scale = hr.RunningNorm(())
+        self.return_scale = hr.RunningNorm((), allow_nan=True)
         self._returns = torch.zeros(0)  # Each env's discounted return so far.
         self.to(device)
         self.optimizer = adam(self.parameters(), settings.learning_rate, settings, eps=1e-5)

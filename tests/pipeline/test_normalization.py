@@ -112,7 +112,7 @@ def test_the_statistics_keep_their_precision_when_the_policy_is_cast(dtype):
 
 
 def test_an_update_never_waits_for_the_device():
-    norm = hr.RunningNorm(3).to("meta", torch.float16)
+    norm = hr.RunningNorm(3, allow_nan=True).to("meta", torch.float16)
     norm.update(torch.ones(4, 3, device="meta"))
     assert (norm.mean.device.type, norm.mean.dtype) == ("meta", torch.float64)
 
@@ -124,8 +124,17 @@ def test_each_objective_can_have_its_own_scale():
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), -1e200])
-def test_values_that_are_not_finite_are_left_out(bad):
+def test_values_that_are_not_finite_are_refused_or_else_left_out(bad):
     norm, scale = hr.RunningNorm(2), hr.ReturnScale(0.5)
+    with pytest.raises(hr.SchemaError, match="allow_nan=True"):
+        norm.update([[1, bad]])
+    with pytest.raises(hr.SchemaError, match="allow_nan=True"):
+        scale.update([9.0, bad], [False] * 2)
+    scale.update([2.0, 3.0], [False] * 2)
+    assert_moments(scale, [2, 4])
+    assert not norm.mean.any()
+
+    norm, scale = hr.RunningNorm(2, allow_nan=True), hr.ReturnScale(0.5, allow_nan=True)
     for rows in ([[bad, bad]], [[1, 2], [bad, 4], [3, 6]]):
         norm.update(rows)
     scale.update([2.0, bad, 3.0], [False] * 3)
