@@ -45,13 +45,21 @@ def _parts(module: Any) -> Iterator[tuple[str, torch.nn.Module]]:
             yield f"{prefix}." if (prefix := unwrapped(name)) else "", part
 
 
+def _own(part: torch.nn.Module) -> dict[str, Any]:
+    """A part's attributes, with the numbers and text that its classes give as defaults."""
+    own: dict[str, Any] = {}
+    for kind in reversed(type(part).__mro__):
+        if not kind.__module__.startswith(_LIBRARIES):
+            own |= {n: v for n, v in vars(kind).items() if _travels(v) and not n.startswith("__")}
+    return own | {name: value for name, value in vars(part).items() if name not in _MODULES_OWN}
+
+
 def _values(module: Any) -> dict[str, Any]:
     values = {}
     for prefix, part in _parts(module):
-        own = {name: value for name, value in vars(part).items() if name not in _MODULES_OWN}
-        own |= {name: part._buffers.get(name) for name in part._non_persistent_buffers_set}
+        buffers = {name: part._buffers.get(name) for name in part._non_persistent_buffers_set}
         computes = bool(part._forward_pre_hooks)  # As pruning computes a weight before each call.
-        for name, value in own.items():
+        for name, value in (_own(part) | buffers).items():
             if not (computes and torch.is_tensor(value)):
                 values[prefix + name] = value.item() if isinstance(value, np.generic) else value
     return values
@@ -61,15 +69,15 @@ def _travels(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
-def _text(value: Any) -> str:
+def _text(value: Any, room: int = _LARGEST) -> str:
     """Equal for equal numbers, text, and small groups of those. Of all else, it gives the type."""
     if _travels(value) or isinstance(value, enum.Enum | np.generic):
         return repr(value)
     if isinstance(value, argparse.Namespace | SimpleNamespace) or dataclasses.is_dataclass(value):
         value = dict(getattr(value, "__dict__", {}))
-    if isinstance(value, list | tuple | dict) and len(value) <= _LARGEST:
-        items = value.items() if isinstance(value, dict) else value
-        return f"[{', '.join(_text(item) for item in items if not isinstance(item, list | dict))}]"
+    if isinstance(value, list | tuple | dict) and len(value) <= room:
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return f"[{', '.join(_text(item, room // (len(value) + 1)) for item in items)}]"
     is_dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_meta
     if is_dense and value.numel() <= _LARGEST:
         value = value.detach().float().numpy(force=True)
@@ -110,11 +118,14 @@ def changes(module: Any, first: PlainAttributes) -> Array:
     """The module's numbers and text that differ from the first policy's, as bytes."""
     changed = {}
     for name, value in _values(module).items():
-        if name not in first.texts or (now := _text(value)) == first.texts[name]:
+        travels = first.travel and _travels(value)
+        if name not in first.texts or not (travels or name in first.read):
             continue
-        if first.travel and _travels(value):
+        if (now := _text(value)) == first.texts[name]:
+            continue
+        if travels:
             changed[name] = value
-        elif name in first.read:
+        else:
             raise SchemaError(
                 f"The module's attribute {name!r} is {now:.80}, but the policy's is "
                 f"{first.texts[name]:.80}, and such a change can't be published. Keep it in a "
@@ -137,7 +148,7 @@ def apply(module: Any, encoded: Array) -> None:
         return
     for prefix, part in _parts(module) if changed or module in _originals else ():
         originals = _originals.setdefault(module, {})
-        for name in vars(part).keys() - _MODULES_OWN:
+        for name in _own(part):
             if (whole := prefix + name) in changed:
                 originals.setdefault(whole, getattr(part, name))
                 setattr(part, name, changed[whole])

@@ -195,7 +195,7 @@ class WeightServer:
         if self._newest is None or self._newest[0] != self._store.words[VERSION]:
             copying = asyncio.ensure_future(in_thread(self._store.copy))
             self._newest = self._store.words[VERSION], copying
-        return await self._newest[1]
+        return await asyncio.shield(self._newest[1])
 
     async def wait_for_version(self, newer_than: int, seconds: float) -> int:
         """The newest version, once it is newer than that or the time has passed."""

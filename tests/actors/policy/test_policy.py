@@ -369,11 +369,13 @@ async def test_a_compiled_policy_follows_updates(inference):
 
 
 class Tuned(torch.nn.Module):
+    mode = "up"
+
     def __init__(self):
         super().__init__()
         self.calls, self.updates, self.losses = 0, 0, []
-        self.push, self.mode, self.bounds, self.scale = 1, "up", (-2, 2), torch.ones(1)
-        self.settings = SimpleNamespace(shift=0)
+        self.push, self.bounds, self.scale = 1, (-2, 2), torch.ones(1)
+        self.settings, self.nested = SimpleNamespace(shift=0), {"shifts": [0]}
         self.register_buffer("noise", torch.zeros(1), persistent=False)
         self.pruned = prune.identity(torch.nn.Linear(1, 1), "weight")
 
@@ -382,6 +384,7 @@ class Tuned(torch.nn.Module):
         push = (
             self.push * self.scale + self.noise + self.settings.shift + 0 * self.pruned(seen[:, :1])
         )
+        push += self.nested["shifts"][0]
         return (push if self.mode == "up" else -push).clamp(*self.bounds)
 
 
@@ -410,8 +413,9 @@ async def test_plain_numbers_and_text_travel_with_their_version(given, tmp_path)
 
 async def test_any_other_change_that_acting_reads_is_refused_by_name():
     changes = {"bounds": (0, 2), "scale": torch.zeros(1), "noise": torch.ones(1)}
+    changes |= {"settings": SimpleNamespace(shift=1), "nested": {"shifts": [1]}}
     async with small("Pendulum-v1", policy=Tuned()) as pipe:
-        for name, value in (changes | {"settings": SimpleNamespace(shift=1)}).items():
+        for name, value in changes.items():
             setattr(learner := Tuned(), name, value)
             with pytest.raises(hr.SchemaError, match=f"attribute '{name}'.*persistent buffer"):
                 await pipe.update_policy(learner)
