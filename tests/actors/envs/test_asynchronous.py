@@ -1,6 +1,7 @@
 """No env waits for another: `async def` envs, and pools with a `batch_size`."""
 
 import asyncio
+import functools
 import itertools
 
 import envpool
@@ -14,6 +15,8 @@ import headrace as hr
 from tests.collecting import both_inferences, collect, listing_buffer, small, stored
 from tests.envs import assert_consecutive, assert_transitions
 from tests.kinds import Awaited
+
+PATIENCE = 1234  # A step_timeout that only `failing` reaches.
 
 
 async def test_hundreds_step_at_once_and_one_that_stands_still_holds_up_none():
@@ -47,6 +50,14 @@ def failing(how, at=5):
         def __init__(self):
             super().__init__()
             self.number, self.steps = next(numbers), 0
+            if self.number == 0:
+                loop = asyncio.get_running_loop()
+                loop.call_later = functools.partial(self.call_later, loop.call_later)
+
+        def call_later(self, original, delay, *call, **options):
+            """The timeout of that one step comes at once, so that no sound call has to be quick."""
+            is_its_timeout = delay == PATIENCE and call[1] == 0 and self.steps == at - 1
+            return original(0.01 if is_its_timeout else delay, *call, **options)
 
         async def step(self, action):
             self.steps += 1
@@ -88,7 +99,7 @@ async def awaits_something_cancelled():
 )
 async def test_an_env_that_fails_is_rebuilt_alone_and_no_window_spans_that(how, caplog):
     env, events = failing(how)
-    options = {"num_collectors": 1, "step_timeout": 3, "buffer": hr.ReplayBuffer(99_999)}
+    options = {"num_collectors": 1, "step_timeout": PATIENCE, "buffer": hr.ReplayBuffer(99_999)}
     async with small(env, **options) as pipe:
         while len((await pipe.sample(500))["observation"][:, 0].unique()) < 3:
             await asyncio.sleep(0.05)
@@ -100,6 +111,7 @@ async def test_an_env_that_fails_is_rebuilt_alone_and_no_window_spans_that(how, 
     assert [event for event in events if event[1] == "closed"][0] == (0, "closed")  # noqa: RUF015
     assert len(events) == 6
     assert caplog.text.count("is rebuilt alone") == 1
+    assert (f"hung for step_timeout={PATIENCE}" in caplog.text) == ("hangs" in how.__name__)
     assert_transitions(rows, 3)
     assert torch.equal(*windows["observation"][..., 0].T)
 
