@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from headrace.actors.collect.journal import CollectorStatus, JournalWriter
+from headrace.actors.collect.normalizers import STATISTICS, normalizers
 from headrace.actors.collect.rollout import Header
 from headrace.actors.collect.rollout_worker import Rollout, RolloutWorker, Stopwatch
 from headrace.actors.envs.base import EnvSettings
@@ -21,7 +22,7 @@ from headrace.actors.envs.checks import Warnings
 from headrace.actors.envs.env_set import EnvSet
 from headrace.actors.envs.source import EnvSource
 from headrace.actors.envs.spaces import Interface
-from headrace.actors.envs.steering import Answer, EnvRequest
+from headrace.actors.envs.steering import Answer, EnvRequest, answer
 from headrace.actors.options import Context, PolicyRecipe, Recording, call, wants_context
 from headrace.actors.policy.action_source import ActionSource, RemoteSource
 from headrace.actors.policy.spec import Signature
@@ -204,7 +205,11 @@ class Collector(Producer):
         return item
 
     async def steer(self, request: EnvRequest) -> Answer:
-        return await self._env_set.steer(request)
+        if request.name != STATISTICS:
+            return await self._env_set.steer(request)
+        with self._env_set.scope:
+            found = [[each.read() for each in normalizers(env)] for env in self._env_set.envs]
+        return answer(request, found, self._config.shares_process)
 
     async def grant(self, limit: int, random_steps: int | None) -> int:
         """Collect up to this position, and act at random for so many further steps.

@@ -10,22 +10,24 @@ import asyncio
 import contextlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 from time import monotonic
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-import torch
 from gymnasium.vector import AsyncVectorEnv
 
 from headrace.actors.collect.collector import CollectorConfig
 from headrace.actors.collect.episodes import EpisodeTracker
+from headrace.actors.collect.normalizers import STATISTICS, normalizers
 from headrace.actors.collect.rollout import Finished
 from headrace.actors.collect.rollout_worker import RolloutWorker
 from headrace.actors.collect.video import Video
 from headrace.actors.envs import steering
+from headrace.actors.envs.base import Envs
 from headrace.actors.envs.env_set import EnvSet
-from headrace.actors.envs.layers import attribute, every_layer, is_a, members, own
+from headrace.actors.envs.layers import attribute, every_layer, members
 from headrace.actors.envs.source import kind_of
 from headrace.actors.options import Context
 from headrace.actors.policy.spec import Signature
@@ -38,7 +40,6 @@ from headrace.storage.schema import Array
 SEEDS = 2**31  # Some simulators take no larger one.
 ENDLESS = 250_000  # Steps after which an episode with no time limit is taken to have no end.
 _A_CALL = 0.1  # Seconds after which `play` returns, to show that nothing hangs.
-_STATISTICS = ("obs_rms", "return_rms")  # Of Gymnasium's NormalizeObservation and NormalizeReward.
 
 
 @dataclass(frozen=True)
@@ -81,11 +82,11 @@ class Evaluator:
     async def setup(self, job: EvaluationJob) -> tuple[WeightFields, list[str]]:
         """Build the envs and the policy.
 
-        Returns the policy's weights, and the names of the running statistics that the envs keep.
+        Returns the policy's weights, and what to ask the envs that are being trained on.
         """
         config, self._job = job.config, job
         self._scores: list[Score] = []
-        self._statistics: dict[str, list[Any]] = {}
+        self._statistics: list[list[Any]] = []  # Of each env that was trained on.
         self._next_seed = job.context.seed
         self._video = self._undo.enter_context(Video(job.video)) if job.video else None
         seeded(job.context.seed, shares_process=config.shares_process)
@@ -97,20 +98,18 @@ class Evaluator:
         if config.policy:
             self._policy = TorchPolicy(config.policy, job.context, envs.interface())
             self._signature = self._policy.signature
-        layers = list(every_layer(self._env_set.envs[0]))
-        kept = [name for name in _STATISTICS if any(own(layer, name) for layer in layers)]
-        return self._signature.weights, kept
+        normalizes = any(normalizers(self._env_set.envs[0]))
+        return self._signature.weights, [STATISTICS] if normalizes else []
 
     async def load(
         self, weights: dict[str, Array], statistics: dict[str, list[steering.Answer]]
     ) -> None:
-        """Take the weights, and each running statistic of the envs that were trained on."""
+        """Take the weights, and each collector's answer to what `setup` asked for."""
         if self._policy:
             self._policy.load(weights)
             self._policy.version = 0
-        for name, answers in statistics.items():
-            self._statistics[name] = [value for answer in answers for value in answer()]
-        if statistics:
+        if collectors := [envs for answer in statistics.get(STATISTICS, ()) if (envs := answer())]:
+            self._statistics = collectors[self._job.context.index % len(collectors)]
             await self._reset_envs()
         self._begin_playing()
 
@@ -130,21 +129,10 @@ class Evaluator:
             self._video.film(env_set.envs[0])
 
     async def _reset_envs(self) -> None:
-        config = self._job.config
-        singles = members(self._env_set.envs[0]) or self._env_set.envs
-        for place, env in enumerate(singles if self._statistics else ()):
-            values: dict[str, Any] = {"update_running_mean": False}
-            for name, trained in self._statistics.items():
-                share = len(trained) // self._job.context.count
-                values[name] = trained[(self._job.context.index * share + place) % len(trained)]
-            for name, value in values.items():
-                request = steering.EnvRequest(name, [value].copy, sets=True)
-                steering.assign(env, request, config.warnings)
-        # Seeding a TorchRL env seeds PyTorch, which would make a learner here repeat its draws.
-        seeds_torch = is_a(self._env_set.envs[0], "torchrl.envs", "EnvBase")
-        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        with torch.random.fork_rng(gpus, enabled=seeds_torch and config.shares_process):
-            self._envs = await self._env_set.reset(self._seeds, SEEDS - 1 - self._seeds[0])
+        for env, trained in zip(self._env_set.envs, cycle(self._statistics)):
+            for normalizer, values in zip(normalizers(env), trained, strict=True):
+                normalizer.take(values)
+        self._envs = await self._env_set.reset(self._seeds, SEEDS - 1 - self._seeds[0])
 
     def _begin_playing(self) -> None:
         job, envs = self._job, self._envs
@@ -152,7 +140,7 @@ class Evaluator:
         self._next_seed += envs.count
         self._worker = RolloutWorker(envs, self._signature, self._policy, first_env=first_env)
         count = min(envs.count, job.episodes - len(self._scores))
-        self._board = _Scoreboard(count, envs.players, job.max_steps, first_env)
+        self._board = _Scoreboard(envs, count, job.max_steps, first_env)
         self._endless = ENDLESS + _time_limit(self._env_set.envs[0])
 
     async def play(self) -> JobResult | None:
@@ -214,9 +202,9 @@ class _Scoreboard:
         over: For each env and player, whether that episode has ended.
     """
 
-    def __init__(self, count: int, players: int, max_steps: int | None, first_env: int) -> None:
-        self.over = np.zeros((count, max(players, 1)), bool)
-        self._players, self._max_steps, self._first_env = players, max_steps, first_env
+    def __init__(self, envs: Envs, count: int, max_steps: int | None, first_env: int) -> None:
+        self.over = np.zeros((count, max(envs.players, 1)), bool)
+        self._envs, self._max_steps, self._first_env = envs, max_steps, first_env
         self._scores: dict[tuple[int, int], Score] = {}
         self._ended: set[tuple[int, int]] = set()  # Those that weren't cut.
 
@@ -243,10 +231,12 @@ class _Scoreboard:
         for env, player in np.argwhere(((lengths >= max_steps) | no_turn_comes) & ~self.over):
             self.over[env, player] = True
             if lengths[env, player]:
-                self._end(env, player, returns[env, player], lengths[env, player], {})
+                of_rows = returns[env, player], lengths[env, player]
+                total, length = self._envs.counted(env) or of_rows
+                self._end(env, player, total, length, {})
 
     def _end(self, env: int, player: int, total: float, length: int, info: dict[str, Any]) -> None:
-        whose = int(player) if self._players else None
+        whose = int(player) if self._envs.players else None
         self._scores[env, player] = Score(float(total), int(length), info, whose)
         self.over[env, player] = True
 

@@ -5,7 +5,7 @@ import inspect
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -36,11 +36,12 @@ def _cannot_render(cause: object) -> OptionError:
     )
 
 
-class Video:
+class Video(contextlib.ExitStack):
     """Frames are encoded as they come. Use it in a `with` block, which deletes its files."""
 
     def __init__(self, suffix: str) -> None:
-        self._suffix, self._undo = suffix, contextlib.ExitStack()
+        super().__init__()
+        self._suffix = suffix
         self._shape: tuple[int, ...] | None = None
 
     def film(self, env: Any) -> None:
@@ -48,7 +49,7 @@ class Video:
         self._env = env
         for layer in every_layer(env):
             passed_on = isinstance(inspect.getattr_static(layer, "render_mode", None), property)
-            modes = (getattr(layer, "metadata", None) or {}).get("render_modes", ())
+            modes = (attribute(layer, "metadata") or {}).get("render_modes", ())
             if _MODE in modes and not passed_on:
                 layer.render_mode = _MODE
 
@@ -76,7 +77,7 @@ class Video:
         self._writer.send(np.ascontiguousarray(frame[..., :3]))
 
     def _open(self, shape: tuple[int, ...]) -> None:
-        folder = self._undo.enter_context(tempfile.TemporaryDirectory(prefix="headrace-"))
+        folder = self.enter_context(tempfile.TemporaryDirectory(prefix="headrace-"))
         self._shape, self._file = shape, Path(folder, f"video{self._suffix}")
         codec, pixels = FORMATS[self._suffix]
         self._writer = import_ffmpeg().write_frames(
@@ -89,15 +90,9 @@ class Video:
             ffmpeg_log_level="error",
             output_params=["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2"],  # yuv420p needs even sizes.
         )
-        self._undo.callback(self._writer.close)
+        self.callback(self._writer.close)
         self._writer.send(None)
 
     def encoded(self) -> bytes:
         self._writer.close()
         return self._file.read_bytes()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._undo.close()

@@ -173,6 +173,10 @@ class Envs(ABC):
         """The infos that came with these tracks' observations, and where their keys would go."""
         return []
 
+    def counted(self, env: int) -> tuple[float, int] | None:
+        """The return and length so far by the env's own episode statistics, if it has any."""
+        return None
+
     def at(self, tracks: Tracks | int) -> tuple[Any, Any]:
         """The index in `rows` of these tracks' newest rows."""
         return self.line if self.lockstep else self.time[tracks], tracks

@@ -21,7 +21,7 @@ import numpy as np
 from headrace.actors.envs import steering
 from headrace.actors.envs.base import Envs, EnvSettings
 from headrace.actors.envs.checks import Warnings
-from headrace.actors.envs.layers import every_layer, is_async, parts
+from headrace.actors.envs.layers import every_layer, is_async, parts, start_members
 from headrace.actors.envs.pools import EnvPoolEnvs, with_seed
 from headrace.actors.envs.single import AsyncEnvs, awaited
 from headrace.actors.envs.source import TAKEN, EnvKind, EnvSource, kind_of
@@ -77,6 +77,7 @@ class EnvSet:
         source, context = self._source(), replace(self._context, seed=seed)
         with _turn_to_build(), contextlib.nullcontext() if source.needs_loop else self.scope:
             env = source.make(context)
+            start_members(env)
         self._add(place, await awaited(env))
         with self.scope:
             for request in self._attributes.values():

@@ -52,7 +52,11 @@ def own(layer: Any, name: str) -> bool:
 
 def attribute(env: Any, name: str) -> Any:
     """The attribute of the outermost layer that has it, or None."""
-    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
+    for layer in layers(env):
+        # TorchRL's batched envs answer for any name, with a list or a call to their workers.
+        if own(layer, name) if is_a(layer, "torchrl.envs", "EnvBase") else hasattr(layer, name):
+            return getattr(layer, name)
+    return None
 
 
 def members(layer: Any) -> list[Any]:
@@ -69,6 +73,13 @@ def every_layer(env: Any) -> Iterator[Any]:
         yield layer
         for member in members(layer):
             yield from every_layer(member)
+
+
+def start_members(env: Any) -> None:
+    """TorchRL's batched envs build theirs only when first used. Until then none can be reached."""
+    for layer in every_layer(env):
+        if is_a(layer, "torchrl.envs.batched_envs", "BatchedEnvBase") and layer.is_closed:
+            layer.start()
 
 
 def parts(env: Any) -> list[Any]:

@@ -144,6 +144,9 @@ class SingleEnvs(Envs):
             note.goes_on = note.score is None
         return fresh
 
+    def counted(self, env: int) -> tuple[float, int] | None:
+        return _counted(wrapper) if (wrapper := self._statistics[env]) else None
+
     def _infos(self, tracks: Array) -> list[tuple[InfoColumns, Any, Any]]:
         return [(self._read_info, track, self._latest[track]) for track in tracks.tolist()]
 

@@ -43,10 +43,14 @@ class TorchRLEnvs(Envs):
         self._envs, self._batch, self._size = envs, tuple(env.batch_size), env.batch_size.numel()
         self._scope = seeded(action_seed, shares_process=settings.shares_process)
         self._current = []  # What each env's next step begins from.
-        for each, seed in zip(envs, seeds, strict=True):
-            _adjust(each, settings)
-            each.set_seed(seed)
-            self._current.append(each.reset())
+        # An env may seed PyTorch, which would make a learner in this process repeat its draws.
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        with torch.random.fork_rng(gpus, enabled=settings.shares_process):
+            for each, seed in zip(envs, seeds, strict=True):
+                _adjust(each, settings)
+                torch.default_generator.manual_seed(seed)  # Or each fork would draw the same.
+                each.set_seed(seed)
+                self._current.append(each.reset())
         seen = self._leaves(env.full_observation_spec)
         state = self._leaves(env.full_state_spec)
         seen |= {key: spec for key, spec in state.items() if key in self._current[0].keys(True)}

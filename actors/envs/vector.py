@@ -123,7 +123,10 @@ class VectorEnvs(Envs):
 
     def _began_anew(self, track: int) -> bool:
         """Whether the reset after an end that left its game undecided has begun a new game."""
-        return self._statistics.have_begun_anew(track)
+        return not self._statistics.in_members or not self._statistics.counted(track)[1]
+
+    def counted(self, env: int) -> tuple[float, int] | None:
+        return self._statistics.counted(env) if self._statistics.present else None
 
     @property
     def bridge(self) -> tensors.Bridge | None:
@@ -375,24 +378,30 @@ class _Statistics:
 
     Attributes:
         key: Where in info they report.
+        in_members: Whether they are around each env. A wrapper outside them may then end an
+            episode that they don't.
     """
 
     def __init__(self, env: Any) -> None:
         *_, self._inner = layers(env)
-        self._in_members = isinstance(self._inner, _LISTS) and self._all_have("episode_returns")
-        wrapper = statistics_wrapper(env)
-        self.present, self.key = self._in_members or wrapper is not None, statistics_key(wrapper)
-        if self._in_members:
-            named = self._all_have("_stats_key")
-            self.key = self._inner.get_attr("_stats_key")[0] if named else "episode"
-            self._counter = "episode_lengths" if named else "rewards"  # The latter is a Monitor's.
+        self.in_members = isinstance(self._inner, _LISTS) and self._all_have("episode_returns")
+        self._wrapper = statistics_wrapper(env)
+        self.present = self.in_members or self._wrapper is not None
+        self.key = statistics_key(self._wrapper)
+        if self.in_members:
+            self._monitors = not self._all_have("_stats_key")
+            self.key = "episode" if self._monitors else self._inner.get_attr("_stats_key")[0]
 
     def _all_have(self, name: str) -> bool:
         return all(self._inner.call("has_wrapper_attr", name))
 
-    def have_begun_anew(self, place: int) -> bool:
-        """A wrapper outside them may end an episode that they don't, and then reset them."""
-        return not self._in_members or not self._inner.get_attr(self._counter)[place]
+    def counted(self, place: int) -> tuple[float, int]:
+        """The return and length of that env's episode under way."""
+        if self.in_members and self._monitors:
+            rewards = self._inner.get_attr("rewards")[place]
+            return sum(rewards), len(rewards)
+        read = self._inner.get_attr if self.in_members else vars(self._wrapper).__getitem__
+        return float(np.sum(read("episode_returns")[place])), int(read("episode_lengths")[place])
 
 
 def _lacks(name: str, info: Any, example: str, what: str) -> MissingKeyError:

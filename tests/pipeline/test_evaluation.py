@@ -13,6 +13,7 @@ import mo_gymnasium
 import numpy as np
 import pytest
 import torch
+import torchrl.envs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict.nn import TensorDictModule, interaction_type
@@ -206,10 +207,26 @@ async def test_every_collectors_env_and_policy_is_played_also_after_scaling():
     assert (found.lengths, found.returns) == ((1, 1, 2, 2, 3, 3), (0, 0, 2, 2, 6, 6))
 
 
-async def test_observations_are_normalized_as_in_the_envs_that_were_trained_on():
-    def env():
-        return gym.wrappers.NormalizeObservation(Paid(4))
+def normalized():
+    return gym.wrappers.NormalizeObservation(Paid(4))
 
+
+def in_workers():
+    return gym.vector.AsyncVectorEnv([normalized], context="fork")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize(
+    "env",
+    [
+        normalized,
+        lambda: gym.wrappers.NormalizeReward(gym.wrappers.RecordEpisodeStatistics(normalized())),
+        lambda: gym.vector.SyncVectorEnv([normalized]),
+        in_workers,
+    ],
+    ids=["alone", "below another", "in a vector env", "in workers"],
+)
+async def test_observations_are_normalized_as_in_the_envs_that_were_trained_on(env):
     options = {"num_collectors": 1, "envs_per_collector": 1, "max_policy_lag": 0}
     async with small(env, policy=lambda seen: seen[:, 2], **options) as pipe:
         await anext(pipe.rollouts())
@@ -217,6 +234,51 @@ async def test_observations_are_normalized_as_in_the_envs_that_were_trained_on()
         found = await pipe.evaluate(2)
     expected = ((np.arange(4) - trained.mean[2]) / np.sqrt(trained.var[2])).sum()
     assert found.returns == pytest.approx([expected] * 2, abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("name", "batch"),
+    [("VecNorm", None), ("VecNormV2", None), ("VecNormV2", "serial"), ("VecNormV2", "parallel")],
+)
+async def test_torchrl_s_normalizers_have_the_statistics_that_were_trained_on(name, batch):
+    def single():
+        keys = {"in_keys": ["time", "reward"], "out_keys": ["normal", "reward"], "decay": 1.0}
+        time = torchrl.envs.UnaryTransform(
+            ["observation"], ["time"], fn=lambda seen: seen[2:] * 1.0
+        )
+        return Torch().append_transform(time).append_transform(getattr(torchrl.envs, name)(**keys))
+
+    batches = {
+        None: single,
+        "serial": lambda: torchrl.envs.SerialEnv(1, single),
+        "parallel": lambda: torchrl.envs.ParallelEnv(1, single, mp_start_method="fork"),
+    }
+    options = {"num_collectors": 1, "envs_per_collector": 1, "rollout_length": 90}
+    async with small(batches[batch], max_policy_lag=0, **options) as pipe:
+        last = (await anext(pipe.rollouts()))["next", "normal"][0, -1].item()
+        found = await pipe.evaluate(2)
+    assert [info["normal"] for info in found.infos] == pytest.approx([last] * 2, rel=0.02)
+    assert found.returns == pytest.approx([0, 0], abs=0.05)  # Those of 1, 2 and 3, less their mean.
+
+
+@pytest.mark.parametrize("where", ["single", "members", "vector"])
+async def test_an_episode_that_is_cut_is_scored_by_the_same_statistics_as_a_whole_one(where):
+    def single():
+        return gym.wrappers.TransformReward(
+            gym.wrappers.RecordEpisodeStatistics(Counter(4)), np.sign
+        )
+
+    def around():
+        counting = gym.wrappers.vector.RecordEpisodeStatistics(gym.vector.SyncVectorEnv([Counter]))
+        return gym.wrappers.vector.TransformReward(counting, np.sign)
+
+    def members():
+        return gym.vector.VectorWrapper(gym.vector.SyncVectorEnv([single]))
+
+    env = {"single": single, "members": members, "vector": around}[where]
+    found = await hr.evaluate(env, episodes=1, max_steps=2)
+    assert (found.returns, found.lengths) == ((3,), (2,))
 
 
 class Ledger(gym.Env):

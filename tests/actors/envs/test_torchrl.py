@@ -94,11 +94,27 @@ async def test_random_steps_obey_a_mask_and_leave_the_caller_s_generator_alone()
         )
         return Torch().append_transform(mask)
 
+    class Seeding(Torch):
+        def _set_seed(self, seed):
+            torch.manual_seed(seed)
+
     before = torch.get_rng_state()
-    await collect(Torch)
+    await collect(Seeding, num_collectors=1)
     assert torch.equal(torch.get_rng_state(), before)
     rows = await collect(make)
     assert torch.equal(rows["action"], rows["observation"][..., 2] % 2)
+
+
+async def test_first_resets_that_draw_from_pytorch_s_generator_differ_and_repeat():
+    class Drawing(Torch):
+        def _reset(self, data, options=None):
+            if self.seen[1] < 0:
+                self.seen[0] = torch.randint(2**30, ())
+            return super()._reset(data)
+
+    first, again = [(await collect(Drawing, seed=0))["observation"][:, 0, 0] for _ in range(2)]
+    assert len(first.unique()) == 4
+    assert torch.equal(first, again)
 
 
 async def test_a_spec_that_is_no_numbers_is_refused():
@@ -134,4 +150,11 @@ async def test_envs_in_worker_processes_are_stepped_and_called():
         assert await pipe.call("options") == [{"a": 1}] * 2
         with pytest.raises(hr.OptionError, match=r"use call\(\)"):
             await pipe.set_attr("level", 1)
+        assert (await pipe.evaluate(3)).returns == (6, 6, 6)
     assert_transitions(rollout, 3)
+
+
+async def test_attributes_reach_the_envs_of_a_serial_env_before_its_first_reset(caplog):
+    async with small(lambda: envs.SerialEnv(2, Torch), env_attributes={"level": 4}) as pipe:
+        assert await pipe.call("level") == [4] * 4
+    assert not caplog.records
