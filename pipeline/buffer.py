@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from headrace.actors.policy.state_dict import fields_of
 from headrace.actors.replay import checkpoint
-from headrace.actors.replay.client import Client, Guard
+from headrace.actors.replay.client import Guard
 from headrace.actors.replay.coordinator import Coordinator
 from headrace.actors.replay.state import Config
 from headrace.actors.runtime.deadline import Deadline
@@ -158,11 +158,6 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
 
     def _replay(self, call: str) -> tuple[BufferService, Guard]:
         return self._service, bool
-
-    @property
-    def _link(self) -> Client:
-        """For tests that inject faults: this process's client, which knows every actor."""
-        return self._service.client
 
     async def extend(
         self,

@@ -114,7 +114,7 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
     def spread() -> "hr.ReplayBuffer":
         runtime = Distant(address(FAR_NODES), delay=DELAY)
         buffer = buffers.fill_headrace(held, vector.data, shards=FAR_NODES, runtime=runtime)
-        nodes = {place.node for place in buffer._link.directory.places} - {runtime.here()}
+        nodes = {place.node for place in buffer._service.client.directory.places} - {runtime.here()}
         check(len(nodes) == FAR_NODES, f"the rows are on {len(nodes)} other nodes")
         return buffer
 

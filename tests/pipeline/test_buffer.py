@@ -314,4 +314,4 @@ async def test_a_warm_sample_runs_code_in_at_most_ten_files():
     async with hr.ReplayBuffer(8, runtime=hr.Inline()) as replay:
         await replay.extend(numbered(0, 8))
         counts = [len(await files_of_a_sample()) for _ in range(200)]
-        assert replay._link.config.spec.devices or 0 < min(counts) <= 10
+        assert replay._service.client.config.spec.devices or 0 < min(counts) <= 10

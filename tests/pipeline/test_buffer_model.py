@@ -345,7 +345,7 @@ class Queue(Machine):
     def span(self):
         """The rows from the oldest unread one to the newest."""
         oldest = self.run(all_rows(self.replay))["index"][0]
-        return self.replay._link.rings[0].head - int(oldest)
+        return self.replay._service.client.rings[0].head - int(oldest)
 
     @rule(
         count=st.integers(1, 3),
@@ -461,7 +461,7 @@ class Groups(Machine):
             batch = self.run(self.replay.sample(count, **self.FORM))
             later = queues._now() + 10**4
             patch.setattr(queues, "_now", lambda: later)
-            self.replay._link.table.settle(-1, False)
+            self.replay._service.client.table.settle(-1, False)
         assert groups_in(batch) == [(name, len(versions)) for name, versions in taken]
         self.counts["sampled"] += sum(len(versions) for _, versions in taken)
         del self.held[:count]

@@ -88,7 +88,7 @@ class Scene(contextlib.AsyncExitStack):
 
     async def locked(self):
         replay = await self.buffer(episodes(8, 2), sampler=hr.Prioritized())
-        ring = replay._link.rings[0]
+        ring = replay._service.client.rings[0]
         self.hold(ring.lock, ring.unlock)
         return replay
 

@@ -227,7 +227,7 @@ class Game:
 
     async def kill_an_actor(self):
         members = [worker.actor for worker in self.pipe._service.workers.everyone]
-        shards = [place.actor for place in self.buffer._link.directory.places]
+        shards = [place.actor for place in self.buffer._service.client.directory.places]
         victim = self.random.choice(self.random.choice([members, shards]))
         self.linked &= victim not in shards
         victim.kill()

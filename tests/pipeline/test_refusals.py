@@ -157,7 +157,7 @@ async def test_more_processes_than_memory_can_hold_are_refused(option, monkeypat
 async def test_the_indices_that_many_lost_shards_use_up_restore_where_they_fit(tmp_path):
     async with buffer(64, shards=8) as replay, buffer(64) as single:
         await replay.extend(numbered(0, 8))
-        replay._link.rings[0].clear(512 << 40)
+        replay._service.client.rings[0].clear(512 << 40)
         await replay.save(tmp_path / "saved")
         await replay.restore(tmp_path / "saved")
         assert (await replay.sample(32))["index"].min() >= 2**52

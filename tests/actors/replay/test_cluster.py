@@ -56,7 +56,7 @@ async def test_priorities_extend_and_checkpoints_cross_nodes(nodes, tmp_path):
     async with hr.ReplayBuffer(64, shards=2, sampler=sampler, seed=0) as buffer:
         await buffer.extend({"x": torch.arange(40)})
         assert (await buffer.stats()).shard_sizes == (20, 20)
-        assert buffer._link.remote == [1]
+        assert buffer._service.client.remote == [1]
         await _assert_drawn_in_proportion(buffer, priorities)
 
         priorities[1::2] = 9  # Rows were dealt in turn, so the other node gets most of the mass.
@@ -102,7 +102,7 @@ async def test_a_pass_without_replacement_covers_both_nodes(nodes, direct):
             rows = torch.cat([(await buffer.sample(16))["x"] for _ in range(4)])
             assert rows.sort()[0].tolist() == list(range(64))
         # Ray has a port of its own in every actor.
-        assert len(_ports(buffer._link.directory.places[1].actor.pid)) == 1 + direct
+        assert len(_ports(buffer._service.client.directory.places[1].actor.pid)) == 1 + direct
 
 
 async def test_direct_samples_are_whole_and_the_callers_also_after_a_kill(nodes, caplog):
@@ -114,7 +114,7 @@ async def test_direct_samples_are_whole_and_the_callers_also_after_a_kill(nodes,
             for batch in await asyncio.gather(*(buffer.sample(32) for _ in range(3))):
                 assert torch.equal(batch["pixels"], pixels[batch["x"]])
                 batch["pixels"].zero_()
-            place = buffer._link.directory.places[0]
+            place = buffer._service.client.directory.places[0]
             assert _connections_to(place.port.number)
             if kill:
                 psutil.Process(place.actor.pid).kill()
@@ -147,7 +147,10 @@ def test_rows_are_read_rewritten_and_relabelled_across_nodes_without_await(nodes
         hr.sync.connect("open") as buffer,
     ):
         owner.extend(written)
-        assert (buffer.stats().shard_sizes, buffer.asynchronous._link.remote) == ((20, 20), [1])
+        assert (buffer.stats().shard_sizes, buffer.asynchronous._service.client.remote) == (
+            (20, 20),
+            [1],
+        )
         rows = torch.cat(list(buffer.rows(7)))
         index = rows["index"][rows["n"].argsort()]
         assert_same(buffer.get(index), written.reshape(40), but=["index", "policy_version"])
@@ -244,7 +247,7 @@ async def test_a_queue_across_nodes_loses_only_what_a_killed_learner_drew(nodes,
             if len(taken) >= 176:
                 break
         await writing
-        assert buffer._link.remote == [1]
+        assert buffer._service.client.remote == [1]
         fuse.touch()
         await take(8, future=Deadly(["n"]))
         assert not fuse.exists()
@@ -421,7 +424,10 @@ async def test_a_queue_across_nodes_keeps_episodes_whole_and_drops_a_killed_writ
             await queue.update_policy({"w": torch.zeros(1)})
         with program(_GENERATOR, nodes.address) as generator:
             await asyncio.to_thread(generator.stdout.readline)
-            assert ((await queue.stats()).shard_sizes, queue._link.remote) == ((2, 2), [1])
+            assert ((await queue.stats()).shard_sizes, queue._service.client.remote) == (
+                (2, 2),
+                [1],
+            )
             for first, end in ((0, 2), (2, 3)):
                 for name in range(6):
                     await queue.extend(written(name, first, end, end == 3, name // 2))

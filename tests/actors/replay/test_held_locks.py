@@ -45,7 +45,7 @@ async def replay():
 
 
 async def test_a_write_keeps_its_timeout_and_reaches_no_shard(replay):
-    with _stopped_in(replay._link.rings[1]):
+    with _stopped_in(replay._service.client.rings[1]):
         for timeout in (0, 0.1):
             with pytest.raises(hr.StallError, match=r"shard 1's lock.*stopped"):
                 await replay.extend(rollout(2, 40, 50, length=20), timeout=timeout)
@@ -55,13 +55,13 @@ async def test_a_write_keeps_its_timeout_and_reaches_no_shard(replay):
 
 
 async def test_samples_go_on(replay):
-    with _stopped_in(replay._link.rings[1]):
+    with _stopped_in(replay._service.client.rings[1]):
         for form in ({}, {"n_step": 3, "gamma": 0.5}, {"sequence_length": 4}):
             assert len(await replay.sample(64, timeout=0, **form)) == 64
 
 
 async def test_sequences_that_few_rows_start_come_or_keep_their_timeout(replay):
-    with _stopped_in(replay._link.rings[1]), contextlib.suppress(hr.StallError):
+    with _stopped_in(replay._service.client.rings[1]), contextlib.suppress(hr.StallError):
         assert len(await replay.sample(64, sequence_length=20, timeout=0.1)) == 64
     assert len(await replay.sample(64, sequence_length=20, timeout=0)) == 64
 
@@ -73,7 +73,7 @@ async def test_a_call_with_no_timeout_logs_why_it_waits_and_then_ends(
     await replay.save(tmp_path / "saved")
     arguments = {"update_priority": ((await held(replay))["index"], torch.ones(80)), "clear": ()}
     monkeypatch.setattr(deadline, "FIRST_REPORT", 0.01)
-    with _stopped_in(replay._link.rings[1]):
+    with _stopped_in(replay._service.client.rings[1]):
         task = asyncio.ensure_future(
             getattr(replay, call)(*arguments.get(call, [tmp_path / "saved"]))
         )
@@ -86,7 +86,7 @@ async def test_a_call_with_no_timeout_logs_why_it_waits_and_then_ends(
 @pytest.mark.parametrize("call", ["extend", "save"])
 async def test_a_call_that_is_cancelled_meanwhile_leaves_nothing(call, replay, tmp_path):
     argument = rollout(2, 40, 50) if call == "extend" else tmp_path / "saved"
-    with _stopped_in(replay._link.rings[1]), pytest.raises(TimeoutError):
+    with _stopped_in(replay._service.client.rings[1]), pytest.raises(TimeoutError):
         await asyncio.wait_for(getattr(replay, call)(argument), 0.05)
     await replay.extend(rollout(2, 40, 240, length=20), timeout=5)
     assert (await replay.stats()).inserted == 480
@@ -94,7 +94,7 @@ async def test_a_call_that_is_cancelled_meanwhile_leaves_nothing(call, replay, t
 
 
 async def test_closing_ends_the_calls_that_wait(replay):
-    with _stopped_in(replay._link.rings[1]):
+    with _stopped_in(replay._service.client.rings[1]):
         calls = (
             replay.extend(rollout(2, 40, 50)),
             replay.update_priority([1], [1.0]),

@@ -27,13 +27,13 @@ def _stopped(pid):
 
 
 def _remote_shard_stopped(buffer):
-    assert buffer._link.remote == [1]
-    return _stopped(buffer._link.directory.places[1].actor.pid)
+    assert buffer._service.client.remote == [1]
+    return _stopped(buffer._service.client.directory.places[1].actor.pid)
 
 
 async def _lose_the_second_node(nodes, buffer):
     """A machine takes its shard with it. By itself, an actor outlives its raylet by a moment."""
-    shard = psutil.Process(buffer._link.directory.places[1].actor.pid)
+    shard = psutil.Process(buffer._service.client.directory.places[1].actor.pid)
     await asyncio.to_thread(nodes.remove_node, *nodes.worker_nodes, allow_graceful=False)
     with contextlib.suppress(psutil.NoSuchProcess):
         shard.kill()
@@ -42,7 +42,7 @@ async def _lose_the_second_node(nodes, buffer):
 async def _placed_again(buffer):
     async def local():
         await buffer.stats()
-        return not buffer._link.remote
+        return not buffer._service.client.remote
 
     await until(local)
 
@@ -154,7 +154,7 @@ async def test_a_save_and_a_restore_just_after_a_nodes_loss_use_every_shard(node
     add_second_node(nodes)
     async with hr.ReplayBuffer(2000, shards=2, seed=0) as buffer:
         await buffer.restore(tmp_path / "later")
-        assert buffer._link.remote == [1]
+        assert buffer._service.client.remote == [1]
         second = await meanings(buffer)
         assert sorted(second.values()) == sorted(first.values())
         await _lose_the_second_node(nodes, buffer)

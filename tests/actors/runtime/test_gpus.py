@@ -82,6 +82,6 @@ async def test_a_gpu_buffer_starts_while_a_learner_has_booked_every_card(gpu_nod
         replay = hr.ReplayBuffer(8, device="cuda:1")
     with learner_with_every_gpu():
         async with replay:
-            assert replay._link.directory.places[0].node == gpu_node
+            assert replay._service.client.directory.places[0].node == gpu_node
             with pytest.raises(hr.DeviceError, match=r"can't see .*cuda:1 .*`ray start`"):
                 await replay.extend(numbered(0, 2))

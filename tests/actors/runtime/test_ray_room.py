@@ -83,7 +83,7 @@ async def test_a_node_with_rows_is_never_idle_and_one_that_vanishes_is_replaced(
         async with hr.ReplayBuffer(100) as buffer:
             ray.kill(holder)
             await buffer.extend({"x": list(range(50))})
-            assert buffer._link.directory.places[0].node == node
+            assert buffer._service.client.directory.places[0].node == node
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(until(lambda: node not in live_nodes()), 3 * IDLE)
             assert (await buffer.sample(1000))["x"].unique().tolist() == list(range(50))

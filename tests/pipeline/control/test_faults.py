@@ -257,6 +257,6 @@ async def test_an_env_that_ends_its_process_is_restarted_and_then_named(ray_runt
 async def test_a_waiting_call_raises_when_the_owner_of_the_rows_dies(ray_runtime):
     async with hr.ReplayBuffer(64, runtime=ray_runtime) as buffer:
         waiting = asyncio.ensure_future(buffer.sample(1))
-        psutil.Process(buffer._link.coordinator.pid).kill()
+        psutil.Process(buffer._service.client.coordinator.pid).kill()
         with pytest.raises((hr.WorkerError, hr.ClosedError), match="storage owner died"):
             await waiting

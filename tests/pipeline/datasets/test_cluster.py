@@ -18,7 +18,7 @@ async def test_datasets_and_mixes_cross_nodes(tmp_path):
         async with weighted, hr.ReplayBuffer(200, shards=2, sampler=hr.Fifo()) as queue:
             for name, replay in (("weighted", weighted), ("queue", queue)):
                 await replay.load(path)
-                assert replay._link.remote == [1]
+                assert replay._service.client.remote == [1]
                 assert min((await replay.stats()).shard_sizes) > 0
                 assert_rows(await stored(replay), arrays)
                 await replay.export(tmp_path / name)

@@ -150,7 +150,7 @@ async def test_offsets_give_text_ragged_and_compressed_keys_their_steps():
 @pytest.mark.parametrize("jagged", [False, True])
 async def test_rows_and_batches_survive_the_packing_for_other_machines(jagged):
     async with buffer(9, ragged=["tokens"]) as replay:
-        client = replay._link
+        client = replay._service.client
         rows = as_rows(rows_of(0, 12), expected=expected_by(client.config.spec, None))
         sent = pickle.loads(pickle.dumps(rows.take(np.arange(3, 12))))
         await client.write(sent, Deadline("A writer"), counted=True)
@@ -189,7 +189,7 @@ async def test_a_heap_that_cannot_grow_refuses_the_write_and_loses_no_row(monkey
 async def test_a_reader_that_is_overtaken_gives_no_torn_bytes_to_the_codec(monkeypatch):
     async with buffer(200, frame_stack=4, compress=True) as replay:
         await replay.extend(frames(20, length=20))
-        rings, copy = replay._link.table.rings, heap._copy
+        rings, copy = replay._service.client.table.rings, heap._copy
 
         def overtaken(*arguments):
             rings.by_shard[0].clear()

@@ -104,7 +104,7 @@ async def test_rows_that_start_no_sequence_keep_their_priority_for_other_samples
     async with buffer(EPISODE, sampler=hr.Prioritized(1.0)) as replay:
         await replay.extend(rollout(1, 0, EPISODE, length=EPISODE))
         await _train(replay, 16, 4)
-        assert Priorities.of(replay._link.rings[0]).starts.length == 16
+        assert Priorities.of(replay._service.client.rings[0]).starts.length == 16
         for form, last in [({}, 19), ({"sequence_length": 8}, 12), ({"sequence_length": 14}, 6)]:
             drawn = _steps(await replay.sample(1000, **form))
             assert_distributed(drawn, {(0, number): 1 for number in range(5, last + 1)})

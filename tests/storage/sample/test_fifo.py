@@ -99,7 +99,7 @@ async def test_a_cancelled_sample_or_a_failed_transform_loses_nothing(turns):
 async def test_a_learner_that_meets_a_locked_shard_loses_nothing():
     async with queue(16, shards=2) as replay:
         await replay.extend(numbered(0, 8))
-        with replay._link.rings[1].locked():
+        with replay._service.client.rings[1].locked():
             sampling = asyncio.create_task(replay.sample(4))
             await asyncio.sleep(0.1)
         rows = torch.cat([await sampling, await replay.sample(4, timeout=5)])
@@ -110,7 +110,7 @@ async def test_the_claim_of_a_lost_remote_learner_lapses_and_frees_its_rows(monk
     async with queue(8) as replay:
         await replay.extend(numbered(0, 4))
         await replay.extend(numbered(4, 8))
-        table, request = replay._link.table, Request(Window())
+        table, request = replay._service.client.table, Request(Window())
         request.fit(table.layout)
         assert len(table.take(request, Claim(1, 2, own=False), None)) == 2
         assert (await replay.sample(4))["n"].tolist() == [2, 3, 4, 5]
@@ -126,7 +126,9 @@ async def test_a_learner_that_stands_still_loses_nothing_or_is_told(monkeypatch,
     def transform(batch):
         if later := stalls and stalls.pop():
             monkeypatch.setattr(claims, "_now", lambda: later)
-            replay._link.table.settle(-1, False)  # Any claim that has expired ends with it.
+            replay._service.client.table.settle(
+                -1, False
+            )  # Any claim that has expired ends with it.
             raise ZeroDivisionError
         return batch
 
@@ -154,7 +156,7 @@ async def test_an_abandoned_episode_holds_up_no_writer_while_other_sequences_kee
         await replay.sample(1, **window)
         with pytest.raises(hr.StallError):
             await replay.extend(steps(20, 24), timeout=0)
-        words = claims.Queue.of(replay._link.rings[0])._words
+        words = claims.Queue.of(replay._service.client.rings[0])._words
         words[claims._WANTED_UNTIL] += 10**4  # The writer goes on waiting.
         assert (await replay.sample(1, **window))[MASK].tolist() == [[True, True, False, False]]
         await replay.extend(steps(20, 24), timeout=0)

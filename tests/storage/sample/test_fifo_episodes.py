@@ -159,7 +159,7 @@ async def test_a_learner_does_not_end_while_another_may_give_rows_back():
     async with queue(8) as replay:
         await replay.extend(numbered(0, 2))
         await replay.finish()
-        table, request = replay._link.table, replay._collator(replay._service).request
+        table, request = replay._service.client.table, replay._collator(replay._service).request
         request.fit(table.layout)
         table.take(request, queues.Claim(1, 2), None)
         with pytest.raises(hr.StallError, match="given back"):
@@ -220,4 +220,4 @@ async def test_a_claim_jumps_over_the_rows_that_were_read_behind_an_unfinished_e
         await replay.extend(steps(0, 2000, length=10))
         for count in (150, 1):
             await replay.sample(count, sequence_length=10, boundary="pad")
-        assert queues.Queue.of(replay._link.rings[0])._states[2] <= -1500
+        assert queues.Queue.of(replay._service.client.rings[0])._states[2] <= -1500
