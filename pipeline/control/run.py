@@ -59,8 +59,7 @@ from headrace.storage.threads import in_thread, shielded, stop, together
 if TYPE_CHECKING:  # These import tensordict, which is left until Ray is starting.
     from tensordict import TensorDictBase
 
-    from headrace.control.repeatable import RoundConsumer
-    from headrace.control.rollouts import LearnerConsumer, RolloutForm
+    from headrace.control.rollouts import LearnerConsumer, RolloutForm, RoundConsumer
 
 _log = logging.getLogger("headrace")
 
@@ -239,7 +238,7 @@ class Run(Service):
         self._feeding = True
         await client.add(state.FEEDERS, 1)
         if self.buffer and self.config.repeatable:
-            from headrace.control.repeatable import RoundBufferConsumer
+            from headrace.control.rollouts import RoundBufferConsumer
 
             seed, arrived = self.buffer.about.seed, self.changed.notify
             self.learner = self._rounds = RoundBufferConsumer(
@@ -263,8 +262,7 @@ class Run(Service):
             await checkpoint.restore(client, restoration)
 
     async def _feed_learner(self) -> None:
-        from headrace.control.repeatable import RoundConsumer
-        from headrace.control.rollouts import LearnerConsumer
+        from headrace.control.rollouts import LearnerConsumer, RoundConsumer
 
         config = self.config
         common = config.runtime.here(), self.changed.notify, self.saved.writers
