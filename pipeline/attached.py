@@ -2,10 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from headrace.actors.envs.steering import Answer, EnvRequest
-from headrace.actors.policy.weights import CLOSED, WeightFields, WeightStore
+from headrace.actors.policy.weights import CLOSED, WeightStore
 from headrace.actors.replay.client import Guard
 from headrace.actors.runtime import cluster, ray_connection
 from headrace.actors.runtime.deadline import Deadline
@@ -16,11 +15,11 @@ from headrace.actors.runtime.runtime import Actor, Named, Runtime
 from headrace.buffer import ReplayBuffer, check_placing
 from headrace.calls import ReplayCalls
 from headrace.control.buffer_service import BufferService
-from headrace.control.evaluation import Evaluate, EvaluatingCalls, EvaluationRequest, Scored
 from headrace.control.gateway import Gateway, PipelineInfo
 from headrace.control.lifecycle import Handle, Service
+from headrace.control.run import Request
 from headrace.control.weights import WeightCalls, WeightClient
-from headrace.pipeline import SteeringCalls
+from headrace.pipeline import Driver, PipelineCalls
 from headrace.stats import PipelineStats
 from headrace.storage.errors import ClosedError, OptionError
 from headrace.storage.threads import in_thread, shielded
@@ -35,15 +34,17 @@ class _PipelineConnection(Service):
         self,
         runtime: Runtime,
         gateway: Actor[Gateway],
-        notice: PipelineInfo,
+        info: PipelineInfo,
         buffer: BufferService | None,
     ) -> None:
         super().__init__()
-        self.address, self.buffer = notice.store, buffer
-        self.runtime, self._gateway = runtime, gateway
-        self._store: WeightStore | None = None
-        self.weights = WeightClient(self._check, ask=self.ask)
-        self._shares_weights = notice.shares_weights
+        self.runtime, self.fields, self.buffer = runtime, info.store.fields, buffer
+        self._gateway, self._handle = gateway, info.store.handle
+        local = gateway.node == runtime.here()
+        self._store = WeightStore.open(info.store) if local else None
+        note = buffer.note_version if buffer and info.shares_weights else None
+        self.weights = WeightClient(self._check, store=self._store, ask=self.ask, on_publish=note)
+        self.weights.local = local
 
     @property
     def reachable_elsewhere(self) -> bool:
@@ -51,11 +52,6 @@ class _PipelineConnection(Service):
 
     async def _open(self) -> None:
         await self.acquire(self.runtime)
-        local = self._gateway.node == self.runtime.here()
-        self._store = WeightStore.open(self.address) if local else None
-        note = self.buffer.note_version if self.buffer and self._shares_weights else None
-        self.weights = WeightClient(self._check, store=self._store, ask=self.ask, on_publish=note)
-        self.weights.local = local
         if self.buffer:
             self.undo.push_async_callback(self.buffer.close)
             await self.buffer.start()
@@ -63,61 +59,45 @@ class _PipelineConnection(Service):
     def _check(self) -> None:
         if not self.running:
             raise self.not_running()
-        if self._store and (self._store.words[CLOSED] or not self.address.handle.alive()):
+        if self._store and (self._store.words[CLOSED] or not self._handle.alive()):
             raise ClosedError("The pipeline is closed.")
 
-    async def ask(self, call: Callable[[Actor[Gateway]], Awaitable[T]], to: str = "answer") -> T:
+    async def ask(self, call: Callable[[Actor[Gateway]], Awaitable[T]]) -> T:
         if not self.running:
             raise self.not_running()
         try:
-            return await Deadline("A call").wait(call(self._gateway), f"the pipeline to {to}.")
+            return await Deadline("A call").wait(call(self._gateway), "the pipeline to answer.")
         except ActorLostError:
             raise ClosedError(
                 "The pipeline is closed. If it still runs, its gateway was replaced: connect again."
             ) from None
 
+    async def serve(self, request: Request) -> Any:
+        return await shielded(self.ask(lambda gateway: gateway.call(Gateway.ask_driver, request)))
 
-class AttachedPipeline(
-    Handle[_PipelineConnection], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightCalls
-):
+
+class AttachedPipeline(Handle[_PipelineConnection], ReplayCalls, PipelineCalls, WeightCalls):
     """Another program's pipeline. Closing it leaves that pipeline running."""
 
-    def __init__(self, runtime: Runtime, relay: Actor[Gateway], notice: PipelineInfo) -> None:
-        self.buffer = ReplayBuffer._copy(*notice.buffer) if notice.buffer else None
+    def __init__(self, runtime: Runtime, gateway: Actor[Gateway], info: PipelineInfo) -> None:
+        self.buffer = ReplayBuffer._copy(*info.buffer) if info.buffer else None
         buffer = self.buffer._service if self.buffer else None
-        self._service = _PipelineConnection(runtime, relay, notice, buffer)
+        self._service = _PipelineConnection(runtime, gateway, info, buffer)
 
     def _replay(self, call: str) -> tuple[BufferService, Guard]:
         if self._service.buffer is None:
             raise OptionError("The pipeline has no buffer, so only its own program gets its data.")
         return self._service.buffer, bool
 
-    async def _steer(self, request: Callable[[Runtime], EnvRequest]) -> list[Answer]:
-        made = request(self._service.runtime)
-        return list(await self._service.ask(lambda gateway: gateway.call(Gateway.ask_driver, made)))
-
-    async def _scale(self, count: int) -> None:
-        await shielded(self._service.ask(lambda gateway: gateway.call(Gateway.ask_driver, count)))
-
-    def _evaluating(self) -> tuple[Runtime, WeightFields, Evaluate]:
-        connection = self._service
-
-        async def evaluate(request: EvaluationRequest) -> Scored:
-            scored: Scored = await connection.ask(
-                lambda at: at.call(Gateway.ask_driver, request), "evaluate"
-            )
-            return scored
-
-        return connection.runtime, connection.address.fields, evaluate
+    def _driver(self, call: str) -> Driver:
+        return self._service
 
     def _weights(self) -> WeightClient:
         return self._service.weights
 
     async def stats(self) -> PipelineStats:
         """`Pipeline.stats`, up to half a second old."""
-        notice = await self._service.ask(lambda gateway: gateway.call(Gateway.describe))
-        assert isinstance(notice, PipelineInfo)
-        return notice.stats
+        return await self._service.ask(lambda gateway: gateway.call(Gateway.stats))
 
 
 async def connect(name: str, address: str | None = None) -> ReplayBuffer | AttachedPipeline:

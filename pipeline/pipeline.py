@@ -4,10 +4,12 @@ import os
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
-from headrace.actors.envs.steering import Answer, EnvRequest
+from headrace.actors.envs.steering import EnvRequest
 from headrace.actors.options import Acting, Central, Recording
+from headrace.actors.policy import state_dict
 from headrace.actors.policy.weights import PAUSED, WeightFields
 from headrace.actors.replay.client import Guard
 from headrace.actors.runtime.ray_runtime import Ray
@@ -17,12 +19,12 @@ from headrace.calls import Device, Keys, ReplayCalls
 from headrace.control import config
 from headrace.control.buffer_service import BufferService
 from headrace.control.config import PipelineConfig
-from headrace.control.evaluation import Evaluate, EvaluatingCalls
-from headrace.control.lifecycle import Handle
-from headrace.control.run import EpisodeCursor, Run
+from headrace.control.evaluation import Exploration, VideoPath, checked_request, with_video
+from headrace.control.lifecycle import Handle, inherited
+from headrace.control.run import EpisodeCursor, Request, Run
 from headrace.control.weights import WeightCalls, WeightClient
 from headrace.prefetch import Iteration
-from headrace.stats import Episode, PipelineStats
+from headrace.stats import Episode, Evaluation, PipelineStats
 from headrace.storage import checks
 from headrace.storage.checkpoint.extra import Packed
 from headrace.storage.columns import cuda
@@ -41,15 +43,22 @@ class _SyncBuffer(Protocol):
     asynchronous: ReplayBuffer
 
 
-class SteeringCalls(ABC):
-    """What a pipeline and a program that is attached to it can both do to its collectors."""
+class Driver(Protocol):
+    """A pipeline's run, or another program's connection to it."""
+
+    runtime: Runtime
+    fields: WeightFields
+
+    async def serve(self, request: Request) -> Any: ...
+
+
+@inherited
+class PipelineCalls(ABC):
+    """What a pipeline and a program that is attached to it can both ask of its actors."""
 
     @abstractmethod
-    async def _steer(self, request: Callable[[Runtime], EnvRequest]) -> list[Answer]:
-        """Make the request with the runtime that copies for actors, and send it."""
-
-    @abstractmethod
-    async def _scale(self, count: int) -> None: ...
+    def _driver(self, call: str) -> Driver:
+        """What carries this call out."""
 
     async def scale(self, num_collectors: int) -> None:
         """Add or retire collectors. Returns once `stats()` shows them, or shows them as pending.
@@ -61,9 +70,8 @@ class SteeringCalls(ABC):
             OptionError: The pipeline has a list of envs or `max_policy_lag`, or Ray has no room.
             WorkerError: A new collector failed to start. Either way, nothing was changed.
         """
-        await self._scale(
-            checks.whole("num_collectors", num_collectors, limit=checks.MAX_COLLECTORS)
-        )
+        count = checks.whole("num_collectors", num_collectors, limit=checks.MAX_COLLECTORS)
+        await self._driver("scale").serve(count)
 
     async def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[object]:
         """Call a method of every env, between two of its steps and through its wrappers.
@@ -79,11 +87,9 @@ class SteeringCalls(ABC):
         checks.instance("name", name, str, "a string")
         if name in _COLLECTORS_OWN:
             raise OptionError(f"call({name!r}) would make stored steps false: collectors call it.")
-        answers = await self._steer(
-            lambda runtime: EnvRequest(
-                name, runtime.copier((args, kwargs), "An argument"), sets=False
-            )
-        )
+        driver = self._driver("call")
+        given = driver.runtime.copier((args, kwargs), "An argument")
+        answers = await driver.serve(EnvRequest(name, given, sets=False))
         return await in_thread(lambda: [each for answer in answers for each in answer()])
 
     async def set_attr(self, name: str, value: Any) -> None:
@@ -93,10 +99,48 @@ class SteeringCalls(ABC):
         those of a restored pipeline.
         """
         checks.instance("name", name, str, "a string")
-        await self._steer(lambda runtime: config.attribute_request(runtime, name, value))
+        driver = self._driver("set_attr")
+        await driver.serve(config.attribute_request(driver.runtime, name, value))
+
+    async def evaluate(
+        self,
+        episodes: int = 10,
+        *,
+        weights: Any = None,
+        env: Any = None,
+        seed: int | None = None,
+        exploration: Exploration = "deterministic",
+        max_steps: int | None = None,
+        video: VideoPath = None,
+    ) -> Evaluation:
+        """Play whole episodes with the newest weights, frozen, in an actor of its own.
+
+        Collecting goes on, and nothing is stored. Short episodes get no extra weight.
+
+        Args:
+            weights: A module, or a whole or partial state dict, in place of the published ones.
+            env: Another id, factory, env or list than the pipeline's.
+            seed: The same seed plays the same episodes. None gives new ones in each call.
+            exploration: tensordict's interaction type, which its probabilistic modules follow.
+            max_steps: Score only the first so many steps of each episode.
+            video: An .mp4, .webm or .gif file to film the episodes into.
+
+        Raises:
+            WorkerError: The env or the policy raised or hung. The pipeline goes on.
+        """
+        driver = self._driver("evaluate")
+        request = checked_request(episodes, seed, exploration, max_steps, video)
+        if weights is not None:
+            arrays = state_dict.checked(weights, driver.fields)
+            request = replace(request, weights={name: a.copy() for name, a in arrays.items()})
+        if env is not None:
+            listed = config.env_sources(env, None if isinstance(env, list | tuple) else 1)
+            envs = await in_thread(lambda: [driver.runtime.copier(e, "The env") for e in listed])
+            request = replace(request, envs=envs)
+        return await with_video(driver.serve, request, video)
 
 
-class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightCalls):
+class Pipeline(Handle[Run], ReplayCalls, PipelineCalls, WeightCalls):
     """Collectors that step envs with a policy, into a buffer or straight to the learner.
 
     Start it with `async with` or `start()`. Collection then runs in the background, also while the
@@ -186,7 +230,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightC
             )
         if step_timeout is not None:
             step_timeout = checks.number("step_timeout", step_timeout, zero=False)
-        plan = PipelineConfig(
+        checked = PipelineConfig(
             runtime=_runtime_for(runtime, replay),
             envs=config.env_sources(env, num_collectors, env_kwargs),
             listed=isinstance(env, list | tuple),
@@ -221,7 +265,7 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightC
             )
         file = None if restore_from is None else checks.path("restore_from", restore_from)
         self._buffer = replay
-        self._service = Run(plan, replay._service if replay else None, seed, file, name)
+        self._service = Run(checked, replay._service if replay else None, seed, file, name)
 
     @property
     def buffer(self) -> ReplayBuffer | None:
@@ -257,20 +301,8 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightC
             raise OptionError(f"{call}() needs a buffer. Pass buffer=, or use rollouts().")
         return run.buffer, run.guard
 
-    async def _steer(self, request: Callable[[Runtime], EnvRequest]) -> list[Answer]:
-        run = self._live("call")
-        return await shielded(run.steer(request(run.config.runtime)))
-
-    async def _scale(self, count: int) -> None:
-        await shielded(self._live("scale").scale(count))
-
-    def _evaluating(self) -> tuple[Runtime, WeightFields, Evaluate]:
-        run = self._live("evaluate")
-        return (
-            run.config.runtime,
-            run.store.fields,
-            lambda order: background().run(run.evaluate(order)),
-        )
+    def _driver(self, call: str) -> Driver:
+        return self._live(call)
 
     def _weights(self) -> WeightClient:
         return self._started().weights
@@ -314,8 +346,9 @@ class Pipeline(Handle[Run], ReplayCalls, SteeringCalls, EvaluatingCalls, WeightC
                 longer kept. With `missing="skip"`, it goes on from the oldest that is.
         """
         checks.one_of("missing", missing, ("error", "skip"))
-        cursor = EpisodeCursor(self._live("episodes"), skips=missing == "skip")
-        return Iteration(cursor.next, owner=self)
+        self._live("episodes")
+        cursor = EpisodeCursor(skips=missing == "skip")
+        return Iteration(lambda check: cursor.next(self._service, check))
 
     async def pause(self) -> None:
         """Stop every collector before its next step. Returns once they have stopped."""

@@ -37,17 +37,15 @@ class Iteration(Generic[T]):
 
     `step` is given a function to call while it waits, which ends it if the iterator was closed.
     `at_hand` gives the next value without an event loop, if it can.
-    `owner` is kept alive for as long as the iterator is.
     """
 
     def __init__(
         self,
         step: Callable[[Callable[[], None]], Awaitable[T]],
         close: Callable[[], None] = lambda: None,
-        owner: object = None,
         at_hand: Callable[[], T | None] = lambda: None,
     ) -> None:
-        self._step, self._close, self._owner, self._at_hand = step, close, owner, at_hand
+        self._step, self._close, self._at_hand = step, close, at_hand
         self._going = self._inherited = False
         ended = self._ended = [False]
 

@@ -10,10 +10,9 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from headrace import attached, buffer, checkpoint, evaluation, mixing, pipeline
 from headrace.calls import ReplayCalls
-from headrace.control.evaluation import EvaluatingCalls
 from headrace.control.lifecycle import FixedOptions, Handle
 from headrace.control.weights import WeightCalls
-from headrace.pipeline import SteeringCalls
+from headrace.pipeline import PipelineCalls
 from headrace.prefetch import Iteration
 from headrace.storage.columns import cuda
 from headrace.storage.threads import background
@@ -155,10 +154,10 @@ class ReplayBuffer(_Wrapper[buffer.ReplayBuffer]):
 
 
 class _Buffered(_Wrapper[B]):
-    call = _blocking(SteeringCalls.call)
-    set_attr = _blocking(SteeringCalls.set_attr)
-    evaluate = _blocking(EvaluatingCalls.evaluate)
-    scale = _blocking(SteeringCalls.scale)
+    call = _blocking(PipelineCalls.call)
+    set_attr = _blocking(PipelineCalls.set_attr)
+    evaluate = _blocking(PipelineCalls.evaluate)
+    scale = _blocking(PipelineCalls.scale)
 
     @property
     def buffer(self) -> ReplayBuffer | None:

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import logging
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,12 +19,10 @@ from headrace.actors.envs.source import EnvSource
 from headrace.actors.envs.steering import Answer, EnvRequest
 from headrace.actors.options import Context, wants_context
 from headrace.actors.policy.state_dict import checked
-from headrace.actors.policy.weights import WeightFields
 from headrace.actors.runtime.deadline import Deadline, answered
 from headrace.actors.runtime.failure import ActorLostError, Failure
-from headrace.actors.runtime.runtime import Actor, Runtime
-from headrace.control.config import PipelineConfig, env_sources
-from headrace.control.lifecycle import inherited
+from headrace.actors.runtime.runtime import Actor
+from headrace.control.config import PipelineConfig
 from headrace.stats import Evaluation
 from headrace.storage import checks
 from headrace.storage.errors import (
@@ -68,52 +65,6 @@ class EvaluationRequest:
 
 
 Evaluate = Callable[[EvaluationRequest], Awaitable[Scored]]
-
-
-@inherited
-class EvaluatingCalls(ABC):
-    """What a pipeline and a program that is attached to it can both do to score the policy."""
-
-    @abstractmethod
-    def _evaluating(self) -> tuple[Runtime, WeightFields, Evaluate]:
-        """What copies for actors, the policy's weights, and what carries a request out."""
-
-    async def evaluate(
-        self,
-        episodes: int = 10,
-        *,
-        weights: Any = None,
-        env: Any = None,
-        seed: int | None = None,
-        exploration: Exploration = "deterministic",
-        max_steps: int | None = None,
-        video: VideoPath = None,
-    ) -> Evaluation:
-        """Play whole episodes with the newest weights, frozen, in an actor of its own.
-
-        Collecting goes on, and nothing is stored. Short episodes get no extra weight.
-
-        Args:
-            weights: A module, or a whole or partial state dict, in place of the published ones.
-            env: Another id, factory, env or list than the pipeline's.
-            seed: The same seed plays the same episodes. None gives new ones in each call.
-            exploration: tensordict's interaction type, which its probabilistic modules follow.
-            max_steps: Score only the first so many steps of each episode.
-            video: An .mp4, .webm or .gif file to film the episodes into.
-
-        Raises:
-            WorkerError: The env or the policy raised or hung. The pipeline goes on.
-        """
-        runtime, fields, evaluate = self._evaluating()
-        request = checked_request(episodes, seed, exploration, max_steps, video)
-        if weights is not None:
-            copies = {name: array.copy() for name, array in checked(weights, fields).items()}
-            request = replace(request, weights=copies)
-        if env is not None:
-            listed = env_sources(env, None if isinstance(env, list | tuple) else 1)
-            envs = await in_thread(lambda: [runtime.copier(each, "The env") for each in listed])
-            request = replace(request, envs=envs)
-        return await with_video(evaluate, request, video)
 
 
 def checked_request(

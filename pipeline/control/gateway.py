@@ -26,7 +26,6 @@ _WHO = "the pipeline's gateway"
 class PipelineInfo:
     """What a named pipeline tells the programs that connect to it."""
 
-    stats: PipelineStats
     store: Address
     shares_weights: bool  # Whether the buffer's weights are this store.
     buffer: tuple[About, None, Actor[Coordinator]] | None
@@ -40,9 +39,14 @@ class Gateway(Named, WeightServer):
         self._replies: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count()
 
-    async def post(self, description: object, store: Address) -> None:
-        self._store = self._store or WeightStore.open(store)
-        self.description = description
+    async def post(self, stats: PipelineStats, info: PipelineInfo | None) -> None:
+        """Only the first post has the `info`, as a buffer's transform may be large."""
+        self._stats = stats
+        if info:
+            self._store, self.description = WeightStore.open(info.store), info
+
+    async def stats(self) -> PipelineStats:
+        return self._stats
 
     async def ask_driver(self, request: Any) -> Any:
         """The driver is no actor, so it fetches the request and brings the reply."""
@@ -66,19 +70,23 @@ class Gateway(Named, WeightServer):
 class GatewayWorker(Worker):
     """It is restarted without limit: while it is away, only other programs are held up.
 
-    `serve` carries out what an attached program asks of the driver.
+    `serve` carries out what an attached program asks of the driver. Set `info` before the first
+    `post`.
     """
+
+    info: PipelineInfo
 
     def __init__(
         self,
         runtime: Runtime,
         name: str,
-        info: Callable[[], PipelineInfo],
+        stats: Callable[[], PipelineStats],
         serve: Callable[[Any], Awaitable[object]],
     ) -> None:
-        self._runtime, self._name, self._info, self._serve = runtime, name, info, serve
+        self._runtime, self._name, self._stats, self._serve = runtime, name, stats, serve
         self._replies: set[asyncio.Task[None]] = set()
         self._actor: Actor[Gateway] | None = None
+        self._informed: Actor[Gateway] | None = None
         self._posting = asyncio.Lock()  # Or an older post could overtake a newer.
 
     async def start(self) -> None:
@@ -89,10 +97,12 @@ class GatewayWorker(Worker):
         self.enter(WorkerState.RUNNING)
 
     async def post(self, limit: float | None = _SILENT) -> None:
-        assert self._actor is not None
         async with self._posting:
-            call = self._actor.call(Gateway.post, info := self._info(), info.store)
-            await answered(call, _WHO, "answer", limit)
+            actor = self._actor
+            assert actor is not None
+            info = None if actor is self._informed else self.info
+            await answered(actor.call(Gateway.post, self._stats(), info), _WHO, "answer", limit)
+            self._informed = actor
 
     async def watch(self) -> None:
         assert self._actor is not None

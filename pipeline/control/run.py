@@ -22,6 +22,7 @@ from headrace.actors.policy.weights import (
     ROUNDS,
     ROUNDS_LIMIT,
     VERSION,
+    WeightFields,
     WeightStore,
 )
 from headrace.actors.replay import checkpoint, state
@@ -54,12 +55,15 @@ from headrace.storage.errors import (
 )
 from headrace.storage.shm.memory import Segment
 from headrace.storage.shm.notifier import Notifier
-from headrace.storage.threads import in_thread, shielded, stop, together
+from headrace.storage.threads import background, in_thread, shielded, stop, together
 
 if TYPE_CHECKING:  # These import tensordict, which is left until Ray is starting.
     from tensordict import TensorDictBase
 
     from headrace.control.rollouts import LearnerConsumer, RolloutForm, RoundConsumer
+
+Request = EnvRequest | EvaluationRequest | int
+"""A call to the envs, an evaluation, or the number of collectors to scale to."""
 
 _log = logging.getLogger("headrace")
 
@@ -79,6 +83,7 @@ class Run(Service):
     what = "pipeline"
     changed: Notifier
     workers: WorkerSet
+    fields: WeightFields
     store: WeightStore
     acting: WeightStore
     weights: WeightClient
@@ -94,7 +99,7 @@ class Run(Service):
         name: str | None,
     ) -> None:
         super().__init__()
-        self.config, self.buffer, self.saved = config, buffer, Saved()
+        self.config, self.runtime, self.buffer, self.saved = config, config.runtime, buffer, Saved()
         self.client: Client | None = None
         self.learner: LearnerConsumer | None = None
         self._rounds: RoundConsumer | None = None  # The same, if the run is repeatable.
@@ -103,7 +108,7 @@ class Run(Service):
         self.last_stats: PipelineStats | None = None
         self._seed, self._restore_from = seed, restore_from
         self._gateway = (
-            GatewayWorker(config.runtime, name, self._info, self._serve) if name else None
+            GatewayWorker(self.runtime, name, self.snapshot, self.serve) if name else None
         )
         self._feeding = self._owns_buffer = self._shares_weights = False
         self._pauses = itertools.count(1)
@@ -127,7 +132,7 @@ class Run(Service):
                 self._check_buffer(archive)
             self._shared = RunState(config, self.saved.steps)
             for name, value in self.saved.env_attributes(config.env_attributes).items():
-                self._shared.attributes[name] = attribute_request(config.runtime, name, value)
+                self._shared.attributes[name] = attribute_request(self.runtime, name, value)
             self.progress = Progress(self.saved.episodes, self.saved.returns)
             await self._launch()
             await self._open_store(self._shared.signature)
@@ -141,6 +146,8 @@ class Run(Service):
         self.undo.push_async_callback(self._evaluations.close)
         self.undo.callback(self._end)
         if self._gateway:
+            copy = await in_thread(self.buffer.share) if self.buffer else None
+            self._gateway.info = PipelineInfo(self.store.address, self._shares_weights, copy)
             await self._gateway.post(limit=None)  # On a busy machine, its imports take long.
             self.keep(self._gateway.supervise())
 
@@ -156,7 +163,7 @@ class Run(Service):
 
     async def _launch(self) -> None:
         """Start the buffer and the actors side by side."""
-        runtime, buffer = self.config.runtime, self.buffer
+        runtime, buffer = self.runtime, self.buffer
         runtime.preload(*self.config.modules)
         imported = await import_tensordict(runtime)
         acquired = asyncio.ensure_future(self.acquire(runtime))
@@ -182,11 +189,11 @@ class Run(Service):
 
     async def _open_store(self, signature: Signature) -> None:
         config = self.config
-        self.store = WeightStore(signature.weights)
+        self.fields, self.store = signature.weights, WeightStore(signature.weights)
         self.undo.callback(self.store.set, CLOSED, 1)
-        late = as_tensors(signature.late_weights, self.store.fields)
+        late = as_tensors(signature.late_weights, self.fields)
         try:
-            arrays = checked({**late, **self.saved.weights}, self.store.fields, saved=True)
+            arrays = checked({**late, **self.saved.weights}, self.fields, saved=True)
         except SchemaError as error:
             raise SchemaError(f"The checkpoint's weights don't fit the policy: {error}") from None
         self.store.publish(arrays, await self._first_version())
@@ -195,7 +202,7 @@ class Run(Service):
         self.acting = WeightStore(signature.weights) if config.repeatable else self.store
         if config.max_policy_lag is not None:
             self.store.set(ROUNDS, config.max_policy_lag + 1)
-        self.agents = Agents(config.runtime, self.acting, config.step_timeout, self._take_digest)
+        self.agents = Agents(self.runtime, self.acting, config.step_timeout, self._take_digest)
 
     async def _first_version(self) -> int:
         """A buffer whose versions matter keeps one series: the policy follows its newest."""
@@ -211,7 +218,7 @@ class Run(Service):
         """Make this run's store the buffer's too, unless another pipeline's is."""
         if self.config.policy is None:
             return
-        if client.coordinator.node == self.config.runtime.here():
+        if client.coordinator.node == self.runtime.here():
             sharing = client.coordinator.call(Coordinator.share_weights, self.store.address)
             self._shares_weights = await client.ask(sharing)
         if not self._shares_weights and client.config.max_staleness is not None:
@@ -242,7 +249,7 @@ class Run(Service):
 
             seed, arrived = self.buffer.about.seed, self.changed.notify
             self.learner = self._rounds = RoundBufferConsumer(
-                self.config.runtime.here(),
+                self.runtime.here(),
                 client,
                 seed,
                 arrived,
@@ -265,7 +272,7 @@ class Run(Service):
         from headrace.control.rollouts import LearnerConsumer, RoundConsumer
 
         config = self.config
-        common = config.runtime.here(), self.changed.notify, self.saved.writers
+        common = self.runtime.here(), self.changed.notify, self.saved.writers
         if config.repeatable:
             overlap = config.max_policy_lag != 0
             self._rounds = RoundConsumer(*common, self.store, self.acting, overlap=overlap)
@@ -352,7 +359,7 @@ class Run(Service):
         await self._guarded(resting, Deadline("pause()"), "the collectors to finish their step.")
         await self.agents.read()
 
-    async def scale(self, count: int) -> None:
+    async def _scale(self, count: int) -> None:
         if reason := self.config.why_fixed:
             raise OptionError(f"scale() can't change this pipeline's collectors: {reason}")
         reason = "new collectors to start, or retired ones to finish their rollouts."
@@ -369,22 +376,24 @@ class Run(Service):
         finally:
             await stop(task)
 
-    async def _serve(self, request: EnvRequest | EvaluationRequest | int) -> object:
-        """What an attached program asks for."""
+    async def serve(self, request: Request) -> Any:
+        """Carry a request out, from any loop. Only an evaluation ends if its caller gives up."""
         if isinstance(request, EvaluationRequest):
-            return await self.evaluate(request)
-        return await (self.scale(request) if isinstance(request, int) else self.steer(request))
+            return await background().run(self._evaluate(request))
+        if isinstance(request, EnvRequest):
+            return await shielded(self._steer(request))
+        return await shielded(self._scale(request))
 
-    async def evaluate(self, request: EvaluationRequest) -> Scored:
+    async def _evaluate(self, request: EvaluationRequest) -> Scored:
         """Evaluate the weights as they are now, but for those in the request."""
         self.guard()
         version, arrays = await in_thread(self.store.copy)
-        tensors = await in_thread(as_tensors, arrays | request.weights, self.store.fields)
+        tensors = await in_thread(as_tensors, arrays | request.weights, self.fields)
         attributes = list(self._shared.attributes.values())
-        trained = Trained(tensors, version, len(self.workers.admitted), attributes, self.steer)
+        trained = Trained(tensors, version, len(self.workers.admitted), attributes, self._steer)
         return await self._evaluations.run(request, trained)
 
-    async def steer(self, request: EnvRequest) -> list[Answer]:
+    async def _steer(self, request: EnvRequest) -> list[Answer]:
         if self._rounds:  # So that it reaches each env at the same step in every run.
             await self._wait_until(self._rounds.is_between_rounds, Deadline("A call to the envs"))
         return await self.workers.steer(request, self.guard)
@@ -437,10 +446,6 @@ class Run(Service):
             return replace(stats, state="closed" if self.ending.kind is ClosedError else "failed")
         return stats
 
-    def _info(self) -> PipelineInfo:
-        shared = self.buffer.share() if self.buffer else None
-        return PipelineInfo(self.snapshot(), self.store.address, self._shares_weights, shared)
-
     async def save(self, path: str, extra: Packed) -> None:
         async with checkpoint.writing(path) as (archive, manifest):
             version, arrays = await in_thread(self.store.copy)
@@ -455,7 +460,7 @@ class Run(Service):
                 stats.recent_returns,
                 version,
                 self.learner.writers if self.learner else 0,
-                as_tensors(arrays, self.store.fields),
+                as_tensors(arrays, self.fields),
                 attributes=attributes,
             )
             manifest["pipeline"] = await saved.add_to(archive, extra)
@@ -529,13 +534,13 @@ class Run(Service):
 class EpisodeCursor:
     """One iterator's place among a run's finished episodes."""
 
-    def __init__(self, run: Run, *, skips: bool) -> None:
-        self._run, self._skips, self._number = run, skips, 0
+    def __init__(self, *, skips: bool) -> None:
+        self._skips, self._number = skips, 0
         self._ahead: Iterator[Episode] = iter(())
 
-    async def next(self, check_open: Callable[[], None]) -> Episode:
+    async def next(self, run: Run, check_open: Callable[[], None]) -> Episode:
         await asyncio.sleep(0)
-        run, deadline = self._run, Deadline("episodes()")
+        deadline = Deadline("episodes()")
         while (episode := next(self._ahead, None)) is None:
             mark, finished, before = run.changed.mark(), run.finished, self._number
             self._number, self._ahead = run.progress.since(before, skips=self._skips)
