@@ -13,7 +13,7 @@ from headrace.actors.replay.state import Config
 from headrace.actors.runtime.deadline import Deadline
 from headrace.actors.runtime.runtime import Runtime
 from headrace.calls import Keys, ReplayCalls
-from headrace.control.buffer_service import About, BufferService, Transform, stats_of
+from headrace.control.buffer_service import BufferInfo, BufferService, Transform, stats_of
 from headrace.control.lifecycle import Handle, Lifeline
 from headrace.control.weights import WeightCalls, WeightClient
 from headrace.stats import BufferStats
@@ -139,10 +139,10 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
             raise OptionError("Pass transform or transform_factory, not both.")
         check_placing(name, runtime)
         seed = None if seed is None else checks.whole("seed", seed, 0)
-        about = About(
+        info = BufferInfo(
             config, seed, runtime, lambda: sampler, lambda: (transform, transform_factory)
         )
-        self._service = BufferService(about, name)
+        self._service = BufferService(info, name)
 
     @classmethod
     def _copy(cls, *arguments: Any) -> Self:
@@ -277,9 +277,9 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
         await shielded(restore())
 
     def __repr__(self) -> str:
-        about = self._service.about
-        spec = about.config.spec
-        return f"ReplayBuffer({spec.capacity}, shards={spec.shards}, sampler={about.sampler()})"
+        info = self._service.info
+        spec = info.config.spec
+        return f"ReplayBuffer({spec.capacity}, shards={spec.shards}, sampler={info.sampler()})"
 
 
 def check_placing(name: object, runtime: object) -> None:

@@ -246,7 +246,7 @@ class Pipeline(Handle[Run], ReplayCalls, PipelineCalls, WeightCalls):
             recording=recording,
             postprocess=postprocess,
             buffered=replay is not None,
-            gpu_buffer=replay is not None and replay._service.about.config.device != "cpu",
+            gpu_buffer=replay is not None and replay._service.info.config.device != "cpu",
             seed=secrets.randbits(31) if seed is None else seed,
             total_steps=total_steps,
             random_steps=checks.whole("random_steps", random_steps, 0),
@@ -258,7 +258,7 @@ class Pipeline(Handle[Run], ReplayCalls, PipelineCalls, WeightCalls):
         )
         if repeatable and seed is None:
             raise OptionError("repeatable=True needs a seed, but seed=None.")
-        if repeatable and replay and replay._service.about.config.samples_per_insert is None:
+        if repeatable and replay and replay._service.info.config.samples_per_insert is None:
             raise OptionError(
                 "repeatable=True needs a buffer with samples_per_insert, which fixes the samples "
                 "between which each rollout is stored."
@@ -383,7 +383,7 @@ class Pipeline(Handle[Run], ReplayCalls, PipelineCalls, WeightCalls):
 
 
 def _runtime_for(runtime: Runtime | None, buffer: ReplayBuffer | None) -> Runtime:
-    theirs = buffer._service.about.runtime if buffer else None
+    theirs = buffer._service.info.runtime if buffer else None
     if runtime and theirs and type(runtime) is not type(theirs):
         raise OptionError("A pipeline and its buffer need the same kind of runtime.")
     return runtime or theirs or Ray()

@@ -40,7 +40,7 @@ _log = logging.getLogger("headrace")
 
 
 @dataclass(frozen=True)
-class About:
+class BufferInfo:
     """What a process needs to use a buffer. The functions give it the user's objects."""
 
     config: Config
@@ -64,10 +64,13 @@ class BufferService(Service):
     transform: Transform | None = None
 
     def __init__(
-        self, about: About, name: str | None = None, coordinator: Actor[Coordinator] | None = None
+        self,
+        info: BufferInfo,
+        name: str | None = None,
+        coordinator: Actor[Coordinator] | None = None,
     ) -> None:
         super().__init__()
-        self.about, self._name = about, name
+        self.info, self._name = info, name
         self._coordinator, self._is_copy = coordinator, coordinator is not None
         self._shard_timeout: float | None = 30.0
         self._shared = name is not None
@@ -83,9 +86,9 @@ class BufferService(Service):
         """Take a pipeline's settings, unless already started. Returns whether it took them."""
         if self.started or self._is_copy:
             return False
-        about = self.about
-        seed = seed if about.seed is None else about.seed
-        self.about = replace(about, runtime=about.runtime or runtime, seed=seed)
+        info = self.info
+        seed = seed if info.seed is None else info.seed
+        self.info = replace(info, runtime=info.runtime or runtime, seed=seed)
         self._shard_timeout = step_timeout
         return True
 
@@ -102,47 +105,47 @@ class BufferService(Service):
     async def note_version(self, version: int) -> None:
         await self.client.note_version(version)
 
-    def share(self) -> tuple[About, None, Actor[Coordinator]]:
+    def share(self) -> tuple[BufferInfo, None, Actor[Coordinator]]:
         """The arguments that make a copy, in any process."""
         if self._coordinator is None or self.closed:
             raise self.not_running()
         self._shared = True
         return self._portable(), None, self._coordinator
 
-    def _portable(self) -> About:
-        about = self.about
-        assert about.runtime is not None
-        if self._is_copy or about.runtime.shares_process:
-            return about
-        transforms = about.runtime.copier(about.transforms(), "transform")
-        return replace(about, sampler=self._sampler_copies(), transforms=transforms)
+    def _portable(self) -> BufferInfo:
+        info = self.info
+        assert info.runtime is not None
+        if self._is_copy or info.runtime.shares_process:
+            return info
+        transforms = info.runtime.copier(info.transforms(), "transform")
+        return replace(info, sampler=self._sampler_copies(), transforms=transforms)
 
     def _sampler_copies(self) -> Callable[[], Sampler]:
-        about = self.about
-        assert about.runtime is not None
-        if about.runtime.shares_process:
-            return about.sampler
-        return about.runtime.copier(about.sampler(), "The sampler")
+        info = self.info
+        assert info.runtime is not None
+        if info.runtime.shares_process:
+            return info.sampler
+        return info.runtime.copier(info.sampler(), "The sampler")
 
     async def _open(self) -> None:
-        runtime = self.about.runtime or Ray()
-        about = self.about = replace(self.about, runtime=runtime)
+        runtime = self.info.runtime or Ray()
+        info = self.info = replace(self.info, runtime=runtime)
         if not self._is_copy:
-            runtime.check_room("shards", about.config.spec.shards, "Use fewer.")
+            runtime.check_room("shards", info.config.spec.shards, "Use fewer.")
             runtime.preload("headrace.actors.replay.shard:load_kernels")
         imported = await import_tensordict(runtime)
-        compiled = in_thread(allocation.prepare_kernels, about.config.spec, "write", "read")
+        compiled = in_thread(allocation.prepare_kernels, info.config.spec, "write", "read")
         if self._coordinator is None:
             await together(self.acquire(runtime), compiled)
             self._coordinator = await self._spawn_coordinator(runtime)
         else:
             await compiled
         client = await Client.attach(
-            about.config,
-            about.sampler(),
+            info.config,
+            info.sampler(),
             self._coordinator,
             runtime.here(),
-            about.seed,
+            info.seed,
             own=not self._is_copy,
         )
         self.undo.callback(client.detach)
@@ -152,11 +155,11 @@ class BufferService(Service):
             await self._start_shards(runtime, client)
         self.undo.push_async_callback(client.close)
         await shielded(imported)
-        transform, factory = about.transforms()
+        transform, factory = info.transforms()
         self.client, self.transform = client, await in_thread(factory) if factory else transform
 
     async def _spawn_coordinator(self, runtime: Runtime) -> Actor[Coordinator]:
-        config, here = self.about.config, runtime.here()
+        config, here = self.info.config, runtime.here()
         factory = partial(Coordinator, config, here, runtime, self._name and self._portable())
         coordinator = await runtime.spawn(
             "keeper", factory, node=here, name=self._name, device=config.device

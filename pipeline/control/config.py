@@ -1,4 +1,4 @@
-"""A pipeline's checked options, and the jobs that its collectors get."""
+"""A pipeline's checked options, and the configs that its collectors get."""
 
 import contextlib
 import copy
@@ -146,7 +146,7 @@ class PipelineConfig:
                 runtime.shares_process,
             )
         copiers = {env: runtime.copier(env, "The env") for env in set(self.envs)}
-        job = CollectorConfig(
+        first = CollectorConfig(
             env=copiers[self.envs[0]],
             reset_options=runtime.copier(self.reset_options, "reset_options"),
             envs=self.envs_per_collector,
@@ -165,7 +165,7 @@ class PipelineConfig:
             max_restarts=self.max_restarts,
             repeatable=self.repeatable,
         )
-        return [replace(job, env=copiers[env]) for env in self.envs]
+        return [replace(first, env=copiers[env]) for env in self.envs]
 
 
 def env_sources(env: Any, num_collectors: int | None, kwargs: Any = None) -> list[EnvSource]:

@@ -12,7 +12,7 @@ from headrace.actors.replay.coordinator import Coordinator
 from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import Failure
 from headrace.actors.runtime.runtime import Actor, Named, Runtime
-from headrace.control.buffer_service import About
+from headrace.control.buffer_service import BufferInfo
 from headrace.control.supervisor import Worker, WorkerState
 from headrace.stats import PipelineStats
 from headrace.storage.errors import HeadraceError
@@ -28,7 +28,7 @@ class PipelineInfo:
 
     store: Address
     shares_weights: bool  # Whether the buffer's weights are this store.
-    buffer: tuple[About, None, Actor[Coordinator]] | None
+    buffer: tuple[BufferInfo, None, Actor[Coordinator]] | None
 
 
 class Gateway(Named, WeightServer):

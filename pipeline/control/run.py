@@ -247,7 +247,7 @@ class Run(Service):
         if self.buffer and self.config.repeatable:
             from headrace.control.rollouts import RoundBufferConsumer
 
-            seed, arrived = self.buffer.about.seed, self.changed.notify
+            seed, arrived = self.buffer.info.seed, self.changed.notify
             self.learner = self._rounds = RoundBufferConsumer(
                 self.runtime.here(),
                 client,
