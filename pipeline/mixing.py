@@ -20,7 +20,7 @@ from headrace.actors.runtime.deadline import Deadline
 from headrace.calls import ReplayCalls, SampleOptions, checked_update
 from headrace.collate import Collator, destination
 from headrace.control.buffer_service import BufferService
-from headrace.prefetch import Iteration, PrefetchThread, Sampled
+from headrace.prefetch import Clears, Iteration, PrefetchThread, Sampled, Shares
 from headrace.storage import checks
 from headrace.storage.columns.cuda import read_in_thread
 from headrace.storage.errors import FinishedError, OptionError, SchemaError, key_name
@@ -197,8 +197,11 @@ class Mix:
         deadline: Deadline,
         check_open: Callable[[], None] = lambda: None,
     ) -> Sampled:
-        shares = await self._plan(call, batch_size, options)
-        sampled = await _draw(shares, deadline, check_open)
+        while True:
+            shares = await self._plan(call, batch_size, options)
+            if sampled := await _draw(shares, deadline, check_open):
+                break
+            deadline.allow("all buffers of the mix to have fresh rows at the same time.")
         for share in shares:
             self._owed[share.source] += share.rounded_off
         return sampled
@@ -251,7 +254,10 @@ def apportion(exact: list[tuple[int, float]], owed: list[float]) -> list[int]:
 
 async def _draw(
     shares: list[_Share], deadline: Deadline, check_open: Callable[[], None]
-) -> Sampled:
+) -> Sampled | None:
+    """None if one buffer's rows were cleared, or went stale, while another was waited for."""
+    clears = Clears(share.collator.client for share in shares)
+
     async def wait(share: _Share) -> None:
         def guard() -> bool:  # It raises for any pipeline that has failed.
             check_open()
@@ -260,6 +266,10 @@ async def _draw(
         collator, own = share.collator, _SourceDeadline(deadline, share.source)
         request, device = collator.request, collator.device
         share.batch = await collator.client.sample(request, share.count, device, own, guard)
+        clears.note(collator.client)
+
+    def drawn() -> Shares:
+        return [(share.collator, share.batch) for share in shares if share.batch]
 
     try:
         for queue in (False, True):  # A queue's rows are claimed last, as a claim lapses.
@@ -269,26 +279,28 @@ async def _draw(
                 share.batch = share.collator.client.try_sample(request, share.count, device)
             if waiting := [share for share in group if share.batch is None]:
                 await together(*map(wait, waiting))
-        parts = {}
-        for share in shares:
-            collator = share.collator
-            if share.batch:
-                parts[share.source] = collator.transformed(
-                    collator.collate(share.batch, share.beta)
-                )
-            elif (empty := collator.empty(share.beta)) is not None:
-                parts[share.source] = empty  # So that the keys don't change when its turn comes.
-        large = sum(s.count * s.collator.request.item_bytes for s in shares) > QUICK_BYTES
-        data = await read_in_thread(partial(_joined, parts)) if large else _joined(parts)
+        data = None if clears.outdated(drawn()) else await _collated(shares)
     except BaseException:
-        for share in shares:
-            if share.batch:
-                share.collator.client.give_back(share.collator.request, share.batch)
+        clears.give_back(drawn())
         raise
-    drawn = [(share.collator, share.batch) for share in shares if share.batch]
-    for collator, batch in drawn:
+    if data is None:
+        clears.give_back(drawn())
+        return None
+    for collator, batch in drawn():
         collator.client.commit(collator.request, batch)
-    return Sampled(data, drawn)
+    return Sampled(data, drawn())
+
+
+async def _collated(shares: list[_Share]) -> "TensorDict":
+    parts = {}
+    for share in shares:
+        collator = share.collator
+        if share.batch:
+            parts[share.source] = collator.transformed(collator.collate(share.batch, share.beta))
+        elif (empty := collator.empty(share.beta)) is not None:
+            parts[share.source] = empty  # So that the keys don't change when its turn comes.
+    large = sum(s.count * s.collator.request.item_bytes for s in shares) > QUICK_BYTES
+    return await read_in_thread(partial(_joined, parts)) if large else _joined(parts)
 
 
 class _SourceDeadline(Deadline):

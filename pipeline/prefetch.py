@@ -8,7 +8,7 @@ return at that moment. Only `prefetch=n` gives older ones, and only it uses a th
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar
 
@@ -172,11 +172,40 @@ class Prefetcher:
         self._ready.clear()
 
 
-class Sampled(NamedTuple):
-    """A learner's batch, and the rows that each buffer gave for it."""
+Shares = Sequence[tuple[Collator, Batch]]
+"""The rows that each buffer gave for one batch."""
 
+
+class Sampled(NamedTuple):
     data: "TensorDict"
-    shares: Sequence[tuple[Collator, Batch]]
+    shares: Shares
+
+
+class Clears:
+    """How often each buffer had been cleared or restored when its rows were drawn."""
+
+    def __init__(self, clients: Iterable[Client]) -> None:
+        self._before = {client: client.clears for client in clients}
+
+    def note(self, client: Client) -> None:
+        """This buffer's rows were drawn only now."""
+        self._before[client] = client.clears
+
+    def _came_since(self, client: Client) -> bool:
+        return client.clears != self._before[client]
+
+    def outdated(self, shares: Shares) -> bool:
+        """Whether some rows have since been dropped, or gone beyond `max_staleness`."""
+        return any(
+            self._came_since(collator.client) or collator.client.is_stale(batch)
+            for collator, batch in shares
+        )
+
+    def give_back(self, shares: Shares) -> None:
+        """A `clear` or a `restore` starts the rate limit anew, so it gets nothing back then."""
+        for collator, batch in shares:
+            counted = not self._came_since(collator.client)
+            collator.client.give_back(collator.request, batch, counted)
 
 
 class PrefetchThread:
@@ -200,15 +229,12 @@ class PrefetchThread:
         self._sampling = Deadline("A learner")
         self._ahead = deque(self._thread.submit(self._next()) for _ in range(depth))
 
-    def _clears(self) -> int:
-        return sum(client.clears for client in self._clients)
-
-    async def _next(self) -> tuple[Sampled, int]:
+    async def _next(self) -> tuple[Sampled, Clears]:
         async with self._one_at_a_time:
             # The timeout is the learner's. One that never comes has the sample name its obstacle.
             self._sampling = Deadline("A learner", float("inf"))
             self._adopt_stream()
-            clears = self._clears()
+            clears = Clears(self._clients)
             return await self._sample(self._sampling), clears
 
     def take(self) -> "TensorDict | None":
@@ -218,10 +244,9 @@ class PrefetchThread:
                 self._ahead.popleft()
                 self._ahead.append(self._thread.submit(self._next()))
                 sampled, clears = first.result()
-                stale = any(collator.client.is_stale(batch) for collator, batch in sampled.shares)
-                if clears == self._clears() and not stale:
+                if not clears.outdated(sampled.shares):
                     return sampled.data
-                self._give_back(first)
+                clears.give_back(sampled.shares)
         return None
 
     async def next(self, timeout: float | None) -> "TensorDict":
@@ -246,9 +271,7 @@ class PrefetchThread:
         for future in reversed(ahead):
             future.add_done_callback(self._give_back)
 
-    def _give_back(self, future: Future[tuple[Sampled, int]]) -> None:
-        """A `clear` or a `restore` starts the rate limit anew, so it gets nothing back then."""
+    def _give_back(self, future: Future[tuple[Sampled, Clears]]) -> None:
         if not future.cancelled() and future.exception() is None:
             sampled, clears = future.result()
-            for collator, batch in sampled.shares:
-                collator.client.give_back(collator.request, batch, clears == self._clears())
+            clears.give_back(sampled.shares)

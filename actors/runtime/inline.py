@@ -92,7 +92,15 @@ class Inline(Runtime):
     def copier(self, value: Any, what: str) -> Callable[[], Any]:
         if callable(value) and not hasattr(value, "state_dict"):
             return lambda: value
-        original = copy.deepcopy(value)
+        try:
+            original = copy.deepcopy(value)
+        except OptionError:
+            raise
+        except Exception as error:
+            raise OptionError(
+                f"{what} can't be copied for the actors ({type(error).__name__}: {error}). Pass a "
+                "factory that builds it."
+            ) from error
         return lambda: copy.deepcopy(original)
 
     async def _place(

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar
 
 from headrace.actors.runtime import gpus
+from headrace.actors.runtime.deadline import answered
 from headrace.actors.runtime.failure import Failure
 from headrace.storage.errors import CapacityError, OptionError
 from headrace.storage.shm.machine import free_memory
@@ -179,7 +180,7 @@ class Runtime(ABC):
             factory = self._on_gpu(role, index, device, factory)
         host = await self._place(role, index, node, name, device, on_pending)
         try:
-            await host.call(Host.build, factory)
+            await answered(host.call(Host.build, factory), f"{role} {index}", "start", None)
         except BaseException:
             host.kill()
             raise

@@ -45,7 +45,8 @@ _REST = 0.001, 1.0  # The least and the most seconds without looking, after a lo
 class Slot:
     """Arrays that share leading axes, and what is said about them. `cache` is the consumer's.
 
-    Text and ragged arrays are each end's own, and travel pickled in `objects`.
+    Text and ragged arrays are each end's own, and travel pickled in `objects`. The schema and the
+    shape lie pickled at `layout` in the segment, as many keys would not fit a socket's message.
     """
 
     index: int = 0
@@ -59,14 +60,17 @@ class Slot:
     variable: list[Key] = field(default_factory=list)
     cache: Any = None
     reply: Any = None
+    layout: slice | None = None
     described: bool = False
 
     def fit(self, schema: Schema, shape: tuple[int, ...]) -> Arrays:
         """Make the slot hold `schema` with these leading axes. It keeps its memory if it can."""
         if shape != self.shape or (schema is not self.schema and schema != self.schema):
-            block = _block(schema, shape)
-            if self.segment is None or block.nbytes > len(self.segment.bytes):
-                self.segment = Segment.create(block.nbytes)
+            block, pickled = _block(schema, shape), pickle.dumps((schema, shape))
+            self.layout = slice(block.nbytes, end := block.nbytes + len(pickled))
+            if self.segment is None or end > len(self.segment.bytes):
+                self.segment = Segment.create(end)
+            self.segment.bytes.data[self.layout] = pickled
             views = block.views(self.segment.bytes, shape)
             self.arrays = {k: f.zeros(shape) if f.variable else views[k] for k, f in schema.items()}
             self.variable = [key for key in schema if key not in views]
@@ -120,21 +124,13 @@ class Polling:
         return found
 
 
-class Signal:
-    """Wakes every waiter on one loop. Cancelling a wait loses nothing."""
-
-    def __init__(self) -> None:
-        self._waiters: list[asyncio.Future[None]] = []
-
-    def wait(self) -> asyncio.Future[None]:
-        self._waiters = [waiter for waiter in self._waiters if not waiter.done()]
-        self._waiters.append(asyncio.get_running_loop().create_future())
-        return self._waiters[-1]
+class Signal(asyncio.Event):
+    """An event that doesn't stay set."""
 
     def fire(self) -> None:
-        for waiter in self._waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+        """Wake those that wait now."""
+        self.set()
+        self.clear()
 
 
 class _Wire:
@@ -273,7 +269,7 @@ class Sender:
 
     def _announce(self, slot: Slot) -> None:
         if self._wire and slot.segment:
-            layout = None if slot.described else (slot.segment.handle, slot.schema, slot.shape)
+            layout = None if slot.described else (slot.segment.handle, slot.layout)
             packed = slot.pack() if slot.variable else None
             self._wire.send((slot.index, slot.number, slot.note, layout, packed))
             slot.described = True
@@ -375,8 +371,9 @@ class LocalReceiver(Receiver):
         slot = self._slots.get(index) or Slot(index)
         try:
             if layout is not None:
-                handle, schema, shape = layout
+                handle, place = layout
                 segment = _opened(handle, slot.segment)
+                schema, shape = pickle.loads(segment.bytes.data[place])
                 arrays = _block(schema, shape).views(segment.bytes, shape)
                 slot = Slot(index, number, note, schema, shape, arrays, segment, slot.objects)
                 self._slots[index] = slot

@@ -250,7 +250,8 @@ class ShardWorker(Worker):
             on_pending=self.note_pending,
         )
         host = await in_thread(self._runtime.sampling_host, actor.node)
-        port = await actor.call(Shard.start, actor.node, host)
+        call = actor.call(Shard.start, actor.node, host)
+        port = await answered(call, f"shard {index}", "start", None)
         await self._client.coordinator.call(Coordinator.place, index, actor, port)
         if self._node not in (None, actor.node):
             _log.warning("Shard %d lost its machine, and starts again empty.", index)

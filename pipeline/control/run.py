@@ -353,6 +353,8 @@ class Run(Service):
             self.acting.set(PAUSED, next(self._pauses))
 
     async def pause(self) -> None:
+        if self._rounds and not self.paused:  # Or calls to the envs would have to wait for resume.
+            await self._wait_until(self._rounds.is_between_rounds, Deadline("pause()"))
         self._set_paused()
         workers = self.workers.admitted + self.workers.retired
         resting = together(*(each.come_to_rest(lambda: self.paused) for each in workers))

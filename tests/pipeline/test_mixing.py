@@ -231,6 +231,22 @@ async def test_a_waiting_call_gets_its_batch_once_every_buffer_has_rows(filled):
     assert (await waiting)["n"][2:].tolist() == [0, 1]
 
 
+@pytest.mark.parametrize("change", ["clear", "weights"])
+async def test_rows_outdated_while_another_buffer_is_awaited_are_drawn_anew(filled, change):
+    def of_version(version):
+        return {"n": torch.full((8,), version), "policy_version": torch.full((8,), version)}
+
+    first, second = await filled(of_version(0), max_staleness=0), await filled(None)
+    await first.update_policy({"w": torch.zeros(1)})
+    waiting = asyncio.create_task(hr.mix({first: 1, second: 1}).sample(8, timeout=30))
+    await asyncio.sleep(0.05)
+    await (first.clear() if change == "clear" else first.update_policy({"w": torch.ones(1)}))
+    for replay in (first, second):
+        await replay.extend(of_version(1))
+    assert (await waiting)["n"].tolist() == [1] * 8
+    assert await sampled(second) == 4
+
+
 async def test_closing_an_iterator_gives_back_what_it_fetched_ahead(filled):
     buffers = [await filled(numbered(0, 8)) for _ in range(2)]
     batches = hr.mix(dict.fromkeys(buffers, 1)).batches(4, prefetch=3)

@@ -128,6 +128,13 @@ def test_a_wrong_call_is_named_as_its_user_wrote_it(call):
     assert re.match(rf"(ReplayBuffer\.)?{name}\(\)", str(error.value))
 
 
+async def test_a_policy_that_cannot_be_copied_is_refused_inline_too():
+    policy = torch.nn.Linear(1, 1)
+    policy.lock = threading.Lock()
+    with pytest.raises(hr.OptionError, match=r"The policy can't be copied.*factory"):
+        await hr.Pipeline(Counter, policy=policy, runtime=hr.Inline()).start()
+
+
 def test_a_transform_may_use_another_buffer_without_await():
     def with_demonstrations(batch):
         return torch.cat([batch, demonstrations.sample(2)])

@@ -82,6 +82,15 @@ async def test_items_arrive_whole_and_in_order_as_slots_grow_and_shrink(sender, 
     await producer
 
 
+async def test_a_schema_may_be_larger_than_a_message(sender, connect):
+    schema = {(f"agent_{n}", "observation"): Field((), "int64") for n in range(8000)}
+    receiver, slot = connect(), await sender.reserve()
+    slot.fit(schema, (2,))["agent_7999", "observation"][:] = 7
+    sender.commit(slot)
+    item = await asyncio.wait_for(receiver.get(), 20)
+    assert (item.schema, item.arrays["agent_7999", "observation"].tolist()) == (schema, [7, 7])
+
+
 async def test_a_full_queue_makes_the_producer_wait_for_a_release(sender, connect):
     receiver = connect()
     await put(sender, 0)

@@ -135,6 +135,17 @@ async def test_a_round_is_collected_while_the_learner_works_on_the_one_before():
             await pipe.scale(3)
 
 
+async def test_envs_answer_while_paused_as_a_pause_lets_the_round_end():
+    class Slow(Counter):
+        def step(self, action):
+            time.sleep(0.03)
+            return super().step(action)
+
+    async with small(Slow, repeatable=True) as pipe, asyncio.timeout(20):
+        await pipe.pause()
+        assert await pipe.call("episode") == [8 // 3] * 4
+
+
 async def test_a_collector_that_fails_ends_the_run():
     class Failing(Counter):
         def step(self, action):
