@@ -94,7 +94,7 @@ class _Tenant(Actor[Any]):
 
 @dataclass(frozen=True, kw_only=True)
 class StandIns(Ray):
-    """`count` nodes on `machines`. The node agents are real, and so is the keeper."""
+    """`count` nodes on `machines`. The node agents are real, and so is the owner."""
 
     machines: tuple[Actor[Machine], ...]
     count: int
@@ -111,10 +111,10 @@ class StandIns(Ray):
         node: str | None = None,
         **options: Any,
     ) -> Actor[Any]:
-        if role == "keeper":
+        if role == "owner":
             return await super().spawn(role, factory, node=node, **options)
         number = int(node) if node else index % self.count
-        # A shard elsewhere would get a keeper, which only the coordinator talks to.
+        # A shard elsewhere would get an owner, which only the coordinator talks to.
         where = self.here() if role == "shard" else str(number)
         tenant = _Tenant(self.machines[number % len(self.machines)], where)
         stand_in = {"collector": BusyCollector, "shard": EmptyShard}.get(role, factory)

@@ -69,7 +69,7 @@ class Coordinator(StorageOwner, Named, WeightServer):
         if node == self._node or node in self._owners:
             return
         owner = await self._runtime.spawn(
-            "keeper",
+            "owner",
             partial(StorageOwner, self._config, node),
             node=node,
             device=self._config.device,

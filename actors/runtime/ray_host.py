@@ -151,7 +151,7 @@ class HeadraceActor(Host):
         os.environ.update(variables)
         sys.path.extend(entry for entry in path if entry not in sys.path)
         keep_freed_memory()
-        if role == "keeper" and (margin := ray_private.monitored_margin(machine.total_memory())):
+        if role == "owner" and (margin := ray_private.monitored_margin(machine.total_memory())):
             memory.keep_free(margin, "below which Ray's memory monitor would kill actors")
         self._answers = Answers()
         self._capture = Capture() if captures else None

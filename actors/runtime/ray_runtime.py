@@ -250,7 +250,7 @@ class Ray(Runtime):
         """What the actor's process must find in its environment when it starts."""
         given, private = self._given(role), ray_connection.private_cluster()
         booked, cpus = bool(given.get("num_gpus")), given.get("num_cpus") or 0
-        variables = gpus.variables(device, stores=role in ("keeper", "shard"), booked=booked)
+        variables = gpus.variables(device, stores=role in ("owner", "shard"), booked=booked)
         if not private and role in ("shard", *_STEPPING):
             variables |= BULKY_RESULTS
         if private and (cpus > 1 or booked or device != "cpu"):

@@ -17,7 +17,7 @@ from headrace.storage.shm.machine import free_memory
 from headrace.storage.shm.memory import size
 from headrace.storage.threads import in_thread
 
-Role = Literal["collector", "evaluator", "inference", "shard", "keeper", "agent", "gateway"]
+Role = Literal["collector", "evaluator", "inference", "shard", "owner", "agent", "gateway"]
 Answer = tuple[Any, Failure | None]
 Demand = dict[str, float]  # The resources that an actor reserves.
 OnPending = Callable[[Demand | None], None]

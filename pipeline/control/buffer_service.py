@@ -162,7 +162,7 @@ class BufferService(Service):
         config, here = self.info.config, runtime.here()
         factory = partial(Coordinator, config, here, runtime, self._name and self._portable())
         coordinator = await runtime.spawn(
-            "keeper", factory, node=here, name=self._name, device=config.device
+            "owner", factory, node=here, name=self._name, device=config.device
         )
 
         async def close() -> None:
