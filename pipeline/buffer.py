@@ -1,6 +1,7 @@
 """The replay buffer, as its users see it."""
 
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
@@ -151,7 +152,7 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
         return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ReplayBuffer._copy, self._service.share()
+        return _unpickled, self._service.share()
 
     def _weights(self) -> WeightClient:
         return self._service.weights
@@ -280,6 +281,12 @@ class ReplayBuffer(Handle[BufferService], ReplayCalls, WeightCalls):
         info = self._service.info
         spec = info.config.spec
         return f"ReplayBuffer({spec.capacity}, shards={spec.shards}, sampler={info.sampler()})"
+
+
+def _unpickled(*arguments: Any) -> ReplayBuffer:
+    copy = ReplayBuffer._copy(*arguments)
+    weakref.finalize(copy, copy._service.drop_copy).atexit = False
+    return copy
 
 
 def check_placing(name: object, runtime: object) -> None:

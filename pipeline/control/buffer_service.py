@@ -73,7 +73,7 @@ class BufferService(Service):
         self.info, self._name = info, name
         self._coordinator, self._is_copy = coordinator, coordinator is not None
         self._shard_timeout: float | None = 30.0
-        self._shared = name is not None
+        self._shared, self._has_pipeline = name is not None, False
         self.yield_at = 0.0
         self.shards: list[ShardWorker] = []
         self.weights = WeightClient(self._check, ask=self._ask, on_publish=self.note_version)
@@ -84,6 +84,7 @@ class BufferService(Service):
 
     def adopt(self, runtime: Runtime, step_timeout: float | None, seed: int | None) -> bool:
         """Take a pipeline's settings, unless already started. Returns whether it took them."""
+        self._has_pipeline = True
         if self.started or self._is_copy:
             return False
         info = self.info
@@ -91,6 +92,15 @@ class BufferService(Service):
         self.info = replace(info, runtime=info.runtime or runtime, seed=seed)
         self._shard_timeout = step_timeout
         return True
+
+    def drop_copy(self) -> None:
+        """Let go of the rows now, as an idle Ray worker may never collect its garbage.
+
+        A queue's copy stays, as closing it would drop the episodes that it left unfinished.
+        """
+        kept = self._has_pipeline or self.inherited or self.info.config.spec.queue
+        if self.running and not kept:
+            self._begin_closing()
 
     def _check(self) -> None:
         if self.running:

@@ -156,6 +156,18 @@ async def test_what_others_can_still_reach_is_not_closed_when_dropped(way, caplo
     assert DROPPED not in caplog.text
 
 
+async def test_a_dropped_copy_lets_go_of_the_rows_at_once(caplog):
+    async with buffer(100) as owner:
+        await owner.extend(numbered(0, 4))
+        other = copy.copy(owner)
+        await other.sample(4)
+        service = other._service
+        del other
+        assert service.closed
+        assert len(await owner.sample(4)) == 4
+    assert not caplog.records
+
+
 @both_kinds
 async def test_dropping_what_is_closed_or_was_never_started_says_nothing(make, caplog):
     make()
