@@ -31,6 +31,7 @@ from headrace.control.routing import BufferConsumer, Consumer, Placed, env_shard
 from headrace.storage import tensordicts
 from headrace.storage.columns import cuda
 from headrace.storage.errors import OptionError, SchemaError
+from headrace.storage.recycling import Recycler
 from headrace.storage.schema import Array, Arrays, Field, Key, Schema, agent_groups, narrow
 from headrace.storage.tensors import to_tensor
 from headrace.storage.threads import QUICK_BYTES, in_thread
@@ -70,7 +71,7 @@ class LearnerConsumer(Consumer):
         self._loop = asyncio.get_running_loop()
         self._receivers: dict[int, Receiver] = {}
         self._lent: list[tuple[Receiver, Slot]] = []
-        self._lock = threading.Lock()
+        self._lock, self._recycler = threading.Lock(), Recycler()
         self.writers = writers
 
     async def new_writers(self, count: int) -> range:
@@ -126,7 +127,7 @@ class LearnerConsumer(Consumer):
                 if not (chosen := self._next()):
                     return None
                 taken, items = self.taken, [receiver.items[0] for receiver in chosen.values()]
-                make = partial(_rollout_of, items, form)
+                make = partial(_rollout_of, items, form, self._recycler)
                 if _is_quick(items, form):
                     rollout: TensorDictBase = make()
                     self._lend_all(chosen)
@@ -168,7 +169,7 @@ class LearnerConsumer(Consumer):
             for receiver in self._receivers.values():
                 receiver.close()
                 receiver.items.clear()
-            self._receivers, self._lent = {}, []
+            self._receivers, self._lent, self._recycler = {}, [], Recycler()
 
 
 class RoundConsumer(LearnerConsumer):
@@ -326,10 +327,10 @@ def _is_quick(items: list[Slot], form: RolloutForm) -> bool:
     return nbytes <= QUICK_BYTES and not (form.device or items[0].note.device)
 
 
-def _rollout_of(items: list[Slot], form: RolloutForm) -> Any:
+def _rollout_of(items: list[Slot], form: RolloutForm, recycler: Recycler) -> Any:
     lazy = form.lazy and not any(0 in item.shape for item in items)  # A stack needs members.
     if not any(item.note.device for item in items):
-        return lent(items) if lazy else copied(items, form)
+        return lent(items) if lazy else copied(items, form, recycler)
     rollout = _from_gpu(items, form)
     stack_dim = int(len(items) == 1 and rollout.ndim == 2)
     return (
@@ -369,7 +370,7 @@ def _joinable(items: list[Slot]) -> tuple[Sequence[Arrays], Schema, tuple[int, .
     return blocks, schemas[0], (sum(shape[0] for shape in shapes), *shapes[0][1:])
 
 
-def copied(items: list[Slot], form: RolloutForm) -> Any:
+def copied(items: list[Slot], form: RolloutForm, recycler: Recycler) -> Any:
     blocks, whole, shape = _joinable(items)
     schema, leaves = narrow(whole, form.keys, "keys="), dict[Key, Any]()
     if form.device and len(shape) == 2 and all(shape):
@@ -382,7 +383,7 @@ def copied(items: list[Slot], form: RolloutForm) -> Any:
                         leaves[name] = leaves[name].reshape(shape + field.shape)
     for key, field in schema.items():
         if key not in leaves:
-            array = np.empty(shape + field.shape, field.numpy)
+            array = recycler.empty(shape + field.shape, field.numpy)
             np.concatenate([block[key] for block in blocks], out=array)
             if field.variable:
                 leaves |= tensordicts.from_objects(key, array, field, form.device)

@@ -11,7 +11,7 @@ pages, so that copy is harmless. The reader checks `tail` before a codec sees th
 import copy
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -21,6 +21,7 @@ from headrace.storage.columns.codecs import CODECS
 from headrace.storage.columns.frames import chain_ends, match
 from headrace.storage.columns.pool import Pool
 from headrace.storage.errors import CapacityError, DiskError
+from headrace.storage.recycling import Recycler
 from headrace.storage.ring import kernels
 from headrace.storage.ring.column import Chunk, Column, PackedValues, Write
 from headrace.storage.ring.kernels import LENGTH_BITS, PAGE
@@ -108,7 +109,13 @@ def _lengths(refs: Array) -> Array:
     return refs & (1 << LENGTH_BITS) - 1
 
 
-def _copy(heaps: Array, shards: Array, refs: Array, stride: int | None = None) -> Spans:
+def _copy(
+    heaps: Array,
+    shards: Array,
+    refs: Array,
+    stride: int | None = None,
+    empty: Callable[..., Array] = np.empty,
+) -> Spans:
     """Copy values into a new array: side by side, or `stride` bytes apart with zeros between."""
     lengths = _lengths(refs)
     if (nbytes := int(lengths.sum()) if stride is None else stride * len(refs)) > QUICK_BYTES:
@@ -118,10 +125,11 @@ def _copy(heaps: Array, shards: Array, refs: Array, stride: int | None = None) -
                 f"This batch needs {size(nbytes)}, and {size(free)} of memory is available. Ask "
                 "for fewer rows or keys, or pass jagged=True to leave out the padding."
             )
+    data = empty((nbytes,), np.uint8)
     if stride is None:
-        data, offsets = np.empty(nbytes, np.uint8), lengths.cumsum() - lengths
+        offsets = lengths.cumsum() - lengths
     else:
-        data, offsets = np.zeros(nbytes, np.uint8), np.arange(len(refs)) * stride
+        data[:], offsets = 0, np.arange(len(refs)) * stride
     addresses = offsets + data.ctypes.data
     kernels.read_values(heaps, shards, refs, addresses)
     return Spans(addresses, lengths, data)
@@ -229,6 +237,7 @@ class BytesGather:
 
     def __init__(self, layout: Layout, rings: Mapping[int, Ring], fixed: Any) -> None:
         self._layout, self._fixed, self._pads = layout, fixed, True
+        self._empty = Recycler().empty
         self._in_heap = {key for group in layout.in_heap for key in group.keys}
         self._heaps = np.zeros((layout.spec.shards, 2), np.int64)
         for shard, ring in rings.items():
@@ -273,13 +282,14 @@ class BytesGather:
     def _read(self, ids: Array, shards: Array, refs: Array, stride: int | None = None) -> Spans:
         """Copy the values of `refs`, `[..., rows, stack]`. Those of evicted rows become empty."""
         by_value = np.broadcast_to(shards[:, None], refs.shape).flatten()
-        copied, valid = _copy(self._heaps, by_value, refs.ravel(), stride), np.empty(len(ids), bool)
+        copied = _copy(self._heaps, by_value, refs.ravel(), stride, self._empty)
+        valid = np.empty(len(ids), bool)
         if kernels.mark_valid(self._table, self._layout.spec.ids.shift, ids, valid):
             copied.lengths.reshape(refs.shape)[..., ~valid, :] = 0
         return copied
 
     def _unpacked(self, group: BytesLayout, ids: Array, shards: Array, refs: Array) -> Array:
-        out = np.empty((refs.size, group.value.nbytes), np.uint8)
+        out = self._empty((refs.size, group.value.nbytes), np.uint8)
         self._codecs[group.key].decode(self._read(ids, shards, refs), out)
         return out.view(group.value.numpy)
 

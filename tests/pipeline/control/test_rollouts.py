@@ -16,6 +16,7 @@ from torchrl.objectives.value import GAE
 
 import headrace as hr
 from headrace.control import rollouts
+from headrace.storage.recycling import Recycler
 from tests.collecting import both_inferences, collect, parity, small, stamping, stamps
 from tests.envs import Counter, assert_consecutive, assert_transitions
 from tests.faults import until
@@ -246,7 +247,7 @@ async def test_a_frame_goes_to_the_device_once(stack, monkeypatch):
     async with small(env, max_policy_lag=0, rollout_length=16) as pipe:
         slots = [each.items[0] for each in (await until(pipe._service.learner._next)).values()]
         plain, moved, meta = (
-            rollouts.copied(slots, rollouts.RolloutForm(False, None, device))
+            rollouts.copied(slots, rollouts.RolloutForm(False, None, device), Recycler())
             for device in (None, torch.device("cpu"), torch.device("meta"))
         )
     assert (plain == moved).all()
