@@ -40,7 +40,7 @@ REACH, STALE, DROPPED, UNFINISHED = range(4)
 FIRST_STEP, NO_EPISODES, MARK_BITS = 1, 2, 2
 # Parts of a link. The flags are schema.py's, repeated here for numba's cache.
 ENDS, TERMINATES, GAP = 1, 2, 4
-EPISODE_START, EVICTED, UNLINKED = 1, 2, 3  # Why a walk backward stopped early.
+MISSING, UNLINKED = 1, 2  # Why a walk around a row stopped early.
 RUN_SHIFT = 42
 DISTANCE, _LONGEST_RUN = (1 << RUN_SHIFT - 2) - 1, (1 << 62 - RUN_SHIFT) - 1
 # Columns of a gather plan: one row for each run of bytes that a sampled row needs.
@@ -54,7 +54,8 @@ TINY = 1e-200
 LIGHTEST, HEAVIEST = 1e-150, 1e150  # Of other masses, so that no sum or ratio overflows.
 
 _ABOVE_TINY = int(np.float64(TINY).view(np.int64)) + 1
-_BLOCK = 64  # Rows that are gathered or scattered at a time.
+_BLOCK = 64  # Rows that are scattered at a time.
+_GATHERED = 8  # Rows that are gathered at a time, while as many more come from memory.
 _LONG = 2048  # Bytes from which a run gets a copy that is made for long ones.
 _AHEAD = 512  # Bytes that such a copy prefetches. The processor's own guesses stop at each page.
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -453,26 +454,42 @@ def follow(table, shift, starts, cross, windows, flags):
                 windows[k, step + 1] = following
 
 
-@_kernel("read", "(i8[,], i8, i8[], i8[,], u1[])", nogil=True)
-def follow_back(table, shift, starts, windows, stops):
-    """Fill each line of `windows` with a start and its episode's earlier rows, then with -1s.
+@_kernel("read", "(i8[,], i8, i8[], i8[], i8[,], b1[,], i8[], u1[])", nogil=True)
+def around(table, shift, anchors, steps, ids, is_pad, oldest, stops):
+    """Find the rows at rising `steps` from each anchor, or the nearest that its episode has.
 
-    `stops` gets 0 for a line that is full, and otherwise the reason why it isn't.
+    `oldest` gets the first row on the way, or -1 if that is evicted. `stops` gets MISSING if a step
+    is evicted or still to come, and UNLINKED if the walk backward met a row that follows none.
     """
-    for k in range(len(starts)):
-        windows[k, 0], stops[k] = starts[k], 0
-    for step in range(1, windows.shape[1]):  # Step by step, so that cache misses overlap.
-        for k in range(len(starts)):
-            row_id, windows[k, step] = windows[k, step - 1], -1
-            if row_id >= 0:
-                shard, serial = row_id & ((1 << shift) - 1), row_id >> shift
-                word = _load_int(table[shard, BACKWARD] + serial % table[shard, CAPACITY] * 8)
-                if word == 0 or word & ENDS:
-                    stops[k] = EPISODE_START if word else UNLINKED
-                elif serial - (word >> 1) < _load_counter(table[shard, META] + TAIL):
-                    stops[k] = EVICTED
-                else:
-                    windows[k, step] = row_id - (word >> 1 << shift)
+    zero = 0
+    while steps[zero] < 0:
+        zero += 1
+    for k in range(len(anchors)):
+        shard = anchors[k] & ((1 << shift) - 1)
+        head = _load_counter(table[shard, META] + HEAD)
+        tail, capacity = _load_counter(table[shard, META] + TAIL), table[shard, CAPACITY]
+        serial, at, stop = anchors[k] >> shift, 0, 0
+        for column in range(zero - 1, -1, -1):
+            while at > steps[column]:
+                word = _load_int(table[shard, BACKWARD] + serial % capacity * 8)
+                if word == 0 or word & ENDS or serial - (word >> 1) < tail:
+                    stop = UNLINKED if word == 0 else 0 if word & ENDS else MISSING
+                    break
+                serial, at = serial - (word >> 1), at - 1
+            ids[k, column], is_pad[k, column] = serial << shift | shard, at > steps[column]
+        oldest[k] = -1 if stop == MISSING else serial << shift | shard
+        serial, at = anchors[k] >> shift, 0
+        for column in range(zero, len(steps)):
+            while at < steps[column]:
+                word = _load_int(table[shard, LINKS] + serial % capacity * 8)
+                jump = min(max(word >> RUN_SHIFT, 1), steps[column] - at)
+                span = jump * (word >> 2 & DISTANCE)
+                if word & ENDS or not 0 < span < head - serial:
+                    stop |= 0 if word & ENDS else MISSING
+                    break
+                serial, at = serial + span, at + jump
+            ids[k, column], is_pad[k, column] = serial << shift | shard, at < steps[column]
+        stops[k] = stop
 
 
 @_kernel("read", "(i8[,], i8, i8[], b1, i8[], i8[], u1[])", nogil=True)
@@ -551,20 +568,18 @@ def find_rows(row, shift, shard, ids, found):
 @_kernel("read", "(i8[,], i8, i8[], i8[,], i8, i8[])", nogil=True)
 def gather(table, shift, ids, plan, record_bytes, outputs):
     """Copy rows to the addresses `outputs`, as `plan` says. An id of -1 gives zeros."""
-    places = np.empty((_BLOCK, 3), np.int64)
-    pairs = np.empty((_BLOCK, 2), np.int64)
-    for first in range(0, len(ids), _BLOCK):
-        count = min(_BLOCK, len(ids) - first)
-        for k in range(count):
-            row_id, places[k, 0] = ids[first + k], 0
-            if row_id >= 0:
-                shard = row_id & ((1 << shift) - 1)
-                slot = np.int64(np.uint64(row_id >> shift) % np.uint64(table[shard, CAPACITY]))
-                places[k, 0], places[k, 1] = table[shard, DATA], slot
-                places[k, 2] = table[shard, META]
-                record = table[shard, DATA] + slot * record_bytes
-                for line in range(record & -64, record + record_bytes, 64):
-                    _prefetch(line)
+    rows, pairs = np.zeros((len(ids), 3), np.int64), np.empty((_GATHERED, 2), np.int64)
+    for k in range(len(ids)):
+        if ids[k] >= 0:
+            shard = ids[k] & ((1 << shift) - 1)
+            slot = np.int64(np.uint64(ids[k] >> shift) % np.uint64(table[shard, CAPACITY]))
+            rows[k, 0], rows[k, 1], rows[k, 2] = table[shard, DATA], slot, table[shard, META]
+    for first in range(0, len(ids), _GATHERED):
+        count, places = min(_GATHERED, len(ids) - first), rows[first:]
+        for k in range(_GATHERED if first else 0, min(2 * _GATHERED, len(places))):
+            record = places[k, 0] + places[k, 1] * record_bytes
+            for line in range(record & -64, record + record_bytes, 64):
+                _prefetch(line)
         for run in range(len(plan)):
             offset, stride, nbytes = plan[run, SOURCE], plan[run, SOURCE_STRIDE], plan[run, NBYTES]
             refs, refs_stride = plan[run, REFS], plan[run, REFS_STRIDE]

@@ -1,10 +1,10 @@
 """`offsets=`: some keys get a time axis of chosen steps around the anchor, within its episode."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,13 +13,11 @@ from headrace.storage.errors import OptionError, key_name
 from headrace.storage.ring import kernels
 from headrace.storage.sample.rings import Rings
 from headrace.storage.sample.windows import Window, begins_episode
-from headrace.storage.schema import ENDS, IS_INIT, Array, Key, as_key, under
+from headrace.storage.schema import IS_INIT, Array, Key, as_key, under
 
 IS_PAD: Key = ("is_pad",)
 
 KeyOffsets = tuple[tuple[Key, tuple[int, ...]], ...]
-
-_AT_A_TIME = 1 << 20  # Steps that are walked in one go.
 
 
 def as_offsets(offsets: object) -> KeyOffsets:
@@ -50,20 +48,6 @@ def _as_steps(key: object, given: Any) -> tuple[int, ...]:
     return tuple(map(int, first))
 
 
-class StepsAround(NamedTuple):
-    """The rows around each anchor, with a column for each of a window's `steps`.
-
-    Attributes:
-        ids: A step outside the episode has the id of its first or last row.
-        is_pad: Which steps are outside.
-        oldest: The oldest row on the way to them, or -1 if one was evicted meanwhile.
-    """
-
-    ids: Array
-    is_pad: Array
-    oldest: Array
-
-
 @dataclass(frozen=True)
 class Offsets(Window):
     """A row anchors an item unless a step that it needs is evicted or still to come."""
@@ -76,55 +60,25 @@ class Offsets(Window):
         """Every offset that some key has, and 0, in rising order."""
         return np.array(sorted({0}.union(*(steps for _, steps in self.offsets))))
 
-    @cached_property
-    def _reach(self) -> tuple[int, int]:
-        """How many steps back, and how many ahead."""
-        return -int(self.steps[0]), int(self.steps[-1])
-
     @property
     def span(self) -> int:
         """The rows from the first step to the last."""
-        return sum(self._reach) + 1
+        return int(self.steps[-1] - self.steps[0]) + 1
+
+    @cached_property
+    def _ends(self) -> Array:
+        return self.steps[[0, -1]]
 
     def rows(self, rings: Rings, anchors: Array) -> Array:
-        return self.around(rings, anchors).ids
-
-    def around(self, rings: Rings, anchors: Array) -> StepsAround:
-        parts = [self._around(rings, anchors[some]) for some in self._in_parts(anchors)]
-        if len(parts) == 1:
-            return parts[0]
-        return StepsAround(*map(np.concatenate, zip(*parts, strict=True)))
-
-    def _in_parts(self, anchors: Array) -> Iterator[slice]:
-        count = _AT_A_TIME // self.span
-        return (slice(first, first + count) for first in range(0, len(anchors) or 1, count))
-
-    def _around(self, rings: Rings, anchors: Array) -> StepsAround:
-        back, ahead = self._reach
-        before, stops = rings.follow_back(anchors, 1 + back)
-        line = np.concatenate([before[:, :0:-1], rings.follow(anchors, 1 + ahead)[0]], 1)
-        columns = self.steps + back
-        is_pad = line.take(columns, 1) < 0
-        # Ids rise with time. So going outward from the anchor, a running maximum repeats the last
-        # row over the -1s, and a running minimum repeats the first if they count as unsigned.
-        later, earlier = line[:, back:], line.view(np.uint64)[:, back::-1]
-        np.maximum.accumulate(later, 1, out=later)
-        np.minimum.accumulate(earlier, 1, out=earlier)
-        oldest = np.where(stops == kernels.EVICTED, -1, line[:, 0])
-        return StepsAround(line.take(columns, 1), is_pad, oldest)
+        return rings.around(anchors, self.steps).ids
 
     def can_start(self, rings: Rings, anchors: Array) -> Array:
-        back, ahead = self._reach
-        hops, _, flags = rings.reach(anchors, ahead)
-        whole: Array = (hops == ahead) | (flags & ENDS != 0)
-        for some in self._in_parts(anchors) if back else ():
-            before, stops = rings.follow_back(anchors[some], 1 + back)
-            known, unlinked = stops != kernels.EVICTED, stops == kernels.UNLINKED
-            # A row that follows none is an episode's first, unless it says that steps are missing.
-            if IS_INIT in rings.layout.schema and len(short := before[unlinked]):
-                firsts = short[np.arange(len(short)), (short >= 0).sum(1) - 1]
-                known[unlinked] = begins_episode(rings, firsts)
-            whole[some] &= known
+        _, _, oldest, stops = rings.around(anchors, self._ends)
+        whole: Array = stops & kernels.MISSING == 0
+        # A row that follows none is an episode's first, unless it says that steps are missing.
+        if IS_INIT in rings.layout.schema:
+            unlinked = stops == kernels.UNLINKED
+            whole[unlinked] = begins_episode(rings, oldest[unlinked])
         return whole
 
     def lacking(self, size: int) -> str:

@@ -204,7 +204,7 @@ class Request:
         An item is whole if that row is still held after this returns.
         """
         if isinstance(self.window, Offsets):
-            around = self.window.around(rings, anchors)
+            around = rings.around(anchors, self.window.steps)
             leaves = self._gather(rings, gather, anchors, seeds, masked=False)
             for name, (keys, steps) in self._timed.items():
                 leaves |= gather(around.ids.take(steps, 1), keys)

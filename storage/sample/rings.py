@@ -23,6 +23,22 @@ class Reached(NamedTuple):
     flags: Array
 
 
+class StepsAround(NamedTuple):
+    """The rows around each anchor, with a column for each step.
+
+    Attributes:
+        ids: A step outside the episode has the id of its first or last row.
+        is_pad: Which steps are outside.
+        oldest: The oldest row on the way to them, or -1 if one was evicted meanwhile.
+        stops: For each anchor, the kernels' MISSING and UNLINKED.
+    """
+
+    ids: Array
+    is_pad: Array
+    oldest: Array
+    stops: Array
+
+
 class Rings:
     """Nothing here takes a lock, so check with `valid` afterwards that the rows were still there.
 
@@ -74,11 +90,14 @@ class Rings:
         kernels.follow(self.addresses, self.shift, starts, cross, windows, flags)
         return windows, flags
 
-    def follow_back(self, starts: Array, length: int) -> tuple[Array, Array]:
-        """Each start and its episode's earlier rows, -1 past the first, and why each walk ended."""
-        windows, stops = np.empty((len(starts), length), np.int64), np.empty(len(starts), np.uint8)
-        kernels.follow_back(self.addresses, self.shift, starts, windows, stops)
-        return windows, stops
+    def around(self, anchors: Array, steps: Array) -> StepsAround:
+        """The rows at these steps from each anchor. They rise, and the last is at least 0."""
+        ids = np.empty((len(anchors), len(steps)), np.int64)
+        found = StepsAround(
+            ids, np.empty(ids.shape, bool), np.empty_like(anchors), np.empty(len(anchors), np.uint8)
+        )
+        kernels.around(self.addresses, self.shift, anchors, steps, *found)
+        return found
 
     def reach(self, starts: Array, most: Array | int, *, cross: bool = False) -> Reached:
         """Follow up to `most` links from each start, without noting the rows on the way."""

@@ -61,12 +61,16 @@ def test_the_pins_of_a_dead_saver_expire(monkeypatch):
     assert steps_in(ring) == [4, 5, 6, 7]
 
 
-def test_a_walk_backward_stays_in_its_episode_and_says_why_it_stops():
+def test_a_walk_around_a_row_stays_in_its_episode_and_says_why_it_stops():
     ring, write = new_ring(10), counting(0, 10)
     write.flags[[4, 8]] = ENDS, GAP
     ring.write(write)
     ring.write(counting(10, 12, after=9))
-    windows, stops = np.empty((5, 3), np.int64), np.empty(5, np.uint8)
-    kernels.follow_back(ring.addresses[None], 0, np.array([3, 4, 6, 9, 11]), windows, stops)
-    assert windows.tolist() == [[3, 2, -1], [4, 3, 2], [6, 5, -1], [9, 8, -1], [11, 10, 9]]
-    assert stops.tolist() == [kernels.EVICTED, 0, kernels.EPISODE_START, kernels.UNLINKED, 0]
+    ids, is_pad = np.empty((5, 3), np.int64), np.empty((5, 3), bool)
+    oldest, stops = np.empty(5, np.int64), np.empty(5, np.uint8)
+    anchors, steps = np.array([3, 4, 6, 9, 11]), np.array([-2, 0, 1])
+    kernels.around(ring.addresses[None], 0, anchors, steps, ids, is_pad, oldest, stops)
+    assert ids.tolist() == [[2, 3, 4], [2, 4, 4], [5, 6, 7], [8, 9, 10], [9, 11, 11]]
+    assert is_pad.tolist() == [[1, 0, 0], [0, 0, 1], [1, 0, 0], [1, 0, 0], [0, 0, 1]]
+    assert oldest.tolist() == [-1, 2, 5, 8, 9]
+    assert stops.tolist() == [kernels.MISSING, 0, 0, kernels.UNLINKED, kernels.MISSING]

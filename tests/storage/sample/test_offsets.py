@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import headrace as hr
-from headrace.storage.sample import offsets as offsets_module
+from headrace.storage.sample.rings import Rings
 from headrace.storage.threads import background
 from tests.buffers import (
     all_rows,
@@ -89,8 +89,7 @@ async def test_offsets_last_through_a_checkpoint_with_other_shards(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"frame_stack": 4}], ids=str)
-async def test_a_group_of_keys_and_shared_frames_get_their_steps(options, monkeypatch):
-    monkeypatch.setattr(offsets_module, "_AT_A_TIME", 200)
+async def test_a_group_of_keys_and_shared_frames_get_their_steps(options):
     written = frames(20, length=10).set("n", torch.arange(20))
     async with buffer(20, **options) as replay:
         await replay.extend(written)
@@ -139,17 +138,17 @@ async def test_a_row_whose_steps_are_missing_is_named_or_skipped():
 
 
 async def test_a_step_that_is_evicted_while_it_is_copied_is_not_returned(monkeypatch):
-    around, evictions = offsets_module.Offsets.around, [steps(8, 10)]
+    around, evictions = Rings.around, [steps(8, 10)]
 
-    def overtaken(window, rings, anchors):
-        found = around(window, rings, anchors)
+    def overtaken(*arguments):
+        found = around(*arguments)
         if evictions:
             background("writer").submit(replay.extend(evictions.pop())).result()
         return found
 
     async with buffer(8) as replay:
         await replay.extend(steps(0, 8))
-        monkeypatch.setattr(offsets_module.Offsets, "around", overtaken)
+        monkeypatch.setattr(Rings, "around", overtaken)
         batch = await replay.sample(200, offsets={"observation": [-2, 0]})
     assert batch["observation"][:, 0, 2].min() == 2
     assert (batch["observation"][..., 2].diff() == 2).all()
