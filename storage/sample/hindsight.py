@@ -22,6 +22,7 @@ from headrace.storage.schema import (
     TERMINATES,
     TRUNCATED,
     Array,
+    Field,
     Key,
     Schema,
     under,
@@ -86,13 +87,11 @@ class Hindsight:
         own = {k[1:]: on_host(leaves.pop(k))[chosen] for k in list(leaves) if under(k, _OWN)}
         if not count:
             return
-        goals = {
-            k[1:]: on_host(v)[chosen] for k, v in leaves.items() if under(k, FUTURE + ACHIEVED)
-        }
-        new = {(*at, *key[len(ACHIEVED) :]): goal for key, goal in goals.items() for at in _DESIRED}
+        goals = on_host(leaves[FUTURE + ACHIEVED])[chosen]
+        new = dict.fromkeys(_DESIRED, goals)
 
         def computed(name: str, function: GoalFunction, stored: Array) -> Array:
-            arguments = _nested(own, ACHIEVED), _nested(goals, ACHIEVED), _nested(own, _INFO)
+            arguments = _nested(own, ACHIEVED), goals.copy(), _nested(own, _INFO)
             try:
                 result = np.asarray(function(*arguments))
             except Exception as error:
@@ -148,19 +147,18 @@ class _Goals(LaterRow):
         achieved, *desired = (_goal(stored, key) for key in (ACHIEVED, *_DESIRED))
         if REWARD not in stored:
             raise missing_key(REWARD, "Hindsight", stored)
-        for field in (*achieved.values(), stored[REWARD]):
+        for field in (achieved, stored[REWARD]):
             if field.dtype in CARRIERS or field.variable:
                 raise SchemaError(f"Hindsight can't relabel goals or rewards of {field.dtype}.")
         for key, goal in zip(_DESIRED, desired, strict=True):
-            if goal.keys() != achieved.keys() or not all(
-                field.shape == goal[part].shape
-                and goal[part].dtype not in CARRIERS
-                and np.can_cast(field.numpy, goal[part].numpy, "same_kind")
-                for part, field in achieved.items()
+            if (
+                goal.shape != achieved.shape
+                or goal.dtype in CARRIERS
+                or not np.can_cast(achieved.numpy, goal.numpy, "same_kind")
             ):
                 raise SchemaError(
                     f"Hindsight needs goals alike, but {key_name(ACHIEVED)} is "
-                    f"{_described(achieved)} and {key_name(key)} is {_described(goal)}."
+                    f"{achieved} and {key_name(key)} is {goal}."
                 )
         needed = ACHIEVED, _INFO, REWARD, TRUNCATED
         own = tuple(key for key in stored if any(under(key, group) for group in needed))
@@ -172,13 +170,12 @@ class _Goals(LaterRow):
         return super().derive(rings, gather, ids, seed) | own
 
 
-def _goal(stored: Schema, group: Key) -> Schema:
-    """The parts of a goal, by their keys within it. A flat goal has the one key `()`."""
-    parts = {key[len(group) :]: field for key, field in stored.items() if under(key, group)}
-    if not parts:
-        raise missing_key(group, "Hindsight", stored)
-    return parts
-
-
-def _described(goal: Schema) -> str:
-    return ", ".join(f"{key_name(k)}: {field}" if k else str(field) for k, field in goal.items())
+def _goal(stored: Schema, goal: Key) -> Field:
+    if goal in stored:
+        return stored[goal]
+    if any(under(key, goal) for key in stored):
+        raise SchemaError(
+            f"Hindsight needs each goal as one array, but {key_name(goal)} is a group of keys. "
+            "Wrap the env to give flat goals, with gymnasium.spaces.flatten."
+        )
+    raise missing_key(goal, "Hindsight", stored)

@@ -1,6 +1,5 @@
 """Whole episodes, later rows and hindsight."""
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -17,7 +16,6 @@ from tests.buffers import (
     rollout,
     steps,
 )
-from tests.collecting import small
 
 MASK = ("collector", "mask")
 
@@ -175,63 +173,16 @@ async def test_episodes_that_terminate_need_compute_terminated():
         assert (await replay.stats()).sampled == 0
 
 
-async def test_goals_that_are_dicts_are_relabelled_whole():
-    def reward(achieved, goal, info):
-        return achieved["arm"]["time"] - goal["arm"]["time"] + achieved["env"] - goal["env"]
-
+async def test_goals_that_are_dicts_are_refused_with_the_remedy():
     rows = reaching(2, 8)
     for part in (rows["observation"], rows["next", "observation"]):
         for name in ("achieved_goal", "desired_goal"):
             env, time = part.pop(name).unbind(-1)
-            part[name] = {"env": env.long(), "arm": {"time": time}}
+            part[name] = {"env": env, "time": time}
     async with buffer(64) as replay:
         await replay.extend(rows)
-        batch = await replay.sample(100, future=hr.Hindsight(reward, share=1))
-    for at in (batch, batch["next"]):
-        assert_same(
-            at["observation", "desired_goal"],
-            batch["future", "next", "observation", "achieved_goal"],
-        )
-    assert torch.equal(batch["next", "reward"], -batch["future", "steps"].float())
-
-
-class Gripper(gym.Env):
-    """Reaches position 3 in three steps, and grips at odd ones. It never reaches its goal."""
-
-    goal = gym.spaces.Dict(position=gym.spaces.Box(0, 9, (2,)), grip=gym.spaces.Discrete(2))
-    observation_space = gym.spaces.Dict(achieved_goal=goal, desired_goal=goal)
-    action_space = gym.spaces.Discrete(2)
-
-    def seen(self):
-        achieved = {"position": np.full(2, self.time, np.float32), "grip": self.time % 2}
-        desired = {"position": np.float32([9, 9]), "grip": 0}
-        return {"achieved_goal": achieved, "desired_goal": desired}
-
-    def reset(self, *, seed=None, options=None):
-        self.time = 0
-        return self.seen(), {}
-
-    def step(self, action):
-        self.time += 1
-        return self.seen(), 0.0, self.time == 3, False, {}
-
-
-async def test_an_envs_dict_goals_reach_both_functions():
-    def reached(achieved, goal, info):
-        there = (achieved["position"] == goal["position"]).all(-1)
-        return there & (achieved["grip"] == goal["grip"])
-
-    async with small(Gripper, buffer=buffer(200), total_steps=96) as pipe:
-        await pipe.join()
-        with pytest.raises(hr.OptionError, match="compute_terminated"):
-            await pipe.sample(200, future=hr.Hindsight(reached))
-        batch = await pipe.sample(200, future=hr.Hindsight(reached, reached, share=1))
-    goal, success = batch["observation", "desired_goal"], batch["future", "steps"] == 0
-    assert goal["position"].unique().tolist() == [1, 2, 3]
-    assert torch.equal(goal["grip"], goal["position"][:, 0].long() % 2)
-    assert_same(goal, batch["next", "observation", "desired_goal"])
-    assert torch.equal(batch["next", "reward"], success.float())
-    assert torch.equal(batch["next", "terminated"], success)
+        with pytest.raises(hr.SchemaError, match=r"achieved_goal.*group of keys.*flat goals"):
+            await replay.sample(100, future=hr.Hindsight(closeness))
 
 
 async def test_hindsight_needs_none_of_its_keys_in_the_batch():
