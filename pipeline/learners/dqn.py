@@ -149,8 +149,8 @@ class DQN(OffPolicyLearner):
             self._move_targets(settings.tau)
         elif self.count % settings.target_interval == 0:
             self._move_targets(1.0)
-        decayed = 1 - self.count / settings.exploration_updates
-        self.policy.epsilon.fill_(max(decayed, settings.final_epsilon))
+        left = max(1 - self.count / settings.exploration_updates, 0)
+        self.policy.epsilon.fill_(left + (1 - left) * settings.final_epsilon)
         if "priority_weight" in batch:
             batch["td_error"] = figures["td_error"]
         return figures | {"epsilon": self.policy.epsilon}

@@ -72,6 +72,8 @@ def family_of(env: Any) -> str:
     modules = [kind.__module__ for kind in type(getattr(env, "unwrapped", env)).__mro__]
     spec = getattr(env, "spec", None)
     modules.append(type(spec).__module__)  # EnvPool's classes are made at run time.
+    if isinstance(entry_point := getattr(spec, "entry_point", None), str):  # Of a vector env.
+        modules.append(entry_point)
     for name, packages in _FAMILIES.items():
         if any(module.startswith(packages) for module in modules):
             return name

@@ -11,6 +11,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -21,6 +22,7 @@ from headrace.cli.config import gather
 from headrace.cli.folder import append_to, replace_file
 from headrace.cli.learner import build
 from headrace.cli.options import RunOptions
+from headrace.learners import presets
 
 BRIEF = (
     "run --runtime inline --json --num-collectors 1 --envs-per-collector 2 --rollout-length 16 "
@@ -298,6 +300,10 @@ def test_an_atari_game_is_trained_and_filmed(headrace, learner):
     result = result_of(headrace(f"run --runtime inline --json --env PongNoFrameskip-v4 {flags}"))
     assert (result["preset"], result["updates"] > 0) == ("atari", True)
     assert result_of(headrace("eval a --episodes 1 --video a.mp4 --json"))["mean_length"] == 8
+
+
+def test_a_vector_env_has_the_family_of_its_envs():
+    assert presets.family_of(gym.make_vec("Hopper-v5", 1)) == "mujoco"
 
 
 def test_a_runs_folder_records_its_settings_packages_and_metrics(headrace, project, monkeypatch):

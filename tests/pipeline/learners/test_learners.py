@@ -72,6 +72,12 @@ def test_dqn_weights_each_rows_error_by_its_importance():
     assert batch["td_error"].tolist() == pytest.approx([0.75, 0.25], abs=0.02)
 
 
+def test_epsilon_takes_all_its_updates_to_fall():
+    learner = make_learner(STATE, ACTIONS["dqn"], exploration_updates=2, final_epsilon=0.5)
+    batch = transitions(torch.tensor([5]), torch.zeros(1))
+    assert [float(learner.learn(batch)["epsilon"]) for _ in range(3)] == [0.75, 0.5, 0.5]
+
+
 def test_dqn_explores_less_as_it_learns():
     learner = make_learner(STATE, ACTIONS["dqn"], exploration_updates=2, final_epsilon=0.0)
     observations = torch.zeros(100, 2)
