@@ -23,7 +23,7 @@ COPY pyproject.toml perf/constraints.txt /opt/requirements/
 RUN cd /opt/requirements \
     && python -c "import tomllib; \
 project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-extras = [project['optional-dependencies'][name] for name in ('atari', 'datasets', 'mujoco', 'onnx', 'perf')]; \
+extras = [project['optional-dependencies'][name] for name in ('atari', 'compress', 'datasets', 'mujoco', 'onnx', 'perf')]; \
 print(*(r for r in sum(extras, project['dependencies']) if not r.startswith('headrace')), sep='\n')" \
        >requirements.txt \
     && sed -i '/^torch==/d' constraints.txt \

@@ -364,7 +364,8 @@ class ReplayCalls(ABC):
                 file doesn't, and a longer episode is refused.
             split: Loads only this one of LeRobot's splits, or of robomimic's masks.
             next_observations: Whether rows have them. By default they do, except those of LeRobot
-                and robomimic, where the file has none and the buffer needs none.
+                and robomimic, where the file has none and the buffer needs none. True also says
+                that an episode which ends on the next one's first observation really does.
             evict: Lets the oldest rows go if there is no room. Otherwise that is refused.
             allow_nan: Stores NaN and infinite values, which are otherwise refused.
 

@@ -52,6 +52,8 @@ def _timed(rollout) -> Measure:
         check(not torch.equal(seen, following), "the envs did not move")
         return elapsed / count
 
+    for _ in range(4):  # Each side first touches the memory that it will go on using.
+        rollout()
     return measure
 
 
@@ -98,4 +100,5 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
         "An on-policy rollout of 4,096 tensor envs",
         {"plain": _plain, "headrace": _headrace},
         [Target("cost", "plain", 1.3, 1.05)],
+        stretch=4,
     )

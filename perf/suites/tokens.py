@@ -61,7 +61,7 @@ def _writer(stack: ExitStack, *arguments: Any) -> Callable[[], Any]:
 
 
 def _headrace(rows: int, tokens: int, stack: ExitStack) -> Measure:
-    queue = start_headrace(stack, rows, sampler=hr.Fifo(), ragged=KEYS)
+    queue = start_headrace(stack, 2 * rows, sampler=hr.Fifo(), ragged=KEYS)
     write = _writer(stack, lambda data: lambda: wait(queue.extend(data)), rows, tokens)
 
     async def through() -> TensorDict:
