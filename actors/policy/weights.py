@@ -190,11 +190,12 @@ class WeightServer:
 
     @repeatable
     async def copy_weights(self) -> tuple[int, dict[str, Array]]:
-        """The newest version. All who ask for it share one copy."""
+        """The newest version. All who ask for it while it is being copied share that copy."""
         assert self._store is not None
         if self._newest is None or self._newest[0] != self._store.words[VERSION]:
             copying = asyncio.ensure_future(in_thread(self._store.copy))
             self._newest = self._store.words[VERSION], copying
+            copying.add_done_callback(lambda _: setattr(self, "_newest", None))
         return await asyncio.shield(self._newest[1])
 
     async def wait_for_version(self, newer_than: int, seconds: float) -> int:
