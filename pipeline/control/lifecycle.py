@@ -19,7 +19,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Collection
 from concurrent.futures import Future
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from headrace.actors.runtime.runtime import Runtime
 from headrace.storage.errors import ClosedError, OptionError
@@ -125,7 +125,9 @@ class Service(ABC):
     def not_running(self) -> ClosedError:
         if self._closing:
             return ClosedError(f"The {self.what} is closed.")
-        return ClosedError(f"The {self.what} isn't started. Use `async with`, or await start().")
+        return ClosedError(
+            f"The {self.what} isn't started. Use `async with` (in hr.sync, `with`), or start()."
+        )
 
     def fork_error(self, call: str) -> OptionError:
         return OptionError(
@@ -227,3 +229,13 @@ class Handle(FixedOptions, Generic[S]):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    if not TYPE_CHECKING:  # So that type checkers still refuse a plain `with`.
+
+        def __enter__(self, *exception):
+            raise TypeError(
+                f"This {type(self).__name__} is asynchronous, so it needs `async with`. For a "
+                "plain `with`, and calls without `await`, make it through hr.sync."
+            )
+
+        __exit__ = __enter__

@@ -112,6 +112,13 @@ async def test_cancelled_waits_lose_and_count_nothing(sampler):
         assert await numbers_in(replay) == [0, 1, 2, 3]
 
 
+def test_the_wrong_way_to_start_names_the_right_one():
+    with pytest.raises(TypeError, match=r"needs `async with`.*hr\.sync"), buffer(16):
+        pass
+    with pytest.raises(hr.ClosedError, match=r"in hr\.sync, `with`"):
+        hr.sync.ReplayBuffer(16).sample(1)
+
+
 async def test_closing_ends_every_wait():
     replay = buffer(16, samples_per_insert=200)
     with pytest.raises(hr.ClosedError, match="isn't started"):
