@@ -180,9 +180,13 @@ def check_fits(given: Schema, schema: Schema) -> None:
         if key not in given:
             raise missing_key(key, "The buffer's schema", given)
         if given[key] != field and not _widens(given[key], field):
+            new, old = given[key].shape, field.shape
+            only_length = len(new) == len(old) and new != old and new[1:] == old[1:]
             raise SchemaError(
                 f"{key_name(key)} is {given[key]} in these rows, but the buffer stores {field}. "
                 "The first write fixed the schema; convert the data to it."
+                + " If its length varies, name it in ReplayBuffer(ragged=)."
+                * only_length
             )
     for key in given:
         if key not in schema:

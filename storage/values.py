@@ -5,8 +5,9 @@ The one exception is that a Python float is rounded to float32, unless its key i
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -84,12 +85,9 @@ def _list_bytes(value: Any) -> int:
 
 
 def _dense(key: Key, value: Any, stored: Field | None) -> torch.Tensor | Array:
-    first, remedy = _first(value), "Encode it as a tensor, or leave it out."
+    first = _first(value)
     if isinstance(value, list | tuple):
         allow_copy(_list_bytes(value))
-        remedy = (
-            "Its rows must be alike. If their lengths differ, name it in ReplayBuffer(ragged=)."
-        )
     try:
         if isinstance(first, str):
             text = np.array(value, object)
@@ -111,10 +109,32 @@ def _dense(key: Key, value: Any, stored: Field | None) -> torch.Tensor | Array:
         raise
     except (TypeError, ValueError, RuntimeError):
         pass
-    kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
-    raise SchemaError(
-        f"{key_name(key)} holds {kind}, but only text and numbers can be stored. {remedy}"
+    raise _refusal(key, value)
+
+
+def _refusal(key: Key, value: Any) -> SchemaError:
+    """Name the member that can't be stored. If each can, they don't fit together."""
+    for member in _members(value):
+        storable = hasattr(member, "__array__") or isinstance(member, str | Number)
+        if member is value or not storable:
+            is_array = isinstance(member, np.ndarray)
+            kind = f"an array of {member.dtype}" if is_array else type(member).__name__
+            return SchemaError(
+                f"{key_name(key)} holds {kind}, but only text and numbers can be stored. "
+                "Encode it as a tensor or as text, such as JSON, or leave it out."
+            )
+    return SchemaError(
+        f"The rows of {key_name(key)} must be text, or numbers of one shape and type. If their "
+        "lengths differ, name it in ReplayBuffer(ragged=)."
     )
+
+
+def _members(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for member in value:
+            yield from _members(member)
+    else:
+        yield value
 
 
 def _stacked(value: Any) -> torch.Tensor:

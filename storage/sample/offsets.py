@@ -42,7 +42,10 @@ def _as_steps(key: object, given: Any) -> tuple[int, ...]:
     first = steps[: most + 1] if listed else ()
     kinds = set(map(type, first))
     if not kinds or bool in kinds or not all(issubclass(kind, Integral) for kind in kinds):
-        raise OptionError(f"{name} must list whole numbers, such as [-1, 0], not {given!r:.80}.")
+        raise OptionError(
+            f"{name} must list whole numbers of steps, such as [-1, 0] or range(16), not "
+            f"{given!r:.80}."
+        )
     if max(len(first), -min(first), max(first)) > most:
         raise OptionError(f"{name} is past Headrace's limit of {most:,} steps.")
     return tuple(map(int, first))

@@ -207,7 +207,8 @@ REFUSED = {
     "items": ({"ragged": ["x"]}, {"x": [torch.ones(1, 2), torch.ones(1, 3)]}, "first axis"),
     "length": ({"ragged": ["x"]}, {"x": [[1]], "length": [1]}, "Rename"),
     "too long": ({"ragged": ["x"]}, {"x": [[1]], ("length", "x"): [2]}, "not padding"),
-    "not all text": ({}, {"x": ["a", None]}, "only text and numbers"),
+    "not all text": ({}, {"x": ["a", None]}, "NoneType, but only text and numbers"),
+    "chat": ({}, {"x": [[{"role": "user"}]]}, "holds dict.*JSON"),
     "surrogate": ({}, {"x": ["\ud800"]}, "'x'.*Unicode"),
     "large": (
         {"ragged": ["x"]},
@@ -226,6 +227,15 @@ async def test_rows_that_cannot_be_stored_are_refused_and_fix_no_schema(case):
         with pytest.raises(hr.SchemaError, match=message):
             await replay.extend(rows)
         assert (await replay.stats()).nbytes == 0
+
+
+async def test_a_later_write_of_another_length_is_told_of_ragged():
+    async with buffer(4) as replay:
+        await replay.extend({"x": torch.ones(1, 2, 3)})
+        with pytest.raises(hr.SchemaError, match="ragged="):
+            await replay.extend({"x": torch.ones(1, 5, 3)})
+        with pytest.raises(hr.SchemaError, match=r"convert the data to it\.$"):
+            await replay.extend({"x": torch.ones(1, 2, 4)})
 
 
 async def test_only_keys_outside_the_heap_can_be_updated():
