@@ -180,7 +180,15 @@ def as_tensors(arrays: Mapping[str, Array], fields: WeightFields) -> dict[str, t
 def loader(module: Any, fields: WeightFields) -> Callable[[Mapping[str, Array]], None]:
     """Check that the module has just these weights. Returns what copies them into it."""
     own = fields_of(module.state_dict())
-    names = dict(zip(fields, _own_names(list(fields), own), strict=True))
+    try:
+        names = dict(zip(fields, _own_names(list(fields), own), strict=True))
+    except MissingKeyError:
+        lacking = [name for name in fields if name not in own]
+        raise MissingKeyError(
+            f"The module lacks published weights, such as {lacking[:3]}. Its own begin with "
+            f"{list(own)[:3]}. Pull into the kind of module that update_policy() was given. "
+            "Nothing was loaded."
+        ) from None
     given = {alias for name in names.values() for alias in getattr(own[name], "names", [name])}
     if absent := [name for name in state_dict_of(module, own) if name not in given]:
         raise missing_key(absent[0], "The module", fields)

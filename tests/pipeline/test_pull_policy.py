@@ -93,6 +93,8 @@ async def test_the_first_update_reads_the_module_before_it_waits():
         (nn.Sequential(*model(), nn.Linear(1, 1)), "'2.weight'"),
         (nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 3)), "Nothing was loaded"),
         (model().to("meta"), "on meta"),
+        (nn.Linear(300, 300), r"lacks.*'0\.weight'.*own begin with \['weight'"),
+        (nn.ReLU(), "module lacks published weights"),
         ({}, "needs a module"),
     ],
 )
