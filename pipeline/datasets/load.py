@@ -25,6 +25,7 @@ from headrace.datasets.dataset import NEXT_OBSERVATION, USUAL_NAMES, Dataset, Lo
 from headrace.datasets.steps import read_steps
 from headrace.datasets.thread import FileThread, progress
 from headrace.storage import bookkeeping, checks
+from headrace.storage.checkpoint import archive
 from headrace.storage.errors import (
     DatasetError,
     DatasetNotFoundError,
@@ -131,8 +132,10 @@ def describe(path: Path, options: LoadOptions, stack: contextlib.ExitStack) -> D
     if not path.is_file():
         raise DatasetError(f"it is a pipe, a device or a broken link. {_FORMATS}")
     with path.open("rb") as stream:
-        magic = stream.read(2)
-    if magic == b"PK":
+        magic = stream.read(len(archive.MAGIC))
+    if magic == archive.MAGIC:
+        raise DatasetError("it is a Headrace checkpoint. Use restore().")
+    if magic.startswith(b"PK"):
         _refuse_split(options)
         arrays = files.npz_arrays(path, stack)
         if arrays.keys() >= imitation.MARKS:

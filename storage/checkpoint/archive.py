@@ -28,7 +28,7 @@ from headrace.storage.schema import DTYPES, Array, Field, aligned
 from headrace.storage.shm.memory import claim_file
 
 VERSION = 3
-_MAGIC = b"HEADRACE"
+MAGIC = b"HEADRACE"
 _HEADER = struct.Struct("<8sQ")  # Magic, version.
 _TRAILER = struct.Struct("<QQ8s")  # The manifest's offset, XXH3-64 of all before this, magic.
 _SEAL = struct.Struct("<QQ")  # Where the rows end, XXH3-64 of later arrays and the manifest.
@@ -57,7 +57,7 @@ class ArchiveWriter:
         self._offset = self._sent = 0
         self._after_rows: tuple[int, xxhash.xxh3_64] | None = None
         try:
-            self._write(_HEADER.pack(_MAGIC, VERSION))
+            self._write(_HEADER.pack(MAGIC, VERSION))
         except DiskError:
             self.abandon()
             raise
@@ -80,7 +80,7 @@ class ArchiveWriter:
         self._write(_SEAL.pack(start, seal.intdigest()))
         offset = self._offset
         self._write(text)
-        self._write(_TRAILER.pack(offset, self._hash.intdigest(), _MAGIC))
+        self._write(_TRAILER.pack(offset, self._hash.intdigest(), MAGIC))
         try:
             with contextlib.suppress(FileNotFoundError):
                 shutil.copymode(self._path, self._temporary)
@@ -142,15 +142,17 @@ class Archive:
     def _verify(self, rows: bool) -> Any:
         end = self._nbytes = os.fstat(self._file.fileno()).st_size - _TRAILER.size
         header = self._file.read(_HEADER.size)
-        if not _MAGIC.startswith(header[:8]):
-            raise CheckpointError(f"{self.name} is not a Headrace checkpoint.")
+        if not MAGIC.startswith(header[:8]):
+            raise CheckpointError(
+                f"{self.name} is not a Headrace checkpoint. If it is a dataset, use load()."
+            )
         if end >= _HEADER.size and (version := _HEADER.unpack(header)[1]) > VERSION:
             raise CheckpointError(
                 f"The checkpoint {self.name} has format version {version}, newer than the "
                 f"{VERSION} that this Headrace reads. Upgrade Headrace."
             )
         trailer = os.pread(self._file.fileno(), _TRAILER.size, max(0, end))
-        if end < _HEADER.size or not trailer.endswith(_MAGIC):
+        if end < _HEADER.size or not trailer.endswith(MAGIC):
             raise CheckpointError(f"The checkpoint {self.name} is cut short: its end is missing.")
         offset, checksum, _ = _TRAILER.unpack(trailer)
         spans = [(0, end)]

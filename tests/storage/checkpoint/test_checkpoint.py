@@ -323,3 +323,14 @@ async def test_format_1_still_loads(compact):
     assert rows["priority_weight"].tolist() == [1.0, 0.5] * 8
     assert len(episodes) == 4
     assert_consecutive(episodes)
+
+
+async def test_load_and_restore_each_name_the_other_for_its_files(tmp_path):
+    (tmp_path / "dataset").write_bytes(b"\x89HDF\r\n\x1a\n")
+    async with hr.ReplayBuffer(4, runtime=hr.Inline()) as replay:
+        await replay.extend({"x": [1]})
+        await replay.save(tmp_path / "saved")
+        with pytest.raises(hr.DatasetError, match=r"checkpoint\. Use restore\(\)"):
+            await replay.load(tmp_path / "saved")
+        with pytest.raises(hr.CheckpointError, match=r"use load\(\)"):
+            await replay.restore(tmp_path / "dataset")
