@@ -127,7 +127,11 @@ def gather(kind: type[PipelineOptions], words: Sequence[str]) -> Given:
 def saved_in(kind: type[PipelineOptions], folder: str | Path, purpose: str) -> Given:
     """The options of the run in this folder."""
     if not (path := expand(folder) / SAVED_CONFIG).is_file():
-        raise OptionError(f"Can't {purpose} {folder}: it isn't a folder with a {SAVED_CONFIG}.")
+        in_run = path.parent.is_file() and (path.parent.parent / SAVED_CONFIG).is_file()
+        raise OptionError(
+            f"Can't {purpose} {folder}: it isn't a folder with a {SAVED_CONFIG}. "
+            f"Name the run's folder{f', {Path(folder).parent}' if in_run else ''}."
+        )
     return _read(kind, path)
 
 
@@ -254,4 +258,6 @@ def _read(kind: type[PipelineOptions], path: Path) -> Given:
 
 
 def _nearest(name: str, known: Collection[str]) -> str:
-    return difflib.get_close_matches(name.lower(), set(known) - {name}, n=1, cutoff=0)[0]
+    others, name = set(known) - {name}, name.lower()
+    by_initials = [n for n in others if "_" in n and "".join(w[:1] for w in n.split("_")) == name]
+    return difflib.get_close_matches(name, by_initials or others, n=1, cutoff=0)[0]

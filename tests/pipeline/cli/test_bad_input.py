@@ -39,6 +39,7 @@ from rich.text import Text
         ("run --runtime inline --address auto", "runtime 'inline'"),
         ("run --target-return nan", "target_return can't be nan"),
         ("serve --name a --gamma 1", "There is no flag --gamma"),
+        ("run --lr 0.1", "Did you mean --learning-rate?"),
         ("eval a --episodes 0", "episodes can't be 0"),
         ("serve --name a --env none --num-collectors 3", "leave out num_collectors"),
         ("serve", "serve needs --name"),

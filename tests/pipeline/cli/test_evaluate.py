@@ -58,6 +58,10 @@ def test_a_folder_that_cannot_be_scored_gets_its_cause(headrace, folder, harm, m
     assert message in err
 
 
+def test_a_runs_file_in_place_of_its_folder_gets_the_folders_name(headrace, folder):
+    assert "Name the run's folder, [b]run." in headrace("eval [b]run/policy.pt").err
+
+
 def test_a_released_dqn_keeps_its_settings_and_says_once_that_its_bonus_is_gone(headrace, project):
     folder = shutil.copytree(RELEASE / "format-2/dqn", project / "old")
     assert "novelty bonus, which is gone" in headrace("run --resume old").err
