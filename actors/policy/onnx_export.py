@@ -161,7 +161,8 @@ def _capture(policy: TorchPolicy, inputs: dict[Key, Tensor]) -> tuple[Any, Any]:
     # ONNX Runtime's attention gives NaN where every key is masked, and PyTorch's gives 0.
     attention = _aten.scaled_dot_product_attention.default
     table = torch.export.default_decompositions().materialize()
-    wanted = (attention, _aten._scaled_dot_product_flash_attention_for_cpu.default)
+    flash = _aten._scaled_dot_product_flash_attention_for_cpu.default
+    wanted = attention, flash, _aten.aminmax.default
     program = program.run_decompositions({op: table[op] for op in wanted if op in table})
     for output in program.graph_signature.output_specs:
         if output.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
@@ -295,6 +296,9 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     ),
     _aten.div.Tensor_mode: _divide,
     _aten.where.self: _where,
+    # The exporter needs their axes.
+    _aten.amin.default: lambda x, dim=(), keepdim=False: x.amin(dim or [*range(x.ndim)], keepdim),
+    _aten.amax.default: lambda x, dim=(), keepdim=False: x.amax(dim or [*range(x.ndim)], keepdim),
 }
 
 

@@ -352,12 +352,10 @@ async def test_a_changed_number_that_the_export_has_frozen_is_refused():
 
 @pytest.mark.slow
 async def test_a_check_in_the_policy_still_holds():
-    def policy(seen):
-        assert (seen[:, 2] <= 1).all(), "Too late."
-        return best(seen)
-
+    names = {"best": best}  # pytest would rewrite an `assert` in this file as an `if`.
+    exec("def policy(x):\n assert (x[:, 2] <= 1).all(), 'Too late.'\n return best(x)", names)
     with pytest.raises(hr.WorkerError, match="Too late"):
-        await collect(policy=policy, acting=ONNX, max_restarts=0)
+        await collect(policy=names["policy"], acting=ONNX, max_restarts=0)
 
 
 @pytest.mark.slow
