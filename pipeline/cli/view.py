@@ -82,9 +82,10 @@ class History:
         return self._rate(self.stats.steps - self._recent[0].steps)
 
     @property
-    def samples_per_second(self) -> float:
+    def samples_per_second(self) -> float | None:
+        """None for a run with no buffer."""
         then, now = self._recent[0].buffer, self.stats.buffer
-        return self._rate(now.sampled - then.sampled) if now and then else 0.0
+        return self._rate(now.sampled - then.sampled) if now and then else None
 
     @property
     def shares(self) -> dict[str, float]:
@@ -146,11 +147,11 @@ def display(title: str, progress: History) -> Iterator[Callable[[], None]]:
 
 def line(progress: History) -> str:
     """The panel's main figures in one line."""
-    stats = progress.stats
+    stats, samples = progress.stats, progress.samples_per_second
     figures = {
         "steps": f"{stats.steps:,}",
         "steps/s": f"{progress.steps_per_second:,.0f}",
-        "samples/s": f"{progress.samples_per_second:,.0f}",
+        "samples/s": "-" if samples is None else f"{samples:,.0f}",
         "return": rounded(progress.mean_return),
         "eval": rounded(progress.eval_return),
         "rows": f"{stats.buffer.size:,}" if stats.buffer else "-",
@@ -173,8 +174,8 @@ def panel(title: str, progress: History, width: int) -> Panel:
 
     total = stats.total_steps
     row("Steps", _bar(stats.steps, total, "cyan") if total else f"{stats.steps:,}")
-    rates = progress.steps_per_second, progress.samples_per_second
-    row("Speed", "{:,.0f} steps/s   {:,.0f} samples/s".format(*rates))
+    rates = {"steps": progress.steps_per_second, "samples": progress.samples_per_second}
+    row("Speed", "   ".join(f"{n:,.0f} {what}/s" for what, n in rates.items() if n is not None))
     row("Return", _returns(progress))
     if len(progress.curve) > 2:
         row("", Curve(progress.curve))

@@ -111,7 +111,7 @@ async def test_rows_are_read_and_rewritten_by_index_around_a_stop(nodes):
         await buffer.extend(rollout(2, 0, 100, length=10).set("state", torch.zeros(2, 100)))
         form = {"sequence_length": 12, "boundary": "episode", "future": hr.Future(["observation"])}
         batch = await buffer.sample(500, **form)
-        assert len(batch["index"].unique()) == 10
+        assert len(batch["index"][:, 0].unique()) == 10
         mask, index = batch["collector", "mask"], batch["index"]
         with _remote_shard_stopped(buffer):
             with pytest.raises(hr.StallError, match=r"shards \[1\] to answer"):
