@@ -15,6 +15,7 @@ import multiprocessing
 import os
 import random
 import re
+import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import torch
@@ -27,11 +28,13 @@ PROMPT = "Q: How many {}? A:"
 GROUP, GROUPS_A_STEP, NEW_TOKENS, MAX_STALENESS, CLIP = 8, 2, 4, 4, 0.2
 RAGGED = ["tokens", "log_prob"]
 WHOLE_GROUPS = {"sequence_length": GROUP, "boundary": "episode"}
+LOADING = threading.Lock()  # With --inline: transformers can't load in two threads at once.
 
 
 def load_model(args):
     torch.set_num_threads(1)
-    return AutoModelForCausalLM.from_pretrained(args.model).eval()  # No dropout, on either side.
+    with LOADING:
+        return AutoModelForCausalLM.from_pretrained(args.model).eval()  # No dropout on either side.
 
 
 def generate(args):

@@ -363,7 +363,7 @@ async def _(scene, kind, variant):
 
 
 @case("finish", hr.ReplayBuffer)
-async def _(scene):
+async def _(scene, kind, variant):
     return (await scene.locked()).finish()
 
 
