@@ -98,6 +98,7 @@ _MINATAR = {
     "target_interval": 1_000,
     "final_epsilon": 0.1,
     "exploration_updates": 100_000,
+    "eval_episodes": 100,  # Returns vary so much that with fewer, luck ends the run.
     "eval_max_steps": 10_000,  # A good policy can keep the ball in play for ever.
 }
 

@@ -141,7 +141,7 @@ def _export(plan: Plan, kind: str, rows: int, stack: ExitStack) -> Measure:
     buffer = _filled(_saved(plan, "minari", kind, rows, stack), rows, stack)
     folder = _scratch(plan, stack)
     wait(buffer.export(folder))
-    check(wait(buffer.load(folder)) == rows, "the export is short")
+    check(wait(buffer.load(folder, evict=True)) == rows, "the export is short")
 
     async def empty() -> None:
         _empty(folder)
