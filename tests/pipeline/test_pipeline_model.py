@@ -78,12 +78,15 @@ class Game:
     """
 
     def __init__(self, seed, folder):
+        self.may_flatten = False
         self.random, self.folder, self.history = random.Random(seed), folder, History()
         pick = self.random.choice
         self.kind = list(ENVS)[seed % len(ENVS)]
         self.edits = pick([[], [], ["keep", "drop"], ["keep", pick(list(EDITS))], list(EDITS)])
         self.ending, self.faults = pick([0.0, 0.05, 0.2, 0.2, 0.7]), {}
         self.whole = self.linked = not self.edits
+        # Checkpoints remember it, so it outlasts this pipeline.
+        self.may_flatten |= bool(set(self.edits) - {"keep", "drop", "drop all steps"})
         self.saved, self.meanings, self.own = None, {}, Witnessed(self.history)
         self.own.reset()
         self.buffer = self.pipe = None
@@ -198,9 +201,8 @@ class Game:
             await self.sample_with(form, priority)
         except hr.OptionError as error:
             # Only an edit can make independent rows, and only a look past a row is refused then.
-            may_flatten = set(self.edits) - {"keep", "drop", "drop all steps"}
             looks_ahead = form.get("n_step", 1) > 1 or form["future"]
-            if not (may_flatten and looks_ahead and "independent" in str(error)):
+            if not (self.may_flatten and looks_ahead and "independent" in str(error)):
                 raise
             one_step = {"n_step": 1} if "n_step" in form else {}
             await self.sample_with(form | one_step | {"future": None}, priority)
@@ -293,7 +295,12 @@ class Game:
             await copy.restore(self.folder / "audit")
             if not (size := (await copy.stats()).size):
                 return
-            steps = self.history.steps_of(await copy.sample(size, n_step=4, gamma=0.5), 0.5, 4)
+            try:
+                steps = self.history.steps_of(await copy.sample(size, n_step=4, gamma=0.5), 0.5, 4)
+            except hr.OptionError as error:
+                if not (self.may_flatten and "independent" in str(error)):
+                    raise
+                steps = self.history.steps_of(await copy.sample(size))
             pairs = await copy.sample(size, sequence_length=2, boundary="pad")
             pairs = self.history.sequences_of(pairs, "pad")
             with contextlib.suppress(hr.StallError):
