@@ -103,7 +103,8 @@ def _torchrl(rows: int, tokens: int, stack: ExitStack) -> Measure:
     from torchrl.data import SamplerWithoutReplacement
 
     def prepare(data: TensorDict) -> Callable[[], Any]:
-        padded = {key: data[key].to_padded_tensor(-1) for key in KEYS}
+        size = rows, tokens * 3 // 2  # Without it, PyTorch pads to the sum of the lengths.
+        padded = {key: data[key].to_padded_tensor(-1, size) for key in KEYS}
         return partial(buffer.extend, TensorDict(padded, [rows]))
 
     service = start_torchrl(stack, "ray", rows, batch_size=rows, sampler=SamplerWithoutReplacement)
