@@ -10,6 +10,7 @@ import functools
 import itertools
 import os
 import random
+import re
 import time
 
 import gymnasium as gym
@@ -269,7 +270,7 @@ class Game:
         """Into the buffer that the collectors are writing to."""
         if self.saved is not None:
             self.whole = self.linked = False
-            await self.buffer.restore(self.folder / "saved")
+            await self.buffer.restore(self.folder / "saved", evict=True)
 
     async def clear(self):
         self.whole = False
@@ -284,7 +285,14 @@ class Game:
         self.own.reset()
         self.own.seen[1] = self.own.seen[0] << 20  # Its episodes' ids are new too.
         await self.open_buffer()
-        await self.open_pipeline(self.folder / "saved")
+        try:
+            await self.open_pipeline(self.folder / "saved")
+        except hr.CapacityError as error:  # A buffer that is too small is refused.
+            held = int(re.search(r"has ([\d,]+) rows", str(error))[1].replace(",", ""))
+            assert held > (await self.buffer.stats()).capacity
+            await self.close()
+            await self.open_buffer(50_000)
+            await self.open_pipeline(self.folder / "saved")
 
     async def audit(self):
         """Every row and every link of the buffer, through a copy of it."""
