@@ -175,7 +175,7 @@ class Collator:
         return leaves | self._staging.send(on_host, self.request.fields)
 
     def _check_linked(self) -> None:
-        if self.client.state.words[state.UNLINKED] > self.client.clears:
+        if self.client.state.has_flag(state.UNLINKED):
             if layout := self.client.layout:
                 self.request.fit(layout)  # A key that is missing is the more basic fault.
             raise OptionError(

@@ -271,6 +271,7 @@ async def _draw(
     def drawn() -> Shares:
         return [(share.collator, share.batch) for share in shares if share.batch]
 
+    data = None
     try:
         for queue in (False, True):  # A queue's rows are claimed last, as a claim lapses.
             group = [s for s in shares if s.count and s.collator.client.config.spec.queue == queue]
@@ -279,13 +280,12 @@ async def _draw(
                 share.batch = share.collator.client.try_sample(request, share.count, device)
             if waiting := [share for share in group if share.batch is None]:
                 await together(*map(wait, waiting))
-        data = None if clears.outdated(drawn()) else await _collated(shares)
-    except BaseException:
-        clears.give_back(drawn())
-        raise
-    if data is None:
-        clears.give_back(drawn())
-        return None
+        if clears.outdated(drawn()):
+            return None
+        data = await _collated(shares)
+    finally:
+        if data is None:
+            clears.give_back(drawn())
     for collator, batch in drawn():
         collator.client.commit(collator.request, batch)
     return Sampled(data, drawn())

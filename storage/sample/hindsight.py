@@ -91,7 +91,7 @@ class Hindsight:
         new = dict.fromkeys(_DESIRED, goals)
 
         def computed(name: str, function: GoalFunction, stored: Array) -> Array:
-            arguments = _nested(own, ACHIEVED), goals.copy(), _nested(own, _INFO)
+            arguments = own[ACHIEVED].copy(), goals.copy(), _nested(own, _INFO)
             try:
                 result = np.asarray(function(*arguments))
             except Exception as error:
