@@ -327,7 +327,7 @@ class Pipeline(Handle[Run], ReplayCalls, PipelineCalls, WeightCalls):
         """
         if self._live("rollouts").buffer:
             raise OptionError("rollouts() needs a pipeline with no buffer. Use sample().")
-        from headrace.control.rollouts import RolloutForm  # See `import_tensordict`.
+        from headrace.rollouts import RolloutForm  # See `import_tensordict`.
 
         place = None if device is None else cuda.resolve(device)
         wanted = None if keys is None else as_wanted("keys", keys)

@@ -169,7 +169,9 @@ class Evaluator:
         if self._video and not self._board.over[0].all():
             with self._env_set.scope:
                 self._video.add_frame(self._envs.count)
-        self._board.add(await self._worker.play(1), self._worker.episodes)
+        most = 1 if self._video else self._job.config.rollout_length
+        finished = await self._worker.play(self._board.steps_to_cut(self._worker.episodes, most))
+        self._board.add(finished, self._worker.episodes)
         if self._job.max_steps is None and self._worker.episodes.lengths.max() > self._endless:
             raise OptionError(
                 f"An episode has not ended after {ENDLESS:,} steps. Give the env a time limit, or "
@@ -207,6 +209,13 @@ class _Scoreboard:
         self._envs, self._max_steps, self._first_env = envs, max_steps, first_env
         self._scores: dict[tuple[int, int], Score] = {}
         self._ended: set[tuple[int, int]] = set()  # Those that weren't cut.
+
+    def steps_to_cut(self, under_way: EpisodeTracker, most: int) -> int:
+        """How many steps, up to `most`, take no episode past `max_steps`."""
+        if self._max_steps is None:
+            return most
+        lengths = under_way.lengths.reshape(-1, self.over.shape[1])[: len(self.over)]
+        return max(min(most, self._max_steps - int(lengths[~self.over].max())), 1)
 
     def add(self, finished: Finished, under_way: EpisodeTracker) -> None:
         """Count the episodes that a step has ended, and cut those that have reached `max_steps`."""

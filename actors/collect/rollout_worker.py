@@ -23,7 +23,7 @@ from headrace.actors.collect.rollout_buffer import ORDER, Allocate, Backlog, Rol
 from headrace.actors.envs.base import Envs, Tracks
 from headrace.actors.envs.checks import check_actions
 from headrace.actors.envs.spaces import ENV_INDEX
-from headrace.actors.policy.action_source import ActionSource, RandomSource
+from headrace.actors.policy.action_source import ActionSource, RandomSource, Result
 from headrace.actors.policy.spec import Signature
 from headrace.actors.transport.queue import Slot
 from headrace.storage.errors import HeadraceError, SchemaError, key_name
@@ -69,11 +69,15 @@ class Rollout(NamedTuple):
 
 
 class Stopwatch:
-    """Charges all time to one activity after another."""
+    """Charges all time to one activity after another.
+
+    Attributes:
+        asking: The seconds of "envs" that went to asking for actions, and count as "inference".
+    """
 
     def __init__(self) -> None:
         self.activity = "starting"
-        self.since = perf_counter()
+        self.since, self.asking = perf_counter(), 0.0
         self._totals = dict.fromkeys(
             ("starting", "envs", "inference", "shards", "learner", "paused", "done"), 0.0
         )
@@ -85,6 +89,9 @@ class Stopwatch:
 
     def totals(self) -> dict[str, float]:
         self.switch(self.activity)
+        self._totals["envs"] -= self.asking
+        self._totals["inference"] += self.asking
+        self.asking = 0.0
         return {k: v for k, v in self._totals.items() if k not in ("starting", "done")}
 
 
@@ -95,8 +102,9 @@ class Lane:
     Attributes:
         tracks: Whom its request for actions is for.
         source: Whom it has asked, or None if it has no request open.
+        result: The answer, once it has come.
         inputs: Its part of the inputs.
-        copies: For each input: the bytes of its rows, their stride and offset, and its own bytes.
+        copies: For each input: the bytes of its rows, their stride, its span in a line, its bytes.
         line: That of its newest rows.
         version: The one that the rest of its rows are marked with.
     """
@@ -105,10 +113,15 @@ class Lane:
     envs: slice
     tracks: Tracks
     source: ActionSource | None = None
+    result: Result | None = None
     inputs: Arrays = field(default_factory=dict)
-    copies: list[tuple[Any, int, int, Any]] = field(default_factory=list)
+    copies: list[tuple[Any, int, int, int, Any]] = field(default_factory=list)
     line: int = -1
     version: int | None = None
+
+
+Stop = Callable[[Lane], bool]
+"""Says, after a lane's step, whether to begin no further one."""
 
 
 class RolloutWorker:
@@ -246,29 +259,37 @@ class RolloutWorker:
         return rollout
 
     async def play(self, steps: int) -> Finished:
-        """Take about so many steps of each env, and keep no row. Returns the episodes that end.
+        """Take up to so many steps of each env, and keep no row. Returns the episodes that end.
 
-        Envs that don't wait for each other take one step at most, and most of them none.
+        It stops after a step that ends an episode, or after about 20 ms. Envs that aren't in
+        lockstep take one step at most, and asynchronous ones mostly none.
         """
         envs = self._envs
+        steps = steps if envs.lockstep else 1
         self._backlog = self._backlog or Backlog(envs.count, envs.players, steps)
         self._begin_rollout(steps)
-        rows = 1 if envs.asynchronous else steps * envs.count
-        return await self._record(self._backlog.allocate, steps, rows, None)
+        rows, ends = 1 if envs.asynchronous else steps * envs.count, perf_counter() + _YIELD_EVERY
+
+        def stops(lane: Lane) -> bool:
+            return perf_counter() > ends or bool(self._buffer.restarts(envs.at(lane.envs)).any())
+
+        return await self._record(
+            self._backlog.allocate, steps, rows, None, stops if steps > 1 else None
+        )
 
     def _begin_rollout(self, steps: int) -> None:
         if self._source:
             self._source.begin_rollout(steps)
 
     async def _record(
-        self, allocate: Allocate, lines: int, rows: int, room: int | None
+        self, allocate: Allocate, lines: int, rows: int, room: int | None, stops: Stop | None = None
     ) -> Finished:
-        """Step until `rows` rows are complete, or a track has used up its `lines`."""
+        """Step until `rows` rows are complete, a track has used up its `lines`, or `stops`."""
         envs = self._envs
         self._buffer.open(allocate, lines)
         for lane in self._lanes if envs.lockstep else ():
             self._attach(lane)
-        steps = self._steps(rows)
+        steps = self._steps(rows, stops)
         while True:
             with envs.scope:
                 wait = next(steps, None)
@@ -293,25 +314,31 @@ class RolloutWorker:
         for key, array in lane.inputs.items():
             column, values = _flat(envs.rows[key]), _flat(array)
             size = len(values) // len(array)
-            lane.copies.append((column, size * envs.tracks, size * some.start, values))
+            span = size * some.start, size * some.stop
+            lane.copies.append((column, size * envs.tracks, *span, values))
 
-    def _steps(self, rows: int) -> Iterator[Callable[[], Awaitable[Any]]]:
+    def _steps(self, rows: int, stops: Stop | None) -> Iterator[Callable[[], Awaitable[Any]]]:
         """The loop. It runs in the envs' scope, so it yields whatever has to be awaited."""
         envs, buffer, clock = self._envs, self._buffer, self._clock
         turns, self._turns = self._turns, deque()
         while turns:
             lane = turns.popleft()
             if source := lane.source:
-                while (result := source.result(lane.number)) is None:
+                if (result := lane.result) is None:
                     clock.switch("inference")
-                    yield functools.partial(source.wait, lane.number)
-                clock.switch("envs")
-                self._step(lane, *result)
+                    while (result := source.result(lane.number)) is None:
+                        yield functools.partial(source.wait, lane.number)
+                    clock.switch("envs")
+                lane.source = None
+                self._step(lane, result)
+                if stops and stops(lane):
+                    rows = 0
             if perf_counter() > self._yield_at:
                 yield self._yield
-            lane.tracks, lane.source = self._ready(lane), None
+            if not envs.lockstep:
+                lane.tracks = self._ready(lane)
             while buffer.begun < rows or buffer.begun - np.count_nonzero(envs.waiting) < rows:
-                if isinstance(lane.tracks, slice) or len(lane.tracks):
+                if envs.lockstep or len(self._all[lane.tracks]):
                     self._begin(lane)
                     break
                 yield envs.wait
@@ -328,16 +355,14 @@ class RolloutWorker:
         """Begin a row for each of the lane's tracks, and ask for actions, if all have room."""
         envs, buffer, tracks = self._envs, self._buffer, lane.tracks
         # The inputs are recorded before a policy can change them.
-        if isinstance(tracks, slice):
-            if lane.line + 1 == buffer.lines:
+        if type(tracks) is slice:
+            if (line := lane.line + 1) == buffer.lines:
                 return
             if self._carries:
                 self._carry(lane, tracks)
-            lane.line += 1
-            inputs, count = lane.inputs, tracks.stop - tracks.start
-            for column, stride, offset, values in lane.copies:
-                start = lane.line * stride + offset
-                column[start : start + len(values)] = values
+            lane.line, inputs, count = line, lane.inputs, tracks.stop - tracks.start
+            for column, stride, start, stop, values in lane.copies:
+                column[line * stride + start : line * stride + stop] = values
         else:
             lines = envs.time[tracks] + 1
             if lines.max() == buffer.lines:
@@ -353,14 +378,15 @@ class RolloutWorker:
         source = self._source
         if source is None or self.random_steps > 0:
             source, self.random_steps = self._random, self.random_steps - count
-        lane.source = source
-        self._clock.switch("inference")
-        source.submit(lane.number, inputs)
+        asked = perf_counter()
+        lane.source, lane.result = source, source.submit(lane.number, inputs)
+        self._clock.asking += perf_counter() - asked
 
-    def _step(self, lane: Lane, outputs: Arrays, version: int) -> None:
-        envs, rows, tracks = self._envs, self._envs.rows, lane.tracks
+    def _step(self, lane: Lane, result: Result) -> None:
+        (outputs, version), envs, tracks = result, self._envs, lane.tracks
+        rows = envs.rows
         envs.line = lane.line
-        at = envs.at(tracks)
+        at = (lane.line, tracks) if envs.lockstep else envs.at(tracks)
         for key, array in outputs.items():
             rows[key][at] = array
         if not envs.lockstep:

@@ -113,12 +113,14 @@ class TensorWorker(RolloutWorker):
         for key, tensor in self._current.items():
             row[key].copy_(tensor)
         self._clock.switch("inference")
-        self._source.submit_tensors(lane.number, self._current)
+        lane.result = self._source.submit_tensors(self._current)
+        self._clock.switch("envs")
 
-    def _step(self, lane: Lane, outputs: dict[Key, Any], version: int) -> None:
+    def _step(self, lane: Lane, result: tuple[dict[Key, Any], int]) -> None:
         if self._rows is None:
-            super()._step(lane, outputs, version)
+            super()._step(lane, result)
             return
+        outputs, version = result
         envs, row = self._envs, self._rows.lines[lane.line]
         envs.rows[POLICY_VERSION][lane.line] = version
         for key, value in outputs.items():

@@ -132,8 +132,6 @@ def _stray_action(key: Key, space: Any, chosen: Array) -> str | None:
     else:
         choices = space.n if isinstance(space, spaces.Discrete) else space.nvec
         first, last = space.start, space.start + (choices - 1)
-    if chosen.min() >= np.max(first) and chosen.max() <= np.min(last):  # Quick, and usual.
-        return None
     if not (outside := (chosen < first) | (chosen > last)).any():
         return None
     return (

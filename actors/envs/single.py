@@ -5,9 +5,8 @@ import contextlib
 import copy
 import functools
 import inspect
-import operator
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -27,14 +26,22 @@ from headrace.storage.schema import (
     TRUNCATED,
     Array,
     Arrays,
-    Key,
 )
 
 _NUMBERS = frozenset((float, int, np.float64, np.float32))
+_ARRAY, _FALSE = np.ndarray, np.False_
+
+_Member = tuple[int, Callable[[Any], Any], Any]
+"""An env's track, its `step`, and its own part of the observations, which is quick to write."""
 
 
 class SingleEnvs(Envs):
     """Each final observation is copied before the reset, which may overwrite it."""
+
+    _terminated: Any
+    _truncated: Any
+    _rewards: Any
+    _finals: Any
 
     def __init__(
         self, envs: Sequence[Any], seeds: Sequence[int], action_seed: int, settings: EnvSettings
@@ -49,10 +56,14 @@ class SingleEnvs(Envs):
         self._random = RandomActions(action, [env.action_space for env in envs], action_seed)
         self._statistics = [statistics_wrapper(env) for env in envs]
         self._latest: list[Any] = [None] * len(envs)  # The info of each env's observation.
-        # Each env's own part of the observations, which is quicker to write than by its index.
         seen = self.inputs.get(OBSERVATION)
-        self._seen: list[Any] = [seen if seen is None else seen[n, ...] for n in range(len(envs))]
-        self._steps = [env.step for env in envs]
+        self._members: list[_Member] = [
+            (n, env.step, seen if seen is None else seen[n, ...]) for n, env in enumerate(envs)
+        ]
+        self._usual = (
+            observation.space.dtype if observation.plain else None,
+            observation.space.shape,
+        )
         self._start(seeds)
 
     def _start(self, seeds: Sequence[int]) -> None:
@@ -61,13 +72,15 @@ class SingleEnvs(Envs):
 
     def attach(self) -> None:
         """A memoryview sets one number in a fraction of numpy's time."""
-        keys = [TERMINATED, TRUNCATED, *({REWARD} & self.results.keys())]
-        self._cells: dict[Key, Any] = {key: self.rows[key].reshape(-1).data for key in keys}
+        self._terminated, self._truncated, self._rewards = (
+            self.rows[key].reshape(-1).data if key in self.results else None
+            for key in (TERMINATED, TRUNCATED, REWARD)
+        )
+        self._finals = self.rows.get(("next", *OBSERVATION))
 
     def step(self, tracks: Tracks, actions: Arrays) -> None:
         assert isinstance(tracks, slice)
-        results = map(operator.call, self._steps[tracks], self._each(actions))
-        self._record(enumerate(results, tracks.start), self.line)
+        self._record(self._members[tracks], self._each(actions), self.line)
 
     def _each(self, actions: Arrays) -> Any:
         """Each env's action, in its space's type and as a copy that it may keep."""
@@ -77,52 +90,62 @@ class SingleEnvs(Envs):
         array, dtype = actions[ACTION], self.action.space.dtype
         return array if array.ndim == 1 and array.dtype is dtype else array.astype(dtype)
 
-    def _record(self, results: Iterable[tuple[int, Any]], line: int) -> None:
-        """Take each track's result for its row in this line, before the next env steps.
+    def _record(self, members: Sequence[_Member], actions: Any, line: int) -> None:
+        """Step each env, and take its result for its row in this line before the next env steps.
 
         Each value is first tried in its usual type, which needs no call to check it.
         """
-        inputs, latest, first = self._seen, self._latest, line * self.count
-        dtype, shape = self.observation.space.dtype, self.observation.space.shape
-        rewards: Any = self._cells.get(REWARD)
-        usual, array, false = _NUMBERS if rewards else (), np.ndarray, np.False_
-        reads_info, stores_info = self._read_info.keys, self._stored_info.keys
-        for track, result in results:
-            if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
+        latest, first, rewards = self._latest, line * self.count, self._rewards
+        (dtype, shape), number_types = self._usual, _NUMBERS if rewards else ()
+        uses_info = self._read_info.keys or self._stored_info.keys
+        for (track, step, observation), action in zip(members, actions):  # noqa: B905 (slower)
+            result = step(action)
+            try:
+                seen, reward, terminated, truncated, info = result
+            except (TypeError, ValueError):
+                seen, reward, terminated, truncated, info = checked_step(result)  # It says why.
+            if type(info) is not dict:
                 checked_step(result)
-            seen, reward, terminated, truncated, info = result
-            if type(reward) in usual:
+            if type(reward) in number_types:
                 rewards[first + track] = reward
             else:
                 self._record_reward((line, track), reward)
-            if stores_info:
+            if uses_info:
                 self._stored_info.put((line, track), info)
-            goes_on = (terminated is False or terminated is false) and (
-                truncated is False or truncated is false
-            )
-            if not goes_on and self._record_end(line, track, result):
-                if not (fresh := self._reset(track)):
+            if (terminated is not False and terminated is not _FALSE) or (
+                truncated is not False and truncated is not _FALSE
+            ):
+                if not (fresh := self._record_end(line, track, result)):
                     continue
                 seen, info = fresh
-            if type(seen) is array and seen.dtype is dtype and seen.shape == shape:
-                inputs[track][...] = seen
+            if type(seen) is _ARRAY and seen.dtype is dtype and seen.shape == shape:
+                observation[...] = seen
             else:
                 self.observation.put(self.inputs, track, seen)
-            if reads_info:
+            if uses_info:
                 self._read_info.put(track, info)
             latest[track] = info
 
-    def _record_end(self, line: int, track: int, result: Any) -> bool:
-        """Returns whether the step has ended the episode, and if so keeps its last values."""
+    def _record_end(self, line: int, track: int, result: Any) -> tuple[Any, Any] | None:
+        """If the step has ended its episode, keep the last values and reset the env.
+
+        Returns the env's next observation and info, or None if they come later.
+        """
         seen, _, terminated, truncated, info = result
-        place = line * self.count + track
-        self._cells[TERMINATED][place] = terminated = checked_flag(terminated, TERMINATED)
-        self._cells[TRUNCATED][place] = truncated = checked_flag(truncated, TRUNCATED)
-        if terminated or truncated:
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated = checked_flag(terminated, TERMINATED)
+            truncated = checked_flag(truncated, TRUNCATED)
+            if not (terminated or truncated):
+                return seen, info
+        place, (dtype, shape) = line * self.count + track, self._usual
+        self._terminated[place], self._truncated[place] = terminated, truncated
+        if type(seen) is _ARRAY and seen.dtype is dtype and seen.shape == shape:
+            self._finals[line, track] = seen
+        else:
             self.observation.put(self.rows, (line, track), seen, ("next",))
-            if info:
-                self._note(track).info = numbers(info)
-        return bool(terminated or truncated)
+        if info:
+            self._note(track).info = numbers(info)
+        return self._reset(track)
 
     def _observe(self, track: int, seen: Any, info: Any) -> None:
         self.observation.put(self.inputs, track, seen)
@@ -133,7 +156,8 @@ class SingleEnvs(Envs):
         """The first observation and info of the env's next episode, or None if they come later."""
         env, wrapper = self._envs[track], self._statistics[track]
         before = _counted(wrapper) if wrapper else (0.0, 0)
-        fresh = checked_reset(env.reset(**self.settings.options()))
+        bare = self.settings.reset_options is None
+        fresh = checked_reset(env.reset() if bare else env.reset(**self.settings.options()))
         if wrapper:
             # A wrapper outside the statistics may end an episode that they don't. If they begin
             # anew, the reset was real. If not, it was a lost life, and the game goes on.
@@ -162,6 +186,8 @@ class AsyncEnvs(SingleEnvs):
 
     def _start(self, seeds: Sequence[int]) -> None:
         self._seeds = seeds
+        # The steps are taken in tasks, so all that is left of each is to hand on its result.
+        self._members = [(track, lambda result: result, own) for track, _, own in self._members]
         self._idle = np.zeros(self.count, bool)
         self._tasks: dict[int, asyncio.Task[None]] = {}  # Each env's call under way.
         self._answers: deque[tuple[int, Any]] = deque()  # A track, with a result or an exception.
@@ -187,7 +213,7 @@ class AsyncEnvs(SingleEnvs):
             self._idle[track] = True
             if self.waiting[track]:
                 self.waiting[track] = False
-                self._record([(track, result)], self.time.item(track))
+                self._record([self._members[track]], [result], self.time.item(track))
             else:
                 self._observe(track, *checked_reset(result))
         return self._idle.nonzero()[0]

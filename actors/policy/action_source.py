@@ -26,9 +26,9 @@ class ActionSource(ABC):
 
         source.begin_rollout(steps)
         for _ in range(steps):
-            source.submit(group, inputs)
+            result = source.submit(group, inputs)
             ...  # Other groups may step meanwhile.
-            while (result := source.result(group)) is None:
+            while not (result := result or source.result(group)):
                 await source.wait(group)
 
     Attributes:
@@ -37,7 +37,6 @@ class ActionSource(ABC):
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
-        self._results: dict[int, Result] = {}
         self._random, self._steps_to_check = random.Random(0), 0
 
     def begin_rollout(self, steps: int) -> None:
@@ -52,15 +51,15 @@ class ActionSource(ABC):
         return not self._steps_to_check
 
     @abstractmethod
-    def submit(self, group: int, inputs: Arrays) -> None:
-        """Ask for the actions of a batch of any size. A policy may change `inputs` in place."""
+    def submit(self, group: int, inputs: Arrays) -> Result | None:
+        """Ask for the actions of a batch of any size. Returns the answer, if it comes at once.
+
+        A policy may change `inputs` in place. An answer is valid until the group's next request.
+        """
 
     def result(self, group: int) -> Result | None:
-        """The answer to the group's request, or None if it has yet to come.
-
-        Its arrays are valid until the group's next request.
-        """
-        return self._results[group]
+        """The answer that `submit` didn't have, or None if it has yet to come."""
+        return None
 
     async def wait(self, group: int) -> None:  # noqa: B027
         """Return once the group's request is answered."""
@@ -76,7 +75,7 @@ class RandomSource(ActionSource):
         super().__init__(signature)
         self._draw = draw
 
-    def submit(self, group: int, inputs: Arrays) -> None:
+    def submit(self, group: int, inputs: Arrays) -> Result:
         outputs = self._draw(group, inputs)
         for key, field in self.signature.outputs.items():
             if key[0] == "next":
@@ -84,7 +83,7 @@ class RandomSource(ActionSource):
             elif key not in outputs:
                 count = len(next(iter(inputs.values())))
                 outputs[key] = np.zeros((count, *field.shape), field.numpy)
-        self._results[group] = outputs, RANDOM_VERSION
+        return outputs, RANDOM_VERSION
 
 
 class RemoteSource(ActionSource):

@@ -54,7 +54,8 @@ class OnnxPolicy(TorchPolicy):
             raise
         except Exception as error:
             raise onnx_export.refusal(_root_cause(error)) from error
-        self._size = len(next(iter(example.values())))
+        self._some_input = next(iter(example))
+        self._size = len(example[self._some_input])
         fields = self.signature.outputs
         self._exact = all(
             (array.shape[1:], array.dtype) == (fields[key].shape, fields[key].numpy)
@@ -88,14 +89,16 @@ class OnnxPolicy(TorchPolicy):
             self._open_session()
 
     def act(self, inputs: Arrays) -> Arrays:
-        compares, count = self._is_checked_step(), len(next(iter(inputs.values())))
-        if count == self._size:
+        """The outputs for a batch. The next call may overwrite them."""
+        compares = self._is_checked_step()
+        if (count := len(inputs[self._some_input])) == self._size:
             return self._act_on_batch(inputs, compares)
         # A batch of another size is run in parts. Repeated rows fill up the last.
         parts = []
         for first in range(0, count, self._size):
             rows = np.arange(first, first + self._size) % count
-            parts.append(self._act_on_batch({k: a[rows] for k, a in inputs.items()}, compares))
+            part = self._act_on_batch({k: a[rows] for k, a in inputs.items()}, compares)
+            parts.append({key: array.copy() for key, array in part.items()})
         return {key: np.concatenate([part[key] for part in parts])[:count] for key in parts[0]}
 
     def _act_on_batch(self, inputs: Arrays, compares: bool) -> Arrays:
@@ -111,7 +114,7 @@ class OnnxPolicy(TorchPolicy):
         for _, draw in self._model.noise.values():
             draw(generator=self.scope.generator)
         self._session.run_with_iobinding(self._binding)
-        return {key: array.copy() for key, array in self._outputs.items()}
+        return self._outputs
 
     def _compared(self, inputs: Arrays) -> Arrays:
         """The model's outputs, if they are the eager policy's. What that raises is raised."""

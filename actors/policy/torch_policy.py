@@ -11,10 +11,10 @@ import torch
 from gymnasium import spaces
 
 from headrace.actors import randomness
-from headrace.actors.envs.spaces import ENV_INDEX, Interface, exact
+from headrace.actors.envs.spaces import ENV_INDEX, Interface, Shape, exact
 from headrace.actors.options import Context, PolicyRecipe, call, wants_context
 from headrace.actors.policy import attributes
-from headrace.actors.policy.action_source import ActionSource
+from headrace.actors.policy.action_source import ActionSource, Result
 from headrace.actors.policy.spec import Signature
 from headrace.actors.policy.state_dict import as_tensors, weights_of
 from headrace.actors.policy.weights import ATTRIBUTES, VERSION, PlainAttributes, WeightStore
@@ -42,7 +42,7 @@ _POLICY = "The policy"
 _DERIVED = (DONE, TRAJ_IDS, POLICY_VERSION, ("next", *OBSERVATION))
 
 # What `torch.no_grad` calls. The scope itself costs a small policy several percent.
-_set_grad_enabled = torch._C._set_grad_enabled
+_set_grad_enabled, _is_grad_enabled = torch._C._set_grad_enabled, torch.is_grad_enabled
 
 
 def make_policy(recipe: PolicyRecipe, context: Context, interface: Interface) -> "TorchPolicy":
@@ -90,7 +90,8 @@ class TorchPolicy(ActionSource):
         self.is_keyed = hasattr(self.module, "in_keys") and hasattr(self.module, "out_keys")
         _explore(recipe.acting.exploration)
         self._staging = cuda.Staging(self.device) if self.device.type == "cuda" else None
-        self._bare_action: Field | None = None
+        self._bare_action: tuple[int, ...] | None = None  # Its shape.
+        self._seen: Array | None = None  # A worker gives the same array at each step.
         early, before = weights_of(self.module), attributes.texts_of(self.module)
         self._probe(interface)
         self.signature.weights = weights_of(self.module)  # Lazy modules have them only now.
@@ -131,10 +132,8 @@ class TorchPolicy(ActionSource):
         example |= {key: array.copy() for key, array in interface.example.items() if key in inputs}
         if self.is_keyed:
             self._discover(example, count)
-        elif interface.observation.plain and interface.action.plain and not self._staging:
-            self._bare_action = interface.action.schema[ACTION]  # One array in, and one out.
-            types = self._bare_action.dtype, interface.action.unrounded[ACTION].dtype
-            self._action_types = [getattr(torch, name) for name in types]
+        elif interface.observation.plain and interface.action.plain:
+            self._allow_bare_calls(interface.action)
         self.example = {key: array.copy() for key, array in example.items()}
         forward, self._forward = self._forward, self.module  # A compiler would read them all.
         with attributes.noting_reads(self.module) as self._reads:
@@ -142,6 +141,14 @@ class TorchPolicy(ActionSource):
         self._forward = forward
         if forward is not self.module:
             TorchPolicy.act(self, {key: array.copy() for key, array in self.example.items()})
+
+    def _allow_bare_calls(self, action: Shape) -> None:
+        """With one array in and one out, and nothing around the call, `act` has little to do."""
+        if self._staging is None and self.scope.mode is None:
+            field = action.schema[ACTION]
+            self._bare_action, self._whole_actions = field.shape, field.numpy.kind != "f"
+            types = field.dtype, action.unrounded[ACTION].dtype
+            self._action_types = [getattr(torch, name) for name in types]
 
     def _wanted(self, interface: Interface) -> Schema:
         offered = schema_of(interface.example) | interface.observation.schema
@@ -209,18 +216,19 @@ class TorchPolicy(ActionSource):
             signature.outputs.pop(key, None)
             example[key] = np.broadcast_to(initial, (count, *field.shape)).astype(field.numpy)
 
-    def submit(self, group: int, inputs: Arrays) -> None:
-        self.refresh()
-        self._results[group] = self.act(inputs), self.version
+    def submit(self, group: int, inputs: Arrays) -> Result:
+        if (store := self.store) and store.words[VERSION] != self.version:
+            self.refresh()
+        return self.act(inputs), self.version
 
-    def submit_tensors(self, group: int, inputs: dict[Key, torch.Tensor]) -> None:
+    def submit_tensors(self, inputs: dict[Key, torch.Tensor]) -> tuple[dict[Key, Any], int]:
         """`submit`, for tensors on its device. The result is as the policy gave it, unchecked."""
         self.refresh()
         with torch.no_grad():
             given = self._call({key: inputs[key] for key in self.signature.inputs})
         if absent := self.signature.outputs.keys() - given.keys():
             raise missing_key(min(absent), "Each call of the policy", given)
-        self._results[group] = {key: given[key] for key in self.signature.outputs}, self.version
+        return {key: given[key] for key in self.signature.outputs}, self.version
 
     def check_finite_actions(self, rows: Arrays) -> None:
         """Refuse a `[time, envs]` rollout with an action that `act` would have refused."""
@@ -250,10 +258,21 @@ class TorchPolicy(ActionSource):
 
     def act(self, inputs: Arrays) -> Arrays:
         """The outputs for a batch. They may share memory with the inputs or the policy."""
-        enabled = torch.is_grad_enabled()  # Envs share the thread, and may need gradients.
+        enabled = _is_grad_enabled()  # Envs share the thread, and may need gradients.
         _set_grad_enabled(False)
         try:
-            return self._act(inputs)
+            if self._bare_action is None:
+                count = len(next(iter(inputs.values())))
+                return self.checked(self._call(self.tensors_of(inputs)), count)
+            if (seen := inputs[OBSERVATION]) is not self._seen:
+                self._seen, self._seen_tensor = seen, torch.from_numpy(seen)
+            value = self._forward(self._seen_tensor.detach())  # A policy may reshape its own.
+            if type(value) is torch.Tensor and value.dtype in self._action_types:
+                array = to_array(value)
+                fits = array.shape == (len(seen), *self._bare_action)
+                if fits and (self._whole_actions or is_finite(array)):
+                    return {ACTION: array}
+            return self.checked({ACTION: value}, len(seen))
         except _NotFiniteError as error:
             # Infinite inputs may be meant, so only a result that isn't finite is put down to them.
             _check_inputs(inputs, np.isfinite, str(error))
@@ -278,22 +297,6 @@ class TorchPolicy(ActionSource):
                     f"{what_happened}, as the weight {name!r} of version {max(self.version, 0)} "
                     "has NaN. The learner may have diverged."
                 )
-
-    def _act(self, inputs: Arrays) -> Arrays:
-        if field := self._bare_action:
-            seen = inputs[OBSERVATION]
-            if self.scope.mode is None:
-                value = self._forward(torch.from_numpy(seen))
-            else:
-                with self.scope():
-                    value = self._forward(torch.from_numpy(seen))
-            if type(value) is torch.Tensor and value.dtype in self._action_types:
-                array = to_array(value)
-                fits = array.shape == (len(seen), *field.shape)
-                if fits and (array.dtype.kind != "f" or is_finite(array)):
-                    return {ACTION: array}
-            return self.checked({ACTION: value}, len(seen))
-        return self.checked(self._call(self.tensors_of(inputs)), len(next(iter(inputs.values()))))
 
     def _call(self, tensors: dict[Key, torch.Tensor]) -> dict[Key, Any]:
         """What the module gives for these inputs, by key and as yet unchecked."""

@@ -60,7 +60,8 @@ from headrace.storage.threads import background, in_thread, shielded, stop, toge
 if TYPE_CHECKING:  # These import tensordict, which is left until Ray is starting.
     from tensordict import TensorDictBase
 
-    from headrace.control.rollouts import LearnerConsumer, RolloutForm, RoundConsumer
+    from headrace.control.learner_consumer import LearnerConsumer, RoundConsumer
+    from headrace.rollouts import RolloutForm
 
 Request = EnvRequest | EvaluationRequest | int
 """A call to the envs, an evaluation, or the number of collectors to scale to."""
@@ -245,7 +246,7 @@ class Run(Service):
         self._feeding = True
         await client.add(state.FEEDERS, 1)
         if self.buffer and self.config.repeatable:
-            from headrace.control.rollouts import RoundBufferConsumer
+            from headrace.control.learner_consumer import RoundBufferConsumer
 
             seed, arrived = self.buffer.info.seed, self.changed.notify
             self.learner = self._rounds = RoundBufferConsumer(
@@ -269,7 +270,7 @@ class Run(Service):
             await checkpoint.restore(client, restoration)
 
     async def _feed_learner(self) -> None:
-        from headrace.control.rollouts import LearnerConsumer, RoundConsumer
+        from headrace.control.learner_consumer import LearnerConsumer, RoundConsumer
 
         config = self.config
         common = self.runtime.here(), self.changed.notify, self.saved.writers

@@ -63,7 +63,11 @@ def paying(**options):
     return small(Paid, **{"policy": Sum(), "num_collectors": 1} | options)
 
 
-CALLS = []
+CALLS, STEPS = [], []
+
+
+def count_step():
+    STEPS.append(1)
 
 
 def remember(seen, count, *info):
@@ -129,6 +133,13 @@ async def test_short_episodes_get_no_extra_weight_however_many_envs_play(envs):
     found = await hr.evaluate(Paid, episodes=10, seed=20, num_envs=envs)
     assert found.lengths == (1, 2, 3, 4, 5) * 2
     assert [info["seed"] for info in found.infos] == list(range(20, 30))
+
+
+@pytest.mark.parametrize(("max_steps", "taken"), [(None, 70), (67, 67), (1, 1)])
+async def test_no_step_follows_the_last_one_that_is_scored(max_steps, taken):
+    STEPS.clear()
+    found = await hr.evaluate(lambda: Paid(70, count_step), episodes=1, max_steps=max_steps)
+    assert found.lengths == (len(STEPS),) == (taken,)
 
 
 async def test_a_list_shares_the_episodes_and_only_the_pipelines_env_gets_its_attributes():

@@ -15,7 +15,7 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 import headrace as hr
-from headrace.control import rollouts
+from headrace import rollouts
 from headrace.storage.recycling import Recycler
 from tests.collecting import both_inferences, collect, parity, small, stamping, stamps
 from tests.envs import Counter, assert_consecutive, assert_transitions
