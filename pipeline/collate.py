@@ -129,7 +129,8 @@ class Collator:
             leaves[PRIORITY_WEIGHT] = weights.repeat(length).reshape(shape) if length else weights
         if not length:
             leaves[INDEX] = batch.ids
-        objects = {key: leaves.pop(key) for key in self.request.variable}
+        variable = self.request.variable
+        objects = [(key, leaves.pop(key)) for key in variable] if variable else ()
         if self.device is not HOST:
             leaves = self._on_gpu(leaves)
         fields = self.request.fields
@@ -138,7 +139,7 @@ class Collator:
                 leaves[key] = (
                     to_tensor(leaf, fields[key]) if key in fields else torch.from_numpy(leaf)
                 )
-        for key, values in objects.items():
+        for key, values in objects:
             from headrace.storage.tensordicts import from_objects  # See `import_tensordict`.
 
             leaves |= from_objects(key, values, fields[key], self.device, self.request.jagged)

@@ -127,7 +127,7 @@ class HostGather:
         leaves = list(starmap(make, forms))
         outputs = np.fromiter(map(address, leaves), np.int64, len(leaves))
         kernels.gather(self._table, self._shift, ids.ravel(), plan, self._record_bytes, outputs)
-        return dict(zip(keys, leaves, strict=True))
+        return dict(zip(keys, leaves))  # noqa: B905 (`strict` takes a microsecond)
 
     def returns(self, key: Key, windows: Array, gamma: float) -> Array:
         rewards = self(windows, (key,))[key]

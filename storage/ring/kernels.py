@@ -55,7 +55,7 @@ LIGHTEST, HEAVIEST = 1e-150, 1e150  # Of other masses, so that no sum or ratio o
 
 _ABOVE_TINY = int(np.float64(TINY).view(np.int64)) + 1
 _BLOCK = 64  # Rows that are scattered at a time.
-_GATHERED = 8  # Rows that are gathered at a time, while as many more come from memory.
+_GATHERED = 16  # Rows that are gathered at a time, while as many more come from memory.
 _LONG = 2048  # Bytes from which a run gets a copy that is made for long ones.
 _AHEAD = 512  # Bytes that such a copy prefetches. The processor's own guesses stop at each page.
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -525,11 +525,15 @@ def reach(table, shift, starts, cross, hops, lasts, flags):
 @_kernel("read", "(i8[,], i8, i8[], b1[])")
 def mark_valid(table, shift, ids, valid):
     """Mark the ids that are still in their rings. Returns how many are not."""
-    stale = 0
+    stale, known, head, tail = 0, -1, 0, 0
     for k in range(len(ids)):
         shard, serial = ids[k] & ((1 << shift) - 1), ids[k] >> shift
-        meta = table[shard, META] if shard < len(table) else 0
-        valid[k] = meta != 0 and _load_counter(meta + HEAD) > serial >= _load_counter(meta + TAIL)
+        if shard != known:
+            known, meta = shard, table[shard, META] if shard < len(table) else 0
+            head, tail = (
+                (_load_counter(meta + HEAD), _load_counter(meta + TAIL)) if meta else (0, 0)
+            )
+        valid[k] = head > serial >= tail
         stale += not valid[k]
     return stale
 
@@ -565,10 +569,24 @@ def find_rows(row, shift, shard, ids, found):
     return count
 
 
+@numba.njit(inline="always")
+def _copy_short(target, source, nbytes):
+    """Two moves that overlap take less time than a call of memcpy."""
+    if 16 < nbytes <= 32:
+        _copy(target, source, 16)
+        _copy(target + nbytes - 16, source + nbytes - 16, 16)
+    elif 64 < nbytes <= 128:
+        _copy(target, source, 64)
+        _copy(target + nbytes - 64, source + nbytes - 64, 64)
+    else:
+        _copy(target, source, nbytes)
+
+
 @_kernel("read", "(i8[,], i8, i8[], i8[,], i8, i8[])", nogil=True)
 def gather(table, shift, ids, plan, record_bytes, outputs):
     """Copy rows to the addresses `outputs`, as `plan` says. An id of -1 gives zeros."""
-    rows, pairs = np.zeros((len(ids), 3), np.int64), np.empty((_GATHERED, 2), np.int64)
+    rows, fetched = np.zeros((len(ids), 3), np.int64), 0
+    pairs = np.empty((_GATHERED, 2), np.int64)
     for k in range(len(ids)):
         if ids[k] >= 0:
             shard = ids[k] & ((1 << shift) - 1)
@@ -576,11 +594,12 @@ def gather(table, shift, ids, plan, record_bytes, outputs):
             rows[k, 0], rows[k, 1], rows[k, 2] = table[shard, DATA], slot, table[shard, META]
     for first in range(0, len(ids), _GATHERED):
         count, places = min(_GATHERED, len(ids) - first), rows[first:]
-        for k in range(_GATHERED if first else 0, min(2 * _GATHERED, len(places))):
-            record = places[k, 0] + places[k, 1] * record_bytes
-            for line in range(record & -64, record + record_bytes, 64):
-                _prefetch(line)
         for run in range(len(plan)):
+            # A few of the next rows are asked for between runs, as a burst would stall the copies.
+            while fetched < min(first + _GATHERED + _GATHERED * (run + 1) // len(plan), len(ids)):
+                record, fetched = rows[fetched, 0] + rows[fetched, 1] * record_bytes, fetched + 1
+                for line in range(record & -64, record + record_bytes, 64):
+                    _prefetch(line)
             offset, stride, nbytes = plan[run, SOURCE], plan[run, SOURCE_STRIDE], plan[run, NBYTES]
             refs, refs_stride = plan[run, REFS], plan[run, REFS_STRIDE]
             step, long = plan[run, TARGET_STRIDE], 0
@@ -594,7 +613,7 @@ def gather(table, shift, ids, plan, record_bytes, outputs):
                     slot = _load_ref(places[k, 2] + refs + slot * refs_stride)
                 source = data + offset + slot * stride
                 if nbytes < _LONG:
-                    _copy(target + k * step, source, nbytes)
+                    _copy_short(target + k * step, source, nbytes)
                 else:
                     pairs[long, 0], pairs[long, 1] = target + k * step, source
                     long += 1
