@@ -6,6 +6,7 @@ import json
 import statistics
 import sys
 import time
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.dqn import dqn
 
 from perf.scores import minatar
 from perf.scores.tasks import SCORING_EPISODES, TASKS, Outcome, Point, Task
@@ -38,6 +40,13 @@ class SameInputs(BaseFeaturesExtractor):
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         return self.filters(values) if self.filters else (values - self.centre) / self.radius
+
+
+class _NormalizedReLU(torch.nn.Module):
+    """That of Headrace's DQN. Importing it would add Headrace's imports to this side's time."""
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return torch.layer_norm(features, features.shape[1:]).relu()
 
 
 def same_settings(learner: str, ours: dict[str, Any]) -> dict[str, Any]:
@@ -64,6 +73,7 @@ def same_settings(learner: str, ours: dict[str, Any]) -> dict[str, Any]:
     same |= {"buffer_size": ours["capacity"], "learning_starts": ours["random_steps"]}
     same |= {"train_freq": 1, "gradient_steps": round(envs / steps_per_update)}
     if learner == "dqn":
+        policy["activation_fn"] = _NormalizedReLU if ours["layer_norm"] else torch.nn.ReLU
         exploring = ours["random_steps"] + ours["exploration_updates"] * steps_per_update
         return same | {
             "target_update_interval": round(ours["target_interval"] * steps_per_update),
@@ -138,6 +148,9 @@ def train(task: Task, seed: int, tuned: bool, ours: dict[str, Any], launched: fl
     for name, value in settings.items():
         if isinstance(value, str) and value.endswith(", annealed"):
             settings[name] = LinearSchedule(float(value.partition(",")[0]), 0.0, 1.0)
+    if task.learner == "dqn" and not (tuned or ours["huber"]):
+        # Its DQN has no setting for the squared error.
+        dqn.F = SimpleNamespace(smooth_l1_loss=torch.nn.functional.mse_loss)
     envs = _envs(task, settings.pop("n_envs", 1), seed)
     if settings.pop("normalize", False):
         envs = VecNormalize(envs, gamma=settings["gamma"])

@@ -60,16 +60,10 @@ def within(score: float, share: float) -> float:
 _TUNED_DQN = {
     "double": True,
     "dueling": True,
-    "huber": False,
-    "hidden_size": 64,
-    "capacity": 100_000,
-    "gamma": 0.99,
-    "learning_rate": 2e-3,
+    "layer_norm": False,
     "batch_size": 256,
     "samples_per_insert": 16,
-    "random_steps": 1_000,
     "exploration_updates": 2_000,
-    "final_epsilon": 0.05,
     "envs_per_collector": 20,
 }
 _CARTPOLE = {"n_step": 8, "tau": 0.3, "learning_rate": 1e-3, "batch_size": 128}
@@ -91,6 +85,8 @@ _MINATAR = {
     "policy": "perf.scores.minatar:make_network",
     "hidden_size": 128,
     "hidden_layers": 1,
+    "layer_norm": False,
+    "huber": True,
     "learning_rate": 2.5e-4,
     "batch_size": 32,
     "samples_per_insert": 32,

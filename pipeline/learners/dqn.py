@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from headrace import OptionError
 from headrace.learners.distributions import MASK, BuiltInPolicy, check_mask, legal_flags
-from headrace.learners.networks import Observations, check_network, default_network
+from headrace.learners.networks import NormalizedReLU, Observations, check_network, default_network
 from headrace.learners.updates import (
     Figures,
     OffPolicyLearner,
@@ -32,6 +32,8 @@ class DQNSettings(OffPolicySettings):
         target_interval: Updates between copies of the network into the target network.
         tau: In place of those copies, move the target network by this share at each update.
         final_epsilon: Epsilon falls from 1 to this, over `exploration_updates` updates.
+        layer_norm: The default network normalises its hidden layers. Without that, states beyond
+            the visited ones look ever worse where each step costs, so the agent avoids them.
         huber: Use the Huber loss, and not the squared error.
         max_grad_norm: The gradient is scaled down to this norm. inf never does so.
         double: The trained network chooses the next action (van Hasselt et al., 2016).
@@ -39,7 +41,7 @@ class DQNSettings(OffPolicySettings):
         info_mask: Obey `info["action_mask"]`. The run sets it for an env that gives one.
     """
 
-    hidden_size: int = 128
+    hidden_size: int = 64
     learning_rate: float = 2e-3
     batch_size: int = 128
     samples_per_insert: float = 32.0
@@ -49,8 +51,9 @@ class DQNSettings(OffPolicySettings):
     target_interval: int = 64
     tau: float | None = None
     final_epsilon: float = 0.05
-    exploration_updates: int = 2_000
-    huber: bool = True
+    exploration_updates: int = 1_000
+    layer_norm: bool = True
+    huber: bool = False
     max_grad_norm: float = 10.0
     double: bool = False
     dueling: bool = False
@@ -125,11 +128,12 @@ class DQN(OffPolicyLearner):
         if not isinstance(action_space, spaces.Discrete):
             raise OptionError(f"DQN needs Discrete actions, not {action_space}.")
         actions, sizes = int(action_space.n), (settings.hidden_size, settings.hidden_layers)
+        activation = NormalizedReLU if settings.layer_norm else nn.ReLU
         if network is None and settings.dueling:
-            body = default_network(observation_space, *sizes, 1 + actions)
+            body = default_network(observation_space, *sizes, 1 + actions, activation)
             network = nn.Sequential(body, Dueling(actions))
         elif network is None:
-            network = default_network(observation_space, *sizes, actions)
+            network = default_network(observation_space, *sizes, actions, activation)
         elif settings.dueling:
             raise OptionError("dueling shapes the default network, so it can't go with --policy.")
         check_network(network, observation_space, [actions], "each action's value", device)

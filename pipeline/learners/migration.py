@@ -39,6 +39,7 @@ _DEFAULTS: dict[type[Learner], dict[str, Any]] = {
         "tau": 0.03,
         "final_epsilon": 0.05,
         "exploration_updates": 2_000,
+        "layer_norm": False,
         "huber": False,
         "max_grad_norm": math.inf,
         "double": True,

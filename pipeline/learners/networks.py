@@ -14,6 +14,7 @@ from headrace import OptionError
 
 # A batch: a tensor, or for Dict and Tuple spaces a dict, tuple or TensorDict of batches.
 Observations = Any
+Activation = type[nn.Module]
 
 _SMALLEST_IMAGE = 36  # The convolutions of `Pixels` leave nothing of a smaller side.
 _WIDEST_RANGE = 1e4  # Envs declare wider bounds to mean "unbounded".
@@ -94,7 +95,9 @@ class Pixels(nn.Module):
     def forward(self, frames: Tensor) -> Tensor:
         if self.channels_last:
             frames = frames.movedim(-1, -3)
-        features: Tensor = self.layers(frames.reshape(frames.shape[0], -1, *self.sides) / 255)
+        frames = frames.reshape(frames.shape[0], -1, *self.sides)
+        # Convolutions are faster where a pixel's channels lie side by side in memory.
+        features: Tensor = self.layers(frames.contiguous(memory_format=torch.channels_last) / 255)
         return features
 
 
@@ -138,7 +141,7 @@ def encoder(space: Space[Any]) -> Vector | OneHot | Pixels | Fields:
 
 
 def mlp(
-    inputs: int, width: int, layers: int, outputs: int, activation: type[nn.Module] = nn.ReLU
+    inputs: int, width: int, layers: int, outputs: int, activation: Activation = nn.ReLU
 ) -> nn.Sequential:
     """`layers` hidden layers, and a linear one."""
     network = nn.Sequential()
@@ -147,8 +150,15 @@ def mlp(
     return network.append(nn.Linear(width, outputs))
 
 
+class NormalizedReLU(nn.Module):
+    """Layer normalisation (Ba et al., 2016) with no weights of its own, and then a ReLU."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.layer_norm(features, features.shape[1:]).relu()
+
+
 def default_network(
-    space: Space[Any], width: int, layers: int, outputs: int, activation: type[nn.Module] = nn.ReLU
+    space: Space[Any], width: int, layers: int, outputs: int, activation: Activation = nn.ReLU
 ) -> nn.Sequential:
     """A network from observations of `space` to `[batch, outputs]`."""
     features = encoder(space)

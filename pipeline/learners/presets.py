@@ -29,6 +29,8 @@ _NATURE_NETWORK = {"hidden_size": 512, "hidden_layers": 1}
 _SETTINGS: dict[tuple[str, type[Learner]], dict[str, Any]] = {
     ("atari", DQN): {
         **_NATURE_NETWORK,
+        "layer_norm": False,
+        "huber": True,
         "learning_rate": 1e-4,
         "batch_size": 32,
         "samples_per_insert": 8.0,  # An update every 4 steps.

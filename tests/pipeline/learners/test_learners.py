@@ -64,7 +64,7 @@ def test_dqn_finds_the_values_that_solve_the_bellman_equation(settings):
 
 
 def test_dqn_weights_each_rows_error_by_its_importance():
-    learner = make_learner(STATE, ACTIONS["dqn"], hidden_size=16, learning_rate=0.01, huber=False)
+    learner = make_learner(STATE, ACTIONS["dqn"], hidden_size=16, learning_rate=0.01)
     weight = torch.tensor([0.25, 0.75])
     batch = transitions(torch.tensor([5, 5]), torch.tensor([0.0, 1.0]), priority_weight=weight)
     for _ in range(150):
@@ -171,11 +171,18 @@ def test_a_network_that_does_not_fit_is_refused(network, message):
 
 @pytest.mark.parametrize(("double", "target"), [(False, 1 + 0.5 * 7), (True, 1 + 0.5 * 2)])
 def test_only_double_dqn_lets_the_trained_network_choose_the_next_action(double, target):
-    learner = make_learner(STATE, spaces.Discrete(2), nn.Linear(2, 2), double=double)
+    learner = make_learner(STATE, spaces.Discrete(2), nn.Linear(2, 2), double=double, huber=True)
     learner.policy.network.bias.data = torch.tensor([1.0, 0.0])
     learner.target.bias.data = torch.tensor([2.0, 7.0])
     figures = learner.learn(transitions(torch.tensor([0]), torch.ones(1), discount=0.5))
     assert (figures["value"].item(), figures["loss"].item()) == (target, target - 1 - 0.5)
+
+
+@pytest.mark.parametrize("layer_norm", [True, False])
+def test_with_layer_norm_dqns_values_stay_bounded_far_from_all_it_has_seen(layer_norm):
+    space = spaces.Box(-np.inf, np.inf, (2,))
+    network = make_learner(space, spaces.Discrete(2), layer_norm=layer_norm).policy.network
+    assert (network(torch.full((1, 2), 1e6)).abs().max() < 10) == layer_norm
 
 
 def test_dqns_target_network_is_a_copy_that_changes_only_at_its_interval():
