@@ -1,6 +1,7 @@
 """From collectors' slots to the `[envs, time]` TensorDict that `rollouts()` gives."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from headrace.storage.schema import Array, Arrays, Field, Key, Schema, agent_gro
 from headrace.storage.tensors import to_tensor
 from headrace.storage.threads import QUICK_BYTES
 
+_LARGE_KEY = 1 << 20  # Bytes of one key of a rollout.
 _LARGE_ROW = 1024  # Bytes of an observation, from which on its repeats aren't sent to a device.
 
 
@@ -109,8 +111,7 @@ def copied(items: list[Slot], form: RolloutForm, recycler: Recycler) -> Any:
     for key, field in schema.items():
         if key not in leaves:
             array = recycler.empty(shape + field.shape, field.numpy)
-            pieces = [_whole_rows(block[key], field) for block in blocks]
-            np.concatenate(pieces, out=_whole_rows(array, field))
+            _concatenate([block[key] for block in blocks], array, field)
             if field.variable:
                 leaves |= tensordicts.from_objects(key, array, field, form.device)
             else:
@@ -120,11 +121,15 @@ def copied(items: list[Slot], form: RolloutForm, recycler: Recycler) -> Any:
     return tensordicts.set_agent_axes(rollout, agent_groups(schema))
 
 
-def _whole_rows(array: Array, field: Field) -> Array:
-    """A view with one item a row. numpy reorders those in two thirds of the time."""
-    if field.variable or not array.size:
-        return array
-    return array.reshape(*array.shape[: array.ndim - len(field.shape)], -1).view(f"V{field.nbytes}")
+def _concatenate(pieces: list[Array], out: Array, field: Field) -> None:
+    """numpy reorders a large key in two thirds of the time if each of its rows is one item."""
+    if out.nbytes >= _LARGE_KEY and not field.variable:
+        axes, row = out.ndim - len(field.shape), math.prod(field.shape)
+        *pieces, out = (
+            each.reshape(*each.shape[:axes], row).view(f"V{field.nbytes}")
+            for each in (*pieces, out)
+        )
+    np.concatenate(pieces, out=out)
 
 
 def send_frames(

@@ -37,11 +37,12 @@ def to_array(value: torch.Tensor | Array) -> Array:
     """A tensor's values on the host, copied only if they must be."""
     if isinstance(value, np.ndarray):
         return value
+    if carrier := _CARRIERS.get(value.dtype):
+        value = value.detach().view(carrier)
     try:
         return value.numpy()
-    except (RuntimeError, TypeError):  # It needs grad, is on a GPU, or numpy lacks its type.
-        carrier = _CARRIERS.get(value.dtype)
-        return (value.detach().view(carrier) if carrier else value).numpy(force=True)
+    except (RuntimeError, TypeError):  # It needs grad, or is on a GPU.
+        return value.numpy(force=True)
 
 
 def to_tensor(array: Array, field: Field) -> torch.Tensor:

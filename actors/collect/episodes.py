@@ -69,11 +69,13 @@ class EpisodeTracker:
         steps = rows[STEP].ravel()
         first_steps = np.concatenate([self._first_steps, steps[begins]])
         returns: Array = np.concatenate([self._returns, np.zeros(len(begins))])
-        for key in self._rewards.keys() & rows.keys():  # The first row may have yet to come.
+        total = np.zeros(kept.shape)
+        for key in filter(rows.__contains__, self._rewards):  # The first row may have yet to come.
             each = rows[key].reshape(*kept.shape, -1)
             rewards = each[..., 0] if each.shape[2] == 1 else each.sum(2, np.float64)
             np.putmask(rewards, ~kept, 0)
-            returns += np.bincount(flat, rewards.ravel(), len(ids))
+            total += rewards
+        np.add.at(returns, flat, total.ravel())  # Row by row, so no return depends on the rollouts.
 
         ends = np.flatnonzero(rows[DONE][..., 0] & kept)
         ended, next_steps = flat[ends], steps[ends] + 1

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.actors.collect.episodes import EpisodeTracker
+from headrace.actors.collect.journal import ACTIVITIES
 from headrace.actors.collect.rollout import (
     DERIVED,
     FLAGS,
@@ -78,9 +79,7 @@ class Stopwatch:
     def __init__(self) -> None:
         self.activity = "starting"
         self.since, self.asking = perf_counter(), 0.0
-        self._totals = dict.fromkeys(
-            ("starting", "envs", "inference", "shards", "learner", "paused", "done"), 0.0
-        )
+        self._totals = dict.fromkeys(("starting", *ACTIVITIES, "done"), 0.0)
 
     def switch(self, activity: str) -> None:
         now = perf_counter()
@@ -92,7 +91,7 @@ class Stopwatch:
         self._totals["envs"] -= self.asking
         self._totals["inference"] += self.asking
         self.asking = 0.0
-        return {k: v for k, v in self._totals.items() if k not in ("starting", "done")}
+        return {activity: self._totals[activity] for activity in ACTIVITIES}
 
 
 @dataclass(slots=True)
@@ -118,10 +117,6 @@ class Lane:
     copies: list[tuple[Any, int, int, int, Any]] = field(default_factory=list)
     line: int = -1
     version: int | None = None
-
-
-Stop = Callable[[Lane], bool]
-"""Says, after a lane's step, whether to begin no further one."""
 
 
 class RolloutWorker:
@@ -158,6 +153,7 @@ class RolloutWorker:
         self._turns = deque(self._lanes)  # A lane that had to stop first goes on first.
         self._clock, self._on_yield = clock or Stopwatch(), on_yield
         self._yield_at = 0.0
+        self._stop_at: float | None = None  # Set by `play`.
         self._random = RandomSource(
             signature, lambda n, _: envs.random_actions(self._lanes[n].tracks)
         )
@@ -265,31 +261,27 @@ class RolloutWorker:
         lockstep take one step at most, and asynchronous ones mostly none.
         """
         envs = self._envs
-        steps = steps if envs.lockstep else 1
+        # Closing costs as much for a line that stays empty, so there are few more than were used.
+        used = self._lanes[0].line + 1
+        steps = min(steps, 2 * used) if used and envs.lockstep else 1
         self._backlog = self._backlog or Backlog(envs.count, envs.players, steps)
-        self._begin_rollout(steps)
-        rows, ends = 1 if envs.asynchronous else steps * envs.count, perf_counter() + _YIELD_EVERY
-
-        def stops(lane: Lane) -> bool:
-            return perf_counter() > ends or bool(self._buffer.restarts(envs.at(lane.envs)).any())
-
-        return await self._record(
-            self._backlog.allocate, steps, rows, None, stops if steps > 1 else None
-        )
+        rows = 1 if envs.asynchronous else steps * envs.count
+        self._stop_at = perf_counter() + _YIELD_EVERY if steps > 1 else None
+        return await self._record(self._backlog.allocate, steps, rows, None)
 
     def _begin_rollout(self, steps: int) -> None:
         if self._source:
             self._source.begin_rollout(steps)
 
     async def _record(
-        self, allocate: Allocate, lines: int, rows: int, room: int | None, stops: Stop | None = None
+        self, allocate: Allocate, lines: int, rows: int, room: int | None
     ) -> Finished:
-        """Step until `rows` rows are complete, a track has used up its `lines`, or `stops`."""
+        """Step until `rows` rows are complete, or a track has used up its `lines`."""
         envs = self._envs
         self._buffer.open(allocate, lines)
         for lane in self._lanes if envs.lockstep else ():
             self._attach(lane)
-        steps = self._steps(rows, stops)
+        steps = self._steps(rows)
         while True:
             with envs.scope:
                 wait = next(steps, None)
@@ -317,7 +309,7 @@ class RolloutWorker:
             span = size * some.start, size * some.stop
             lane.copies.append((column, size * envs.tracks, *span, values))
 
-    def _steps(self, rows: int, stops: Stop | None) -> Iterator[Callable[[], Awaitable[Any]]]:
+    def _steps(self, rows: int) -> Iterator[Callable[[], Awaitable[Any]]]:
         """The loop. It runs in the envs' scope, so it yields whatever has to be awaited."""
         envs, buffer, clock = self._envs, self._buffer, self._clock
         turns, self._turns = self._turns, deque()
@@ -331,7 +323,7 @@ class RolloutWorker:
                     clock.switch("envs")
                 lane.source = None
                 self._step(lane, result)
-                if stops and stops(lane):
+                if self._stop_at and self._stops(lane, self._stop_at):
                     rows = 0
             if perf_counter() > self._yield_at:
                 yield self._yield
@@ -344,6 +336,9 @@ class RolloutWorker:
                 yield envs.wait
                 lane.tracks = self._ready(lane)
             (turns if lane.source else self._turns).append(lane)
+
+    def _stops(self, lane: Lane, at: float) -> bool:
+        return perf_counter() > at or bool(self._buffer.restarts((lane.line, lane.envs)).any())
 
     def _ready(self, lane: Lane) -> Tracks:
         tracks = self._envs.ready(lane.envs)

@@ -115,7 +115,8 @@ class SingleEnvs(Envs):
             if (terminated is not False and terminated is not _FALSE) or (
                 truncated is not False and truncated is not _FALSE
             ):
-                if not (fresh := self._record_end(line, track, result)):
+                fresh = self._record_end(line, track, seen, terminated, truncated, info)
+                if not fresh:
                     continue
                 seen, info = fresh
             if type(seen) is _ARRAY and seen.dtype is dtype and seen.shape == shape:
@@ -126,12 +127,13 @@ class SingleEnvs(Envs):
                 self._read_info.put(track, info)
             latest[track] = info
 
-    def _record_end(self, line: int, track: int, result: Any) -> tuple[Any, Any] | None:
+    def _record_end(
+        self, line: int, track: int, seen: Any, terminated: Any, truncated: Any, info: Any
+    ) -> tuple[Any, Any] | None:
         """If the step has ended its episode, keep the last values and reset the env.
 
         Returns the env's next observation and info, or None if they come later.
         """
-        seen, _, terminated, truncated, info = result
         if type(terminated) is not bool or type(truncated) is not bool:
             terminated = checked_flag(terminated, TERMINATED)
             truncated = checked_flag(truncated, TRUNCATED)
@@ -156,8 +158,7 @@ class SingleEnvs(Envs):
         """The first observation and info of the env's next episode, or None if they come later."""
         env, wrapper = self._envs[track], self._statistics[track]
         before = _counted(wrapper) if wrapper else (0.0, 0)
-        bare = self.settings.reset_options is None
-        fresh = checked_reset(env.reset() if bare else env.reset(**self.settings.options()))
+        fresh = checked_reset(env.reset(**self.settings.options()))
         if wrapper:
             # A wrapper outside the statistics may end an episode that they don't. If they begin
             # anew, the reset was real. If not, it was a lost life, and the game goes on.

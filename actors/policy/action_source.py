@@ -54,11 +54,14 @@ class ActionSource(ABC):
     def submit(self, group: int, inputs: Arrays) -> Result | None:
         """Ask for the actions of a batch of any size. Returns the answer, if it comes at once.
 
-        A policy may change `inputs` in place. An answer is valid until the group's next request.
+        A policy may change `inputs` in place. An answer is valid until the next request.
         """
 
     def result(self, group: int) -> Result | None:
-        """The answer that `submit` didn't have, or None if it has yet to come."""
+        """The answer that `submit` didn't have, or None if it has yet to come.
+
+        It is valid until the group's next request, so only such a source can serve several groups.
+        """
         return None
 
     async def wait(self, group: int) -> None:  # noqa: B027

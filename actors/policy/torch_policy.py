@@ -91,7 +91,6 @@ class TorchPolicy(ActionSource):
         _explore(recipe.acting.exploration)
         self._staging = cuda.Staging(self.device) if self.device.type == "cuda" else None
         self._bare_action: tuple[int, ...] | None = None  # Its shape.
-        self._seen: Array | None = None  # A worker gives the same array at each step.
         early, before = weights_of(self.module), attributes.texts_of(self.module)
         self._probe(interface)
         self.signature.weights = weights_of(self.module)  # Lazy modules have them only now.
@@ -264,9 +263,7 @@ class TorchPolicy(ActionSource):
             if self._bare_action is None:
                 count = len(next(iter(inputs.values())))
                 return self.checked(self._call(self.tensors_of(inputs)), count)
-            if (seen := inputs[OBSERVATION]) is not self._seen:
-                self._seen, self._seen_tensor = seen, torch.from_numpy(seen)
-            value = self._forward(self._seen_tensor.detach())  # A policy may reshape its own.
+            value = self._forward(torch.from_numpy(seen := inputs[OBSERVATION]))
             if type(value) is torch.Tensor and value.dtype in self._action_types:
                 array = to_array(value)
                 fits = array.shape == (len(seen), *self._bare_action)

@@ -98,9 +98,8 @@ def rows(plan: Plan, held: ExitStack) -> Iterator[Row]:
         },
         [
             Target("speed", "torchrl-ray", 3, 6, subject="headrace-direct"),
-            Target("speed", "torchrl-ray-default", 3, 6, subject="headrace-default"),
-            Target("speed", "torchrl-ray", subject="headrace-default"),
-            Target("speed", "torchrl-ray-default", 3, 6, subject="headrace-batches"),
+            Target("speed", "torchrl-ray", 3, 6, subject="headrace-default"),
+            Target("speed", "torchrl-ray", 3, 6, subject="headrace-batches"),
             Target("cost", "bare", subject="headrace-default"),
         ],
         cluster="loopback",

@@ -38,6 +38,16 @@ async def test_get_gives_the_rows_in_the_order_asked_for(sampler, shards):
         assert (await replay.stats()).sampled == 30
 
 
+async def test_keys_of_every_short_size_come_back_to_the_byte():
+    random = torch.Generator().manual_seed(0)
+    sizes = [*range(1, 35), *range(62, 67), *range(126, 131)]
+    rows = {f"k{n}": torch.randint(256, (50, n), generator=random).byte() for n in sizes}
+    async with buffer(50) as replay:
+        await replay.extend(rows | {"n": torch.arange(50)})
+        batch = await replay.sample(37)
+    assert all(torch.equal(batch[key], values[batch["n"]]) for key, values in rows.items())
+
+
 @pytest.mark.parametrize(
     "window",
     [

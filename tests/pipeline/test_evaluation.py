@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import random
 import sys
 import threading
@@ -140,6 +141,16 @@ async def test_no_step_follows_the_last_one_that_is_scored(max_steps, taken):
     STEPS.clear()
     found = await hr.evaluate(lambda: Paid(70, count_step), episodes=1, max_steps=max_steps)
     assert found.lengths == (len(STEPS),) == (taken,)
+
+
+async def test_a_return_is_added_up_step_by_step_however_many_are_played_at_a_time():
+    rewards = np.float32(10 ** np.random.default_rng(0).uniform(-7, 2, 300)).tolist()
+
+    def make():
+        return gym.wrappers.TransformReward(Counter(300), lambda time: rewards[time - 1])
+
+    *_, expected = itertools.accumulate(rewards)
+    assert (await hr.evaluate(make, episodes=1)).returns == (expected,)
 
 
 async def test_a_list_shares_the_episodes_and_only_the_pipelines_env_gets_its_attributes():

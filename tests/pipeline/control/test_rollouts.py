@@ -237,6 +237,20 @@ class Noise(Counter):
         return self.np_random.integers(256, size=(32, 32), dtype=np.uint8)
 
 
+@pytest.mark.parametrize("length", [2, 600], ids=["small", "over a megabyte"])
+async def test_a_round_is_whole_though_one_collectors_part_is_empty(length):
+    def keep_one(rollout, context):
+        return rollout.reshape(-1)[: context.index * rollout.numel()]
+
+    options = {"max_policy_lag": 0, "rollout_length": length, "seed": 0}
+    async with small(lambda: Noise(10), **options) as pipe:
+        whole = await anext(pipe.rollouts())
+    async with small(lambda: Noise(10), postprocess=keep_one, **options) as pipe:
+        kept = await anext(pipe.rollouts())
+    assert torch.equal(kept["observation"], whole["observation"][2:].flatten(0, 1))
+    assert torch.equal(whole["observation"][:, 1], whole["next", "observation"][:, 0])
+
+
 @pytest.mark.parametrize("stack", [1, 4])
 async def test_a_frame_goes_to_the_device_once(stack, monkeypatch):
     def env():
