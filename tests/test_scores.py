@@ -37,7 +37,7 @@ def test_stable_baselines3_gets_the_same_network_and_as_many_updates(name, monke
     task, made = TASKS[name], []
     brief = {"total_steps": 32, "random_steps": 0, "eval_episodes": 1, "eval_max_steps": 2}
     ours = training.settings_of(task) | brief | {"rollout_length": 2, "batch_size": 32}
-    ours |= {"samples_per_insert": 8, "target_return": float("inf")}
+    ours |= {"envs_per_collector": 8, "samples_per_insert": 8, "target_return": float("inf")}
     monkeypatch.setattr(baselines.Evaluations, "score", lambda self: made.append(self.model))
     outcome = baselines.train(task, 0, False, ours, time.time())
     assert [point.steps for point in outcome.curve] == [16, 32]

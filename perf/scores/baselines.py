@@ -71,7 +71,9 @@ def same_settings(learner: str, ours: dict[str, Any]) -> dict[str, Any]:
     policy["features_extractor_class"] = SameInputs
     steps_per_update = ours["batch_size"] / ours["samples_per_insert"]
     same |= {"buffer_size": ours["capacity"], "learning_starts": ours["random_steps"]}
-    same |= {"train_freq": 1, "gradient_steps": round(envs / steps_per_update)}
+    # DQN explores by keeping to one policy for a rollout, so it gets that too.
+    every = ours["rollout_length"] if learner == "dqn" else 1
+    same |= {"train_freq": every, "gradient_steps": round(every * envs / steps_per_update)}
     if learner == "dqn":
         policy["activation_fn"] = _NormalizedReLU if ours["layer_norm"] else torch.nn.ReLU
         exploring = ours["random_steps"] + ours["exploration_updates"] * steps_per_update

@@ -64,7 +64,9 @@ _TUNED_DQN = {
     "batch_size": 256,
     "samples_per_insert": 16,
     "exploration_updates": 2_000,
+    "max_grad_norm": 10,
     "envs_per_collector": 20,
+    "rollout_length": 16,
 }
 _CARTPOLE = {"n_step": 8, "tau": 0.3, "learning_rate": 1e-3, "batch_size": 128}
 _NOVELTY = {"learner": "examples.novelty_dqn:NoveltyDQN", "n_step": 3, "tau": 0.03}

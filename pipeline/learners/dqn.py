@@ -1,5 +1,6 @@
 """Deep Q-learning (Mnih et al., 2015), with Adam in place of RMSProp."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,8 @@ class DQNSettings(OffPolicySettings):
     """DQN's settings. `n_step`, `tau`, `double` and `dueling` are later variations.
 
     Attributes:
+        rollout_length: A collector keeps to nearly one policy for so many steps of each env. Where
+            only a long push in one direction finds the goal, that is what explores.
         target_interval: Updates between copies of the network into the target network.
         tau: In place of those copies, move the target network by this share at each update.
         final_epsilon: Epsilon falls from 1 to this, over `exploration_updates` updates.
@@ -46,15 +49,15 @@ class DQNSettings(OffPolicySettings):
     batch_size: int = 128
     samples_per_insert: float = 32.0
     random_steps: int = 1_000
-    envs_per_collector: int = 8
-    rollout_length: int = 16
+    envs_per_collector: int = 4
+    rollout_length: int = 32
     target_interval: int = 64
     tau: float | None = None
     final_epsilon: float = 0.05
     exploration_updates: int = 1_000
     layer_norm: bool = True
     huber: bool = False
-    max_grad_norm: float = 10.0
+    max_grad_norm: float = math.inf
     double: bool = False
     dueling: bool = False
     info_mask: bool = False

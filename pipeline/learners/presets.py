@@ -38,7 +38,6 @@ _SETTINGS: dict[tuple[str, type[Learner]], dict[str, Any]] = {
         "target_interval": 250,  # 1,000 steps.
         "final_epsilon": 0.01,
         "exploration_updates": 250_000,  # A million steps.
-        "envs_per_collector": 4,
     },
     ("atari", PPO): {
         **_NATURE_NETWORK,

@@ -4,6 +4,7 @@ No update reads a number back from its device, so it can be compiled, and captur
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -81,13 +82,13 @@ def adam(
     return torch.optim.Adam(trained, rate, eps=eps, fused=True, capturable=capturable)
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float | None = None) -> None:
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float = math.inf) -> None:
     """Take a gradient step. Only the optimizer's own weights get gradients."""
     weights = optimizer.param_groups[0]["params"]
     for weight in weights:
         weight.grad = None
     loss.backward(inputs=weights)
-    if max_norm is not None:
+    if max_norm < math.inf:
         nn.utils.clip_grad_norm_(weights, max_norm, foreach=weights[0].is_cpu or None)
     optimizer.step()
 
