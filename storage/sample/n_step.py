@@ -71,6 +71,9 @@ class NStep:
             added[group.name, *STEPS] = Field(agents, "int64")
             added[group.name, *DISCOUNT] = Field(agents, "float32")
         by_agent = {key for group in groups for key in (group.reward, *group.lasts)}
+        if self.rows == 1:  # The row's own values stand, and only a sum changes a reward's type.
+            summed = [k for k in filter(_is_reward, ahead) if ahead[k].numpy.kind != "f"]
+            ahead = {key: f for key, f in ahead.items() if key in by_agent or key in summed}
         by_row = [key for key in ahead if key not in by_agent]
         return replace(
             self,
@@ -100,12 +103,13 @@ class NStep:
             return part
 
         count = max(1, _AT_A_TIME // width)
-        parts = [along_windows(slice(n, n + count)) for n in range(0, len(starts), count)]
-        derived = parts[0]
+        firsts = range(0, len(starts), count) if self.rewards or self.groups else ()
+        parts = [along_windows(slice(first, first + count)) for first in firsts]
+        derived = parts[0] if parts else {}
         if len(parts) > 1:
             derived = {key: np.concatenate([on_host(p[key]) for p in parts]) for key in derived}
         derived |= {STEPS: steps, DISCOUNT: discounts[steps * goes_on]}
-        leaves = gather(lasts.reshape(ids.shape), self.lasts)
+        leaves = gather(lasts.reshape(ids.shape), self.lasts) if self.lasts else {}
         for key, values in derived.items():
             leaves[key] = values.reshape(ids.shape + self.gives[key].shape)
         return leaves
