@@ -111,7 +111,7 @@ TASKS = {
         Task(
             "dqn_acrobot",
             *("dqn", "Acrobot-v1", -76.6, 100_000),
-            tuned=_TUNED_DQN | {"n_step": 2, "tau": 0.1},
+            tuned=_TUNED_DQN | {"n_step": 2, "tau": 0.1, "layer_norm": True},
         ),
         Task(
             "dqn_mountaincar", "dqn", "MountainCar-v0", -100.8, 120_000, tuned=_TUNED_DQN | _NOVELTY
