@@ -129,8 +129,7 @@ class Collator:
             leaves[PRIORITY_WEIGHT] = weights.repeat(length).reshape(shape) if length else weights
         if not length:
             leaves[INDEX] = batch.ids
-        variable = self.request.variable
-        objects = [(key, leaves.pop(key)) for key in variable] if variable else ()
+        objects = {key: leaves.pop(key) for key in self.request.variable}
         if self.device is not HOST:
             leaves = self._on_gpu(leaves)
         fields = self.request.fields
@@ -139,7 +138,7 @@ class Collator:
                 leaves[key] = (
                     to_tensor(leaf, fields[key]) if key in fields else torch.from_numpy(leaf)
                 )
-        for key, values in objects:
+        for key, values in objects.items():
             from headrace.storage.tensordicts import from_objects  # See `import_tensordict`.
 
             leaves |= from_objects(key, values, fields[key], self.device, self.request.jagged)

@@ -70,15 +70,11 @@ class Rollout(NamedTuple):
 
 
 class Stopwatch:
-    """Charges all time to one activity after another.
-
-    Attributes:
-        asking: The seconds of "envs" that went to asking for actions, and count as "inference".
-    """
+    """Charges all time to one activity after another."""
 
     def __init__(self) -> None:
         self.activity = "starting"
-        self.since, self.asking = perf_counter(), 0.0
+        self.since = perf_counter()
         self._totals = dict.fromkeys(("starting", *ACTIVITIES, "done"), 0.0)
 
     def switch(self, activity: str) -> None:
@@ -88,9 +84,6 @@ class Stopwatch:
 
     def totals(self) -> dict[str, float]:
         self.switch(self.activity)
-        self._totals["envs"] -= self.asking
-        self._totals["inference"] += self.asking
-        self.asking = 0.0
         return {activity: self._totals[activity] for activity in ACTIVITIES}
 
 
@@ -330,7 +323,7 @@ class RolloutWorker:
             if not envs.lockstep:
                 lane.tracks = self._ready(lane)
             while buffer.begun < rows or buffer.begun - np.count_nonzero(envs.waiting) < rows:
-                if envs.lockstep or len(self._all[lane.tracks]):
+                if isinstance(lane.tracks, slice) or len(lane.tracks):
                     self._begin(lane)
                     break
                 yield envs.wait
@@ -350,7 +343,7 @@ class RolloutWorker:
         """Begin a row for each of the lane's tracks, and ask for actions, if all have room."""
         envs, buffer, tracks = self._envs, self._buffer, lane.tracks
         # The inputs are recorded before a policy can change them.
-        if type(tracks) is slice:
+        if isinstance(tracks, slice):
             if (line := lane.line + 1) == buffer.lines:
                 return
             if self._carries:
@@ -373,15 +366,15 @@ class RolloutWorker:
         source = self._source
         if source is None or self.random_steps > 0:
             source, self.random_steps = self._random, self.random_steps - count
-        asked = perf_counter()
+        self._clock.switch("inference")
         lane.source, lane.result = source, source.submit(lane.number, inputs)
-        self._clock.asking += perf_counter() - asked
+        self._clock.switch("envs")
 
     def _step(self, lane: Lane, result: Result) -> None:
         (outputs, version), envs, tracks = result, self._envs, lane.tracks
         rows = envs.rows
         envs.line = lane.line
-        at = (lane.line, tracks) if envs.lockstep else envs.at(tracks)
+        at = envs.at(tracks)
         for key, array in outputs.items():
             rows[key][at] = array
         if not envs.lockstep:

@@ -54,8 +54,7 @@ class OnnxPolicy(TorchPolicy):
             raise
         except Exception as error:
             raise onnx_export.refusal(_root_cause(error)) from error
-        self._some_input = next(iter(example))
-        self._size = len(example[self._some_input])
+        self._size = len(next(iter(example.values())))
         fields = self.signature.outputs
         self._exact = all(
             (array.shape[1:], array.dtype) == (fields[key].shape, fields[key].numpy)
@@ -90,8 +89,8 @@ class OnnxPolicy(TorchPolicy):
 
     def act(self, inputs: Arrays) -> Arrays:
         """The outputs for a batch. The next call may overwrite them."""
-        compares = self._is_checked_step()
-        if (count := len(inputs[self._some_input])) == self._size:
+        compares, count = self._is_checked_step(), len(next(iter(inputs.values())))
+        if count == self._size:
             return self._act_on_batch(inputs, compares)
         # A batch of another size is run in parts. Repeated rows fill up the last.
         parts = []

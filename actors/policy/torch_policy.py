@@ -42,7 +42,7 @@ _POLICY = "The policy"
 _DERIVED = (DONE, TRAJ_IDS, POLICY_VERSION, ("next", *OBSERVATION))
 
 # What `torch.no_grad` calls. The scope itself costs a small policy several percent.
-_set_grad_enabled, _is_grad_enabled = torch._C._set_grad_enabled, torch.is_grad_enabled
+_set_grad_enabled = torch._C._set_grad_enabled
 
 
 def make_policy(recipe: PolicyRecipe, context: Context, interface: Interface) -> "TorchPolicy":
@@ -145,7 +145,7 @@ class TorchPolicy(ActionSource):
         """With one array in and one out, and nothing around the call, `act` has little to do."""
         if self._staging is None and self.scope.mode is None:
             field = action.schema[ACTION]
-            self._bare_action, self._whole_actions = field.shape, field.numpy.kind != "f"
+            self._bare_action = field.shape
             types = field.dtype, action.unrounded[ACTION].dtype
             self._action_types = [getattr(torch, name) for name in types]
 
@@ -216,8 +216,7 @@ class TorchPolicy(ActionSource):
             example[key] = np.broadcast_to(initial, (count, *field.shape)).astype(field.numpy)
 
     def submit(self, group: int, inputs: Arrays) -> Result:
-        if (store := self.store) and store.words[VERSION] != self.version:
-            self.refresh()
+        self.refresh()
         return self.act(inputs), self.version
 
     def submit_tensors(self, inputs: dict[Key, torch.Tensor]) -> tuple[dict[Key, Any], int]:
@@ -257,7 +256,7 @@ class TorchPolicy(ActionSource):
 
     def act(self, inputs: Arrays) -> Arrays:
         """The outputs for a batch. They may share memory with the inputs or the policy."""
-        enabled = _is_grad_enabled()  # Envs share the thread, and may need gradients.
+        enabled = torch.is_grad_enabled()  # Envs share the thread, and may need gradients.
         _set_grad_enabled(False)
         try:
             if self._bare_action is None:
@@ -267,7 +266,7 @@ class TorchPolicy(ActionSource):
             if type(value) is torch.Tensor and value.dtype in self._action_types:
                 array = to_array(value)
                 fits = array.shape == (len(seen), *self._bare_action)
-                if fits and (self._whole_actions or is_finite(array)):
+                if fits and (array.dtype.kind != "f" or is_finite(array)):
                     return {ACTION: array}
             return self.checked({ACTION: value}, len(seen))
         except _NotFiniteError as error:
